@@ -1,0 +1,1 @@
+//! A lock-free rate limiter.
