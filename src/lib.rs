@@ -1,1 +1,60 @@
-//! A lock-free rate limiter.
+//! A lock-free rate limiter that is exact, fast and of fixed size.
+//!
+//! ```
+//! use weirgate::{Limiter, Quota};
+//!
+//! let limiter = Limiter::new(Quota::per_second(100).burst(200));
+//! match limiter.check("alice") {
+//!     Ok(allowed) => println!("{} left", allowed.remaining()),
+//!     Err(denied) => println!("retry after {:?}", denied.retry_after()),
+//! }
+//! ```
+//!
+//! Start at [`Limiter`] and [`Quota`], or read the [guide]. The default build is the core alone:
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `tokio` | waiting for a turn without blocking a thread |
+//! | `policy` | named rules by address, user, endpoint or header, in code or TOML |
+//! | `tower` | a layer for axum, hyper and tonic |
+//! | `metrics` | a policy's counts for Prometheus |
+//! | `redis` | one limit across many servers |
+//! | `cli` | the `weirgate` binary |
+
+#![warn(missing_docs, missing_debug_implementations)]
+
+mod algorithm;
+mod answer;
+mod builder;
+mod clock;
+mod counter;
+mod engine;
+mod error;
+mod hasher;
+mod joint;
+mod limiter;
+mod log;
+mod quota;
+mod reservation;
+mod sync;
+mod table;
+
+pub use answer::{Allowed, Denied, Reason};
+pub use builder::Builder;
+pub use clock::{Clock, ManualClock};
+pub use engine::{Stats, WhenFull};
+pub use error::Error;
+pub use hasher::KeyHasher;
+pub use joint::{Claim, Refusal, check_all, reserve_all};
+pub use limiter::Limiter;
+pub use quota::{Algorithm, Quota};
+pub use reservation::Reservation;
+
+/// The manual's pages on the core.
+#[cfg(any(doc, doctest))]
+pub mod guide {
+    #[doc = include_str!("../docs/algorithms.md")]
+    pub mod algorithms {}
+    #[doc = include_str!("../docs/guarantees.md")]
+    pub mod guarantees {}
+}

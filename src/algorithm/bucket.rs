@@ -1,0 +1,234 @@
+//! The token bucket and the leaky bucket, as GCRA on a clock that counts tokens.
+//!
+//! The token clock shows how many *ticks* the quota has earned since the limiter began, a token
+//! being a power of two of ticks. A state is the reading at which the key's bucket is full again.
+//! Costs and capacities are whole ticks, so they are exact and no error builds up.
+
+use super::{CLOCK_END, CLOSE_BITS, HEADROOM, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, saturate};
+use crate::{
+    Algorithm, Error, Quota,
+    quota::{MAX_CAPACITY, TEN_YEARS},
+};
+
+/// Fraction bits of `Bucket::speed`. The highest rate is 25 ticks a nanosecond, which leaves 59.
+/// Rounding the speed up then gains about half a tick in ten years.
+const SPEED_BITS: u32 = 59;
+
+/// The largest capacity in ticks.
+const MAX_ROOM: u64 = 2 * MAX_CAPACITY;
+
+/// Up to this count, verdicts on whole milliseconds equal exact arithmetic.
+const EXACT_COUNT: u64 = 1_000;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Bucket {
+    /// When this rate began.
+    origin: u64,
+    /// The token clock's reading then.
+    base: u64,
+    /// How long after `origin` the token clock reaches its end and stops.
+    span: u64,
+    /// Ticks a nanosecond, rounded up.
+    speed: u64,
+    /// Ticks in a token.
+    token: u64,
+    /// The capacity in ticks.
+    room: u64,
+    /// All ones for a leaky bucket, in which the debt that a request finds is its delay; else zero.
+    paced: u64,
+}
+
+/// The most ticks that a token can have if ten years of `count` for each `period` are to fit.
+fn finest_for_rate(count: u128, period: u64) -> u64 {
+    saturate(u128::from(CLOCK_END) * u128::from(period) / u128::from(TEN_YEARS) / count.max(1))
+}
+
+impl Bucket {
+    /// Chooses the ticks in a token: as many as leave room for the quota to be raised.
+    fn token_for(quota: &Quota) -> Result<u64, Error> {
+        let (count, capacity) = (quota.count(), quota.capacity().max(1));
+        let for_rate = finest_for_rate(u128::from(count) * u128::from(HEADROOM), quota.period_nanos());
+        let roomy = for_rate.min(MAX_ROOM / capacity / HEADROOM).max(2);
+        // On whole milliseconds, a request that is short at all is short by a token divided by the
+        // period in milliseconds. That must be three ticks: one for rounding and two for drift.
+        let exact = match count {
+            1..=EXACT_COUNT => (3 * (quota.period_nanos() / 1_000_000)).next_power_of_two(),
+            _ => 1,
+        };
+        let token = exact.max(1 << roomy.ilog2());
+        if capacity > MAX_ROOM / token {
+            return Err(quota.refusal(&format!("at this rate the largest burst or queue is {}", MAX_ROOM / token)));
+        }
+        Ok(token)
+    }
+
+    fn with_token(quota: &Quota, token: u64) -> Self {
+        let ticks = u128::from(quota.count()) * u128::from(token);
+        Self {
+            origin: 0,
+            base: 0,
+            span: 0,
+            speed: (ticks << SPEED_BITS).div_ceil(u128::from(quota.period_nanos())) as u64,
+            token,
+            room: quota.capacity() * token,
+            paced: if quota.algorithm() == Algorithm::LeakyBucket { u64::MAX } else { 0 },
+        }
+    }
+
+    fn starting(self, origin: u64, base: u64) -> Self {
+        let span = saturate((u128::from(CLOCK_END - base) << SPEED_BITS) / u128::from(self.speed.max(1)));
+        Self { origin, base, span, ..self }
+    }
+
+    /// Ticks earned since `origin`, with `SPEED_BITS` fraction bits.
+    #[inline(always)]
+    fn earned(&self, now: u64) -> u128 {
+        u128::from(now.saturating_sub(self.origin).min(self.span)) * u128::from(self.speed)
+    }
+
+    #[inline(always)]
+    fn ticks(&self, cost: u64) -> u64 {
+        cost.saturating_mul(self.token)
+    }
+}
+
+impl Settings for Bucket {
+    fn new(quota: &Quota, now: u64) -> Result<Self, Error> {
+        Ok(Self::with_token(quota, Self::token_for(quota)?).starting(now, 0))
+    }
+
+    fn changed(&self, quota: &Quota) -> Result<Self, Error> {
+        let most = finest_for_rate(self.token.into(), quota.period_nanos());
+        let largest = MAX_ROOM / self.token;
+        if quota.count() > most || quota.capacity() > largest {
+            let fastest = Quota::new(most, quota.period());
+            return Err(quota.refusal(&format!(
+                "this limiter can change to rates from 0 to {fastest} and capacities up to {largest}; \
+                 build a new one for more"
+            )));
+        }
+        Ok(Self::with_token(quota, self.token))
+    }
+
+    fn continuing(self, before: &Self, at: u64) -> Self {
+        self.starting(at.max(before.origin), before.floor(at))
+    }
+
+    fn to_words(&self) -> [u64; WORDS] {
+        [self.origin, self.base, self.span, self.speed, self.token, self.room, self.paced]
+    }
+
+    #[inline(always)]
+    fn from_words(word: impl Fn(usize) -> u64) -> Self {
+        Self {
+            origin: word(0),
+            base: word(1),
+            span: word(2),
+            speed: word(3),
+            token: word(4),
+            room: word(5),
+            paced: word(6),
+        }
+    }
+}
+
+impl Meter for Bucket {
+    #[inline(always)]
+    fn floor(&self, now: u64) -> u64 {
+        self.base + (self.earned(now) >> SPEED_BITS) as u64
+    }
+
+    #[inline(always)]
+    fn take(&self, state: u64, now: u64, cost: u64) -> Option<u64> {
+        let (floor, ticks) = (self.floor(now), self.ticks(cost));
+        let start = state.max(floor);
+        (start - floor <= self.room.checked_sub(ticks)?).then(|| start + ticks)
+    }
+
+    fn charge(&self, state: u64, now: u64, cost: u64) -> u64 {
+        state.max(self.floor(now)).saturating_add(self.ticks(cost)).min(MAX_STATE)
+    }
+
+    fn refund(&self, state: u64, now: u64, cost: u64) -> u64 {
+        state - self.ticks(cost).min(state.saturating_sub(self.floor(now)))
+    }
+
+    fn undo(&self, state: u64, now: u64, receipt: &Receipt) -> u64 {
+        let floor = self.floor(now);
+        let debt = state.saturating_sub(floor);
+        if receipt.reserved || self.paced != 0 || debt > self.room {
+            return receipt.leave_queue(state);
+        }
+        // Without the charge the bucket might have been full, and what it earned since then lost.
+        let earned = floor.saturating_sub(receipt.floor);
+        state - self.ticks(receipt.cost).saturating_sub(earned).min(debt)
+    }
+
+    #[inline(always)]
+    fn standing(&self, found: u64, state: u64, now: u64) -> Standing {
+        let floor = self.floor(now);
+        Standing::Bucket(Level {
+            debt: state.saturating_sub(floor),
+            queued: found.saturating_sub(floor) & self.paced,
+            room: self.room,
+            token: self.token,
+            speed: self.speed,
+            phase: self.earned(now) as u64,
+        })
+    }
+
+    #[inline(always)]
+    fn is_close(&self, state: u64, now: u64, cost: u64) -> bool {
+        let soon = self.floor(now) + (self.speed >> (SPEED_BITS - CLOSE_BITS)) + 1;
+        state.saturating_add(self.ticks(cost)) <= soon + self.room
+    }
+
+    fn end(&self) -> u64 {
+        self.origin.saturating_add(self.span)
+    }
+}
+
+/// One bucket at one moment, in ticks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Level {
+    debt: u64,
+    /// What must drain before the request's turn.
+    queued: u64,
+    room: u64,
+    token: u64,
+    speed: u64,
+    /// The low `SPEED_BITS` bits are the part of the next tick that is already earned.
+    phase: u64,
+}
+
+impl Level {
+    #[inline]
+    pub(super) fn remaining(&self) -> u64 {
+        self.room.saturating_sub(self.debt) >> self.token.trailing_zeros()
+    }
+
+    #[inline]
+    pub(super) fn capacity(&self) -> u64 {
+        self.room >> self.token.trailing_zeros()
+    }
+
+    #[inline]
+    pub(super) fn delay(&self) -> u64 {
+        self.time_to_earn(self.queued)
+    }
+
+    /// `cost` is at most the capacity.
+    pub(super) fn wait_for(&self, cost: u64) -> u64 {
+        self.time_to_earn((self.debt + cost * self.token).saturating_sub(self.room))
+    }
+
+    /// The exact inverse of the token clock: the first nanosecond at which it has risen by `ticks`.
+    #[inline]
+    fn time_to_earn(&self, ticks: u64) -> u64 {
+        if ticks == 0 || self.speed == 0 {
+            return 0;
+        }
+        let begun = self.phase & ((1 << SPEED_BITS) - 1);
+        saturate(((u128::from(ticks) << SPEED_BITS) - u128::from(begun)).div_ceil(u128::from(self.speed)))
+    }
+}

@@ -1,0 +1,142 @@
+//! The algorithms that fit one word, as pure integer steps: no atomics, clock or I/O.
+//!
+//! A key's *state* is a number of 63 bits. Zero, and any state at or below the algorithm's *floor*
+//! for the present time, means the same as a key that was never seen. Times are in nanoseconds.
+
+mod bucket;
+mod fixed;
+mod sliding;
+mod standing;
+
+pub(crate) use bucket::Bucket;
+pub(crate) use fixed::Fixed;
+pub(crate) use sliding::Sliding;
+pub(crate) use standing::{Figures, Standing};
+
+use crate::{Error, Quota};
+
+/// The highest state. Debt saturates here.
+pub(crate) const MAX_STATE: u64 = u64::MAX >> 1;
+
+/// Where token clocks stop: above ten years of the highest rate in half tokens, with room left for
+/// twice the largest capacity.
+const CLOCK_END: u64 = MAX_STATE - (1 << 60);
+
+/// How many times over a quota's count can be raised, where the word has room.
+const HEADROOM: u64 = 1_000;
+
+/// The most words that any algorithm's settings take.
+pub(crate) const WORDS: usize = 7;
+
+/// A quota in the form that an algorithm computes with.
+pub(crate) trait Settings: Copy {
+    /// The settings for a valid quota in a limiter that begins at `now`.
+    fn new(quota: &Quota, now: u64) -> Result<Self, Error>;
+
+    /// The settings for another valid quota under which states keep their meaning. They are not
+    /// placed in time until [`continuing`](Self::continuing).
+    fn changed(&self, quota: &Quota) -> Result<Self, Error>;
+
+    /// These settings, taking over from `before` at the time `at`.
+    fn continuing(self, before: &Self, at: u64) -> Self;
+
+    fn to_words(&self) -> [u64; WORDS];
+
+    fn from_words(word: impl Fn(usize) -> u64) -> Self;
+}
+
+/// An algorithm whose state is one word.
+pub(crate) trait Meter: Settings {
+    /// The highest state that is free of debt at `now`.
+    fn floor(&self, now: u64) -> u64;
+
+    /// The state after a request of `cost`, or `None` if it is denied.
+    fn take(&self, state: u64, now: u64, cost: u64) -> Option<u64>;
+
+    /// The state after `cost` is charged whether or not it fits.
+    fn charge(&self, state: u64, now: u64, cost: u64) -> u64;
+
+    /// The state after `cost` is paid back, down to no debt.
+    fn refund(&self, state: u64, now: u64, cost: u64) -> u64;
+
+    /// The state after as much of an earlier `take` is given back as cannot lead to over-admission.
+    fn undo(&self, state: u64, now: u64, receipt: &Receipt) -> u64;
+
+    /// Where a key in `state` stands. A leaky bucket's delay is that of a request which found `found`.
+    fn standing(&self, found: u64, state: u64, now: u64) -> Standing;
+
+    /// Whether a request denied at `now` might pass within about two microseconds, which is more
+    /// than a clock that is read out of order can be behind.
+    fn is_close(&self, state: u64, now: u64, cost: u64) -> bool;
+
+    /// The last time that states have room for. Time stands still from then on.
+    fn end(&self) -> u64;
+
+    /// Orders the states in debt: the lowest is evicted first.
+    fn rank(&self, state: u64, _now: u64) -> u64 {
+        state
+    }
+}
+
+/// The span of [`Meter::is_close`] is `1 << CLOSE_BITS` nanoseconds.
+const CLOSE_BITS: u32 = 11;
+
+/// What one admitted request did, so that it can be undone.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Receipt {
+    pub(crate) cost: u64,
+    /// The time that it was admitted for.
+    pub(crate) time: u64,
+    /// The floor at that time.
+    pub(crate) floor: u64,
+    /// Whether that time was still to come.
+    pub(crate) reserved: bool,
+    pub(crate) before: u64,
+    pub(crate) after: u64,
+}
+
+impl Receipt {
+    /// Undoes a place in a queue. Those behind were told their times, so only the last can leave.
+    fn leave_queue(&self, state: u64) -> u64 {
+        if state == self.after { self.before } else { state }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn mul_high(a: u64, b: u64) -> u64 {
+    ((u128::from(a) * u128::from(b)) >> 64) as u64
+}
+
+fn saturate(value: u128) -> u64 {
+    u64::try_from(value).unwrap_or(u64::MAX)
+}
+
+/// The periods of Unix time, counted from the one in which these settings began.
+#[derive(Clone, Copy, Debug)]
+struct Windows {
+    start: u64,
+    period: u64,
+    /// `u64::MAX / period`, to divide by multiplying.
+    reciprocal: u64,
+}
+
+impl Windows {
+    fn new(period: u64, now: u64) -> Self {
+        Self { start: now - now % period, period, reciprocal: u64::MAX / period }
+    }
+
+    /// The last nanosecond of `window`.
+    fn end_of(&self, window: u64) -> u64 {
+        window.saturating_mul(self.period).saturating_add(self.start + self.period - 1)
+    }
+
+    /// The window that holds `now`, and the time left in it, which is above zero.
+    #[inline(always)]
+    fn locate(&self, now: u64) -> (u64, u64) {
+        let elapsed = now.saturating_sub(self.start);
+        // The reciprocal is rounded down, so this is the quotient or one less.
+        let window = mul_high(elapsed, self.reciprocal);
+        let into = elapsed - window * self.period;
+        if into < self.period { (window, self.period - into) } else { (window + 1, 2 * self.period - into) }
+    }
+}

@@ -1,0 +1,98 @@
+//! Where a key stands at one moment.
+//!
+//! Turning that into times takes a division, which most callers never need. So an answer carries
+//! the algorithm's own few numbers, and each figure is worked out when it is asked for.
+
+use super::{bucket::Level, fixed::Stair, sliding::Weights};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Standing {
+    Bucket(Level),
+    Fixed(Stair),
+    Sliding(Weights),
+    Known(Figures),
+}
+
+/// A standing that is already worked out. Times are in nanoseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Figures {
+    pub(crate) remaining: u64,
+    pub(crate) capacity: u64,
+    /// An admitted request's delay, or the time until a denied one fits.
+    pub(crate) wait: u64,
+    /// The time until `remaining` rises.
+    pub(crate) refill: u64,
+    /// The time until `remaining` is `capacity`.
+    pub(crate) reset: u64,
+}
+
+impl Standing {
+    #[inline]
+    pub(crate) fn remaining(&self) -> u64 {
+        match self {
+            Self::Bucket(level) => level.remaining(),
+            Self::Fixed(stair) => stair.remaining(),
+            Self::Sliding(weights) => weights.remaining(),
+            Self::Known(figures) => figures.remaining,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn capacity(&self) -> u64 {
+        match self {
+            Self::Bucket(level) => level.capacity(),
+            Self::Fixed(stair) => stair.count,
+            Self::Sliding(weights) => weights.count,
+            Self::Known(figures) => figures.capacity,
+        }
+    }
+
+    /// The delay of the admitted request that this is the answer to.
+    #[inline]
+    pub(crate) fn delay(&self) -> u64 {
+        match self {
+            Self::Bucket(level) => level.delay(),
+            Self::Fixed(_) | Self::Sliding(_) => 0,
+            Self::Known(figures) => figures.wait,
+        }
+    }
+
+    /// The time until a leaky bucket has sent on all that the request found in it.
+    pub(crate) fn queued(&self) -> u64 {
+        if let Self::Bucket(level) = self { level.delay() } else { 0 }
+    }
+
+    /// The time until the denied request of `cost` that this is the answer to fits, if it ever does.
+    pub(crate) fn retry(&self, cost: u64) -> Option<u64> {
+        (cost <= self.capacity()).then(|| self.wait_for(cost, |figures| figures.wait))
+    }
+
+    pub(crate) fn refill(&self) -> u64 {
+        self.wait_for((self.remaining() + 1).min(self.capacity()), |figures| figures.refill)
+    }
+
+    pub(crate) fn reset(&self) -> u64 {
+        self.wait_for(self.capacity(), |figures| figures.reset)
+    }
+
+    /// Works everything out, with `wait` as the delay or the time until a retry.
+    pub(crate) fn figures(&self, wait: u64) -> Figures {
+        Figures {
+            remaining: self.remaining(),
+            capacity: self.capacity(),
+            wait,
+            refill: self.refill(),
+            reset: self.reset(),
+        }
+    }
+
+    fn wait_for(&self, cost: u64, known: impl FnOnce(&Figures) -> u64) -> u64 {
+        match self {
+            Self::Known(figures) => known(figures),
+            _ if cost == 0 => 0,
+            Self::Bucket(level) => level.wait_for(cost),
+            Self::Fixed(stair) => stair.wait_for(cost),
+            Self::Sliding(weights) => weights.wait_for(cost),
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! What a check answers.
+
+use std::{fmt, time::Duration};
+
+use crate::algorithm::{Figures, Standing};
+
+/// The request is admitted. Times count from the moment of the decision.
+#[derive(Clone, Copy)]
+pub struct Allowed {
+    pub(crate) standing: Standing,
+}
+
+/// The request is denied, and was not charged. Times count from the moment of the decision.
+#[derive(Clone, Copy)]
+pub struct Denied {
+    pub(crate) standing: Standing,
+    cost: u64,
+    table_full: bool,
+}
+
+/// Why a request was denied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// The key has used its quota for now.
+    TooFast,
+    /// The cost is above the capacity, so waiting will not help.
+    NeverFits,
+    /// The key is new and there is no room for it. See [`WhenFull`](crate::WhenFull).
+    TableFull,
+}
+
+macro_rules! shared_figures {
+    () => {
+        /// The whole units that the key can still spend now.
+        #[inline]
+        pub fn remaining(&self) -> u64 {
+            self.standing.remaining()
+        }
+
+        /// The most that an idle key can spend at once. See [`Quota::capacity`](crate::Quota::capacity).
+        #[inline]
+        pub fn capacity(&self) -> u64 {
+            self.standing.capacity()
+        }
+
+        /// The time until one more unit remains, or zero if the whole capacity does.
+        pub fn refill_after(&self) -> Duration {
+            Duration::from_nanos(self.standing.refill())
+        }
+
+        /// The time until the whole capacity remains.
+        pub fn reset_after(&self) -> Duration {
+            Duration::from_nanos(self.standing.reset())
+        }
+    };
+}
+
+impl Allowed {
+    /// An admission from plain numbers, `figures.wait` being its delay.
+    pub(crate) fn from_figures(figures: Figures) -> Self {
+        Self { standing: Standing::Known(figures) }
+    }
+
+    /// The same admission, held back for `delay` nanoseconds.
+    #[inline]
+    pub(crate) fn with_delay(self, delay: u64) -> Self {
+        if delay == self.standing.delay() { self } else { Self::from_figures(self.standing.figures(delay)) }
+    }
+
+    /// How long to hold the request before serving it: zero but for a leaky bucket.
+    #[inline]
+    pub fn delay(&self) -> Duration {
+        Duration::from_nanos(self.standing.delay())
+    }
+
+    shared_figures!();
+}
+
+impl Denied {
+    #[inline(always)]
+    pub(crate) fn new(standing: Standing, cost: u64) -> Self {
+        Self { standing, cost, table_full: false }
+    }
+
+    /// The denial of `cost` from plain numbers, `figures.wait` being the time until it fits.
+    pub(crate) fn from_figures(figures: Figures, cost: u64) -> Self {
+        Self::new(Standing::Known(figures), cost)
+    }
+
+    /// The denial of a new key for which room comes in `wait` nanoseconds.
+    pub(crate) fn table_full(capacity: u64, wait: u64) -> Self {
+        let figures = Figures { remaining: 0, capacity, wait, refill: wait, reset: wait };
+        Self { table_full: true, ..Self::from_figures(figures, 0) }
+    }
+
+    /// The time until the same request is admitted, if nothing else is charged; `None` if it can never fit.
+    ///
+    /// For a full table it is the time until a slot frees.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_nanos().map(Duration::from_nanos)
+    }
+
+    pub(crate) fn retry_nanos(&self) -> Option<u64> {
+        self.standing.retry(self.cost)
+    }
+
+    /// Why the request was denied.
+    #[inline]
+    pub fn reason(&self) -> Reason {
+        if self.table_full {
+            Reason::TableFull
+        } else if self.cost > self.capacity() {
+            Reason::NeverFits
+        } else {
+            Reason::TooFast
+        }
+    }
+
+    shared_figures!();
+}
+
+impl fmt::Debug for Allowed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Allowed")
+            .field("remaining", &self.remaining())
+            .field("delay", &self.delay())
+            .field("reset_after", &self.reset_after())
+            .finish()
+    }
+}
+
+impl fmt::Debug for Denied {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Denied")
+            .field("reason", &self.reason())
+            .field("remaining", &self.remaining())
+            .field("retry_after", &self.retry_after())
+            .field("reset_after", &self.reset_after())
+            .finish()
+    }
+}
+
+/// Answers are equal when all their figures are.
+impl PartialEq for Allowed {
+    fn eq(&self, other: &Self) -> bool {
+        let figures = |allowed: &Self| allowed.standing.figures(allowed.standing.delay());
+        figures(self) == figures(other)
+    }
+}
+
+impl Eq for Allowed {}
+
+/// Answers are equal when all their figures are.
+impl PartialEq for Denied {
+    fn eq(&self, other: &Self) -> bool {
+        let figures = |denied: &Self| (denied.reason(), denied.standing.figures(denied.retry_nanos().unwrap_or(0)));
+        figures(self) == figures(other)
+    }
+}
+
+impl Eq for Denied {}
+
+impl fmt::Display for Denied {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.retry_after() {
+            None => write!(f, "a cost of {} can never fit a capacity of {}", self.cost, self.capacity()),
+            Some(wait) if self.table_full => write!(f, "the limiter has no room for a new key; retry after {wait:?}"),
+            Some(wait) => write!(f, "rate limit exceeded; retry after {wait:?}"),
+        }
+    }
+}
+
+impl std::error::Error for Denied {}

@@ -1,0 +1,88 @@
+use std::{
+    fmt,
+    hash::{BuildHasher, Hash},
+    marker::PhantomData,
+};
+
+use crate::{
+    Clock, Error, KeyHasher, Limiter, Quota, WhenFull,
+    engine::{Engine, Plan},
+};
+
+/// Sets up a [`Limiter`]. Made by [`Limiter::builder`].
+#[must_use]
+pub struct Builder<K: ?Sized, S = KeyHasher> {
+    plan: Plan,
+    clock: Option<Clock>,
+    hasher: S,
+    key: PhantomData<fn(&K)>,
+}
+
+impl<K: Hash + ?Sized> Builder<K> {
+    pub(crate) fn new(quota: Quota) -> Self {
+        let plan = Plan { quota, max_keys: 100_000, when_full: WhenFull::default(), log_budget: 64 << 20 };
+        Self { plan, clock: None, hasher: KeyHasher::default(), key: PhantomData }
+    }
+}
+
+impl<K: Hash + ?Sized, S: BuildHasher> Builder<K, S> {
+    /// How many keys can be in debt at one time with none forgotten. The default is 100,000.
+    ///
+    /// A key is in debt until its whole capacity remains again. The table takes 38.4 bytes for
+    /// each, all at once in [`build`](Self::build). A sliding log's store grows with use.
+    pub fn max_keys(mut self, max_keys: usize) -> Self {
+        self.plan.max_keys = max_keys;
+        self
+    }
+
+    /// What happens to new keys beyond `max_keys`. The default is [`WhenFull::Evict`].
+    pub fn when_full(mut self, when_full: WhenFull) -> Self {
+        self.plan.when_full = when_full;
+        self
+    }
+
+    /// The most bytes that a sliding log spends on timestamps beyond each key's first four, at 16
+    /// bytes each. The default is 64 MiB.
+    ///
+    /// Past it, a key's oldest timestamp is merged into the next. That can deny early but never
+    /// admits too much, and is counted in [`Stats::log_merges`](crate::Stats::log_merges).
+    pub fn log_budget(mut self, bytes: usize) -> Self {
+        self.plan.log_budget = bytes;
+        self
+    }
+
+    /// The source of time: a [`Clock`], or a [`ManualClock`](crate::ManualClock) in tests.
+    pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
+        self.clock = Some(clock.into());
+        self
+    }
+
+    /// Hashes keys with `hasher`, such as the standard library's keyed SipHash.
+    ///
+    /// A key is known only by its hash, so clients who can find equal hashes can share a limit.
+    pub fn hasher<H: BuildHasher>(self, hasher: H) -> Builder<K, H> {
+        Builder { plan: self.plan, clock: self.clock, hasher, key: PhantomData }
+    }
+
+    /// The most bytes that the limiter's keys will take, without allocating them.
+    ///
+    /// # Errors
+    /// As [`build`](Self::build), but for a lack of memory.
+    pub fn memory(&self) -> Result<usize, Error> {
+        self.plan.memory()
+    }
+
+    /// Builds the limiter, and touches all of its table so that no check meets a page fault.
+    ///
+    /// # Errors
+    /// If the quota makes no sense or is out of range, or the machine lacks the memory for `max_keys`.
+    pub fn build(self) -> Result<Limiter<K, S>, Error> {
+        Ok(Limiter::from_parts(Engine::new(&self.plan, self.clock.unwrap_or_default())?, self.hasher))
+    }
+}
+
+impl<K: ?Sized, S> fmt::Debug for Builder<K, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("plan", &self.plan).field("clock", &self.clock).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,210 @@
+//! A limiter without its key type: an algorithm, a clock and a store, addressed by hash.
+
+mod check;
+mod tuning;
+mod verb;
+
+pub(crate) use verb::{Answer, Verb, When};
+
+use crate::{
+    Algorithm, Clock, Error, Quota,
+    algorithm::{Bucket, Fixed, Meter, Receipt, Settings, Sliding},
+    clock::{END_OF_TIME, Timeline},
+    counter::Counters,
+    log::{Event, Limit, Logs},
+    table::Table,
+};
+use tuning::Tuning;
+use verb::Attempt;
+
+/// What happens to a new key when every slot that it could use belongs to a key in debt.
+///
+/// That needs more keys in debt at one time than `max_keys`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum WhenFull {
+    /// Forget the least indebted of those keys. A flood of new keys then displaces its own small
+    /// debts, and not an abuser's large one.
+    #[default]
+    Evict,
+    /// Deny the new key with [`Reason::TableFull`](crate::Reason::TableFull). No debt is ever forgotten.
+    Deny,
+}
+
+/// Counts of the times that a limiter ran short of room.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Keys that were forgotten while in debt, under [`WhenFull::Evict`].
+    pub evictions: u64,
+    /// Requests of new keys that were denied for want of a slot, under [`WhenFull::Deny`].
+    pub table_full: u64,
+    /// Timestamps that a sliding log merged into the next, because its memory budget was spent.
+    pub log_merges: u64,
+}
+
+const EVICTIONS: usize = 0;
+const TABLE_FULL: usize = 1;
+const LOG_MERGES: usize = 2;
+
+/// Everything that is chosen when a limiter is built, but its clock and hasher.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Plan {
+    pub(crate) quota: Quota,
+    pub(crate) max_keys: usize,
+    pub(crate) when_full: WhenFull,
+    pub(crate) log_budget: usize,
+}
+
+/// Evaluates `$body` with `$meter` as the type of a one-word algorithm, or else `$log`.
+macro_rules! with_meter {
+    ($algorithm:expr, $meter:ident => $body:expr, log => $log:expr) => {
+        match $algorithm {
+            Algorithm::TokenBucket | Algorithm::LeakyBucket => {
+                type $meter = Bucket;
+                $body
+            }
+            Algorithm::FixedWindow => {
+                type $meter = Fixed;
+                $body
+            }
+            Algorithm::SlidingWindow => {
+                type $meter = Sliding;
+                $body
+            }
+            Algorithm::SlidingLog => $log,
+        }
+    };
+}
+use with_meter;
+
+impl Plan {
+    fn tuning(&self, now: u64) -> Result<Tuning, Error> {
+        let quota = self.quota;
+        quota.validate()?;
+        if self.max_keys == 0 {
+            return Err(Error::new("max_keys must be at least 1"));
+        }
+        Ok(with_meter!(quota.algorithm(),
+            M => Tuning::new(quota, &M::new(&quota, now)?),
+            log => Tuning::new(quota, &Limit::new(&quota, now)?)))
+    }
+
+    /// A small limiter has few stripes, to keep within its 40 bytes a key.
+    fn stripes(&self) -> usize {
+        1 << (self.max_keys / 1_024).clamp(1, 64).ilog2()
+    }
+
+    /// The most bytes that the keys take.
+    pub(crate) fn memory(&self) -> Result<usize, Error> {
+        self.tuning(0)?;
+        Ok(match self.quota.algorithm() {
+            Algorithm::SlidingLog => Logs::bytes_for(self.max_keys, self.quota.count(), self.log_budget),
+            _ => Table::bytes_for(self.max_keys),
+        })
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Engine {
+    tuning: Tuning,
+    /// At its smallest, and unused, for a sliding log. A check then needs no test for its presence.
+    table: Table,
+    pub(crate) timeline: Timeline,
+    algorithm: Algorithm,
+    when_full: WhenFull,
+    /// When the limiter was built.
+    pub(crate) began: u64,
+    /// Empty but for a sliding log.
+    logs: Logs,
+    counters: Counters<3>,
+}
+
+impl Engine {
+    pub(crate) fn new(plan: &Plan, clock: Clock) -> Result<Self, Error> {
+        let algorithm = plan.quota.algorithm();
+        let timeline = Timeline::new(clock, algorithm.is_aligned());
+        let began = timeline.now();
+        let tuning = plan.tuning(began)?;
+        let (table, logs) = match algorithm {
+            Algorithm::SlidingLog => (Table::new(0)?, Logs::new(plan.max_keys, plan.log_budget, began)?),
+            _ => (Table::new(plan.max_keys)?, Logs::default()),
+        };
+        let counters = Counters::new(plan.stripes());
+        Ok(Self { tuning, table, timeline, algorithm, when_full: plan.when_full, began, logs, counters })
+    }
+
+    /// Applies any verb to any key.
+    #[inline(never)]
+    pub(crate) fn apply(&self, hash: u64, verb: Verb, when: When) -> (Answer, Receipt) {
+        with_meter!(self.algorithm,
+            M => self.apply_in_table::<M>(hash, verb, when),
+            log => self.apply_in_log(hash, verb, when))
+    }
+
+    #[inline(always)]
+    fn apply_in_table<M: Meter>(&self, hash: u64, verb: Verb, when: When) -> (Answer, Receipt) {
+        let mut attempt = Attempt::<M>::new(self, verb, when);
+        match self.table.update(hash, &mut attempt) {
+            Ok(()) => attempt.outcome(),
+            Err(full) => {
+                self.counters.add(TABLE_FULL);
+                (Err(attempt.table_full(full.lowest)), Receipt::default())
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn apply_in_log(&self, hash: u64, verb: Verb, when: When) -> (Answer, Receipt) {
+        let moment = || {
+            let now = if let When::At(time) = when { time } else { self.timeline.now() };
+            (self.tuning.load(&self.timeline), now)
+        };
+        let count = |event| {
+            self.counters.add(match event {
+                Event::Evicted => EVICTIONS,
+                Event::Full => TABLE_FULL,
+                Event::Merged => LOG_MERGES,
+            });
+        };
+        self.logs.apply(hash, verb, self.when_full, moment, count)
+    }
+
+    pub(crate) fn quota(&self) -> Quota {
+        self.tuning.quota()
+    }
+
+    pub(crate) fn set_quota(&self, quota: Quota) -> Result<(), Error> {
+        quota.validate()?;
+        if quota.algorithm() != self.algorithm {
+            return Err(quota.refusal(&format!(
+                "this limiter is a {} and cannot become a {}; use Quota::with_algorithm, or build a new one",
+                self.algorithm,
+                quota.algorithm()
+            )));
+        }
+        with_meter!(self.algorithm,
+            M => self.tuning.change::<M>(quota, &self.timeline),
+            log => self.tuning.change::<Limit>(quota, &self.timeline))
+    }
+
+    /// The last time that a request can be reserved for.
+    pub(crate) fn end(&self) -> u64 {
+        with_meter!(self.algorithm, M => self.tuning.load::<M>(&self.timeline).end(), log => u64::MAX).min(END_OF_TIME)
+    }
+
+    pub(crate) fn keys_in_debt(&self) -> usize {
+        let now = self.timeline.now();
+        with_meter!(self.algorithm,
+            M => self.table.count_above(self.tuning.load::<M>(&self.timeline).floor(now)),
+            log => self.logs.keys_in_debt(&self.tuning.load(&self.timeline), now))
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        Stats {
+            evictions: self.counters.sum(EVICTIONS),
+            table_full: self.counters.sum(TABLE_FULL),
+            log_merges: self.counters.sum(LOG_MERGES),
+        }
+    }
+}

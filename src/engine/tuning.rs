@@ -1,0 +1,128 @@
+//! A limiter's settings, which can change while checks read them.
+//!
+//! The settings are several words behind a version, as in a sequence lock, but a reader never waits
+//! for the writer. While the version is odd the writer is replacing `current`, and readers work out
+//! the same result from `before` and `after`. The time at which the new quota takes over is set by
+//! whichever thread comes first once the version is odd. So it is later than every reading that
+//! was used with the old quota, and the token clock bends without going back.
+
+use crate::{
+    Error, Quota,
+    algorithm::{Settings, WORDS},
+    clock::{END_OF_TIME, Timeline},
+    sync::{AtomicU64, Mutex, Ordering, fence, lock},
+};
+
+#[derive(Debug, Default)]
+struct Words([AtomicU64; WORDS]);
+
+// Relaxed is enough here: the fences around the version order these accesses.
+impl Words {
+    #[inline(always)]
+    fn load<S: Settings>(&self) -> S {
+        S::from_words(|at| self.0[at].load(Ordering::Relaxed))
+    }
+
+    fn store(&self, settings: &impl Settings) {
+        for (word, value) in self.0.iter().zip(settings.to_words()) {
+            word.store(value, Ordering::Relaxed);
+        }
+    }
+}
+
+#[derive(Debug)]
+#[repr(C, align(64))] // The version and the current settings share one cache line.
+pub(super) struct Tuning {
+    version: AtomicU64,
+    current: Words,
+    before: Words,
+    after: Words,
+    /// When `after` takes over, or [`undecided`] for the version.
+    switch: AtomicU64,
+    /// Taken by writers, and never by a check.
+    quota: Mutex<Quota>,
+}
+
+/// No time, and different for each change, so that a paused reader cannot decide a later one.
+fn undecided(version: u64) -> u64 {
+    END_OF_TIME + 1 + version
+}
+
+impl Tuning {
+    pub(super) fn new(quota: Quota, settings: &impl Settings) -> Self {
+        Self {
+            version: AtomicU64::new(0),
+            current: Words(settings.to_words().map(AtomicU64::new)),
+            before: Words::default(),
+            after: Words::default(),
+            switch: AtomicU64::new(0),
+            quota: Mutex::new(quota),
+        }
+    }
+
+    pub(super) fn quota(&self) -> Quota {
+        *lock(&self.quota)
+    }
+
+    /// The settings for a time that was read before this call, unless they are being changed.
+    #[inline(always)]
+    pub(super) fn try_load<S: Settings>(&self) -> Option<S> {
+        // Acquire pairs with the stores of the version in `change`.
+        let version = self.version.load(Ordering::Acquire);
+        let settings = self.current.load();
+        self.is_still(version & !1).then_some(settings)
+    }
+
+    /// The settings for a time that was read before this call.
+    #[inline(always)]
+    pub(super) fn load<S: Settings>(&self, timeline: &Timeline) -> S {
+        self.try_load().unwrap_or_else(|| self.load_during_change(timeline))
+    }
+
+    #[cold]
+    fn load_during_change<S: Settings>(&self, timeline: &Timeline) -> S {
+        loop {
+            let version = self.version.load(Ordering::Acquire);
+            let found = if version % 2 == 1 { self.switch_over(version, timeline) } else { self.try_load() };
+            if let Some(settings) = found {
+                return settings;
+            }
+        }
+    }
+
+    /// The outcome of the change with the odd `version`, or `None` if it has ended meanwhile.
+    fn switch_over<S: Settings>(&self, version: u64, timeline: &Timeline) -> Option<S> {
+        let (before, after): (S, S) = (self.before.load(), self.after.load());
+        let now = timeline.now();
+        let at = self.switch.compare_exchange(undecided(version), now, Ordering::Relaxed, Ordering::Relaxed).err();
+        self.is_still(version).then(|| after.continuing(&before, at.unwrap_or(now)))
+    }
+
+    #[inline(always)]
+    fn is_still(&self, version: u64) -> bool {
+        // Pairs with the fences in `change`: who read a word of a later change sees a later version.
+        fence(Ordering::Acquire);
+        self.version.load(Ordering::Relaxed) == version
+    }
+
+    pub(super) fn change<S: Settings>(&self, quota: Quota, timeline: &Timeline) -> Result<(), Error> {
+        let mut in_force = lock(&self.quota);
+        if *in_force == quota {
+            return Ok(());
+        }
+        let before: S = self.current.load();
+        let after = before.changed(&quota)?;
+        let version = self.version.load(Ordering::Relaxed) + 1;
+        fence(Ordering::Release);
+        self.before.store(&before);
+        self.after.store(&after);
+        self.switch.store(undecided(version), Ordering::Relaxed);
+        self.version.store(version, Ordering::Release);
+        // Besides releasing, this makes the odd version visible before the clock is read.
+        fence(Ordering::SeqCst);
+        self.current.store(&self.load_during_change::<S>(timeline));
+        self.version.store(version + 1, Ordering::Release);
+        *in_force = quota;
+        Ok(())
+    }
+}

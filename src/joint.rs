@@ -1,0 +1,238 @@
+//! Charging several limiters all or nothing.
+//!
+//! Every claim is first decided without charging, so an ordinary refusal writes nothing. Only if
+//! all fit are they charged, one after the other. If another thread gets in between and one of them
+//! no longer fits, the earlier ones are undone.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use crate::{
+    Allowed, Denied, Reason, Reservation,
+    algorithm::Receipt,
+    clock::nanos,
+    engine::{Answer, Engine, Verb, When},
+    reservation::Hold,
+};
+
+/// A cost for one key of one limiter, made by [`Limiter::claim`](crate::Limiter::claim).
+pub struct Claim<'a> {
+    engine: &'a Arc<Engine>,
+    hash: u64,
+    cost: u64,
+    /// The time of the present attempt, on the limiter's timeline.
+    now: u64,
+    receipt: Receipt,
+    answer: Option<Answer>,
+}
+
+/// One of several claims did not fit, so none was charged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    index: usize,
+    denied: Denied,
+}
+
+/// Admits and charges every claim, or none.
+///
+/// The answer is that of the claim with the least remaining, with the longest delay of any. A
+/// refusal names the claim that must wait longest. Nothing is allocated.
+///
+/// ```
+/// use weirgate::{Limiter, Quota, check_all};
+///
+/// let requests = Limiter::new(Quota::per_minute(60));
+/// let bytes = Limiter::new(Quota::per_minute(1_000));
+/// assert!(check_all(&mut [requests.claim("alice", 1), bytes.claim("alice", 800)]).is_ok());
+///
+/// let refusal = check_all(&mut [requests.claim("alice", 1), bytes.claim("alice", 800)]).unwrap_err();
+/// assert_eq!(refusal.index(), 1);
+/// assert_eq!(requests.peek("alice", 0)?.remaining(), 59);
+/// # Ok::<(), weirgate::Denied>(())
+/// ```
+///
+/// The [guarantees](crate::guide::guarantees#all-or-nothing) say what a concurrent caller can see.
+pub fn check_all(claims: &mut [Claim<'_>]) -> Result<Allowed, Refusal> {
+    merge_repeats(claims);
+    let unlimited = crate::algorithm::Figures { remaining: u64::MAX, capacity: u64::MAX, ..Default::default() };
+    Ok(check_distinct(claims)?.map_or(Allowed::from_figures(unlimited), |(_, allowed)| allowed))
+}
+
+/// As [`check_all`], for claims that all differ in limiter or key. It also gives the index of the
+/// claim with the least remaining, and `None` if there are no claims.
+#[inline]
+pub(crate) fn check_distinct(claims: &mut [Claim<'_>]) -> Result<Option<(usize, Allowed)>, Refusal> {
+    read_clocks(claims);
+    if claims.len() > 1 {
+        for claim in claims.iter_mut() {
+            claim.answer = Some(claim.engine.peek(claim.hash, claim.cost, When::Since(claim.now)));
+        }
+        let refusals = claims.iter().enumerate().filter_map(|(index, claim)| {
+            let denied = *claim.answer.as_ref()?.as_ref().err()?;
+            Some(Refusal { index, denied })
+        });
+        if let Some(refusal) = refusals.reduce(Refusal::longer) {
+            return Err(refusal);
+        }
+    }
+    let (mut tightest, mut delay) = (None::<(usize, u64)>, 0);
+    for index in 0..claims.len() {
+        let claim = &mut claims[index];
+        let (answer, receipt) = claim.engine.take(claim.hash, claim.cost, When::Since(claim.now));
+        (claim.answer, claim.receipt) = (Some(answer), receipt);
+        match &answer {
+            Ok(allowed) => {
+                delay = delay.max(allowed.standing.delay());
+                if tightest.is_none_or(|(_, least)| allowed.remaining() < least) {
+                    tightest = Some((index, allowed.remaining()));
+                }
+            }
+            Err(denied) => {
+                undo(&claims[..index]);
+                return Err(Refusal { index, denied: *denied });
+            }
+        }
+    }
+    Ok(tightest.and_then(|(index, _)| Some((index, claims[index].answer?.ok()?.with_delay(delay)))))
+}
+
+/// Reserves every claim for the earliest time at which all of them fit, or none.
+///
+/// Each is charged for that same time, so no limiter sees a burst when the slowest lets go.
+///
+/// # Errors
+/// If that time is more than `max_wait` away, or a cost can never fit. Nothing is charged then.
+pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reservation, Refusal> {
+    merge_repeats(claims);
+    let patience = nanos(max_wait);
+    'attempt: loop {
+        read_clocks(claims);
+        let turns = claims.iter_mut().map(|claim| claim.turn(When::At(claim.now)).0).enumerate();
+        let (slowest, lead) = turns.fold((0, 0), |slowest, turn| if turn.1 > slowest.1 { turn } else { slowest });
+        if lead > patience {
+            // This thread may have been paused since it read the clocks.
+            match claims[slowest].turn(When::Now) {
+                (wait, Some(denied)) if wait > patience => return Err(Refusal { index: slowest, denied }),
+                _ => continue,
+            }
+        }
+        for index in 0..claims.len() {
+            let claim = &mut claims[index];
+            let verb = Verb::Take { cost: claim.cost, lead };
+            let (answer, receipt) = claim.engine.apply(claim.hash, verb, When::At(claim.now));
+            (claim.answer, claim.receipt) = (Some(answer), receipt);
+            let denied = match answer {
+                Ok(allowed) if allowed.standing.delay() == 0 => continue,
+                // A leaky bucket has queued it behind another thread's request, later than the rest.
+                Ok(allowed) => claim.too_late(&allowed),
+                Err(denied) => denied,
+            };
+            let is_final = denied.reason() == Reason::TableFull || claim.now.saturating_add(lead) > claim.engine.end();
+            undo(&claims[..=index]);
+            if is_final {
+                return Err(Refusal { index, denied });
+            }
+            continue 'attempt;
+        }
+        let holds = claims.iter().map(|claim| Hold::new(claim.engine, claim.hash, claim.receipt));
+        return Ok(Reservation::new(holds.collect(), lead));
+    }
+}
+
+/// Reads each clock once, however many of the limiters share it.
+#[inline]
+fn read_clocks(claims: &mut [Claim<'_>]) {
+    let Some(first) = claims.first().map(|claim| claim.engine) else { return };
+    claims.iter().for_each(|claim| claim.engine.prefetch(claim.hash));
+    let reading = first.timeline.clock.read();
+    for claim in claims {
+        let timeline = &claim.engine.timeline;
+        let shared = timeline.clock.agrees_with(&first.timeline.clock);
+        claim.now = if shared { timeline.at(reading) } else { timeline.now() };
+    }
+}
+
+/// Moves the cost of each claim that repeats an earlier one's limiter and key into that one.
+fn merge_repeats(claims: &mut [Claim<'_>]) {
+    for later in 1..claims.len() {
+        let (earlier, [claim, ..]) = claims.split_at_mut(later) else { return };
+        let same = |other: &&mut Claim<'_>| other.hash == claim.hash && Arc::ptr_eq(other.engine, claim.engine);
+        if let Some(first) = earlier.iter_mut().find(same) {
+            first.cost = first.cost.saturating_add(std::mem::take(&mut claim.cost));
+        }
+    }
+}
+
+/// Gives back what the last [`check_distinct`] or attempt to reserve charged for `claims`.
+pub(crate) fn undo(claims: &[Claim<'_>]) {
+    for claim in claims.iter().rev().filter(|claim| claim.receipt.cost > 0) {
+        let _ = claim.engine.apply(claim.hash, Verb::Undo(claim.receipt), When::Now);
+    }
+}
+
+impl<'a> Claim<'a> {
+    #[inline]
+    pub(crate) fn new(engine: &'a Arc<Engine>, hash: u64, cost: u64) -> Self {
+        Self { engine, hash, cost, now: 0, receipt: Receipt::default(), answer: None }
+    }
+
+    /// This limiter's own answer in the last call that the claim was part of. After a refusal, a
+    /// claim that would have fitted shows `Ok` and is not charged.
+    #[inline]
+    pub fn answer(&self) -> Option<Result<Allowed, Denied>> {
+        self.answer
+    }
+
+    /// The time until this claim can go ahead, and if that is not now, the denial that says so.
+    fn turn(&mut self, when: When) -> (u64, Option<Denied>) {
+        let answer = self.engine.peek(self.hash, self.cost, when);
+        self.answer = Some(answer);
+        match answer {
+            Ok(allowed) if allowed.standing.delay() == 0 => (0, None),
+            Ok(allowed) => (allowed.standing.delay(), Some(self.too_late(&allowed))),
+            Err(denied) => (denied.retry_nanos().unwrap_or(u64::MAX).max(denied.standing.queued()), Some(denied)),
+        }
+    }
+
+    /// The denial of a request that a leaky bucket would admit, but with too long a delay.
+    fn too_late(&self, allowed: &Allowed) -> Denied {
+        Denied::from_figures(allowed.standing.figures(allowed.standing.delay()), self.cost)
+    }
+}
+
+impl fmt::Debug for Claim<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Claim").field("cost", &self.cost).field("answer", &self.answer).finish_non_exhaustive()
+    }
+}
+
+impl Refusal {
+    /// The position of the claim that did not fit.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// That claim's answer.
+    pub fn denied(&self) -> Denied {
+        self.denied
+    }
+
+    /// The one with the longer wait, or `self` on a tie.
+    fn longer(self, other: Self) -> Self {
+        let wait = |refusal: &Self| refusal.denied.retry_nanos().unwrap_or(u64::MAX);
+        if wait(&other) > wait(&self) { other } else { self }
+    }
+}
+
+impl From<Refusal> for Denied {
+    fn from(refusal: Refusal) -> Self {
+        refusal.denied
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "claim {}: {}", self.index, self.denied)
+    }
+}
+
+impl std::error::Error for Refusal {}

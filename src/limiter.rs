@@ -1,0 +1,212 @@
+use std::{
+    fmt,
+    hash::{BuildHasher, Hash},
+    marker::PhantomData,
+    sync::Arc,
+    time::Duration,
+};
+
+use crate::{
+    Allowed, Builder, Claim, Denied, Error, KeyHasher, Quota, Reservation, Stats,
+    clock::{END_OF_TIME, nanos},
+    engine::{Engine, Verb, When},
+};
+
+/// A rate limit for each key of type `K`. Clones share their state.
+///
+/// ```
+/// use weirgate::{Limiter, Quota};
+///
+/// let limiter = Limiter::new(Quota::per_minute(2));
+/// assert_eq!(limiter.check("alice")?.remaining(), 1);
+/// assert_eq!(limiter.check("alice")?.remaining(), 0);
+/// assert!(limiter.check("alice").is_err());
+/// assert!(limiter.check("bob").is_ok());
+/// # Ok::<(), weirgate::Denied>(())
+/// ```
+///
+/// Keys are hashed and never stored. Checks take no lock, allocate nothing and need no clean-up,
+/// unless the algorithm is the sliding log. For one limit over everything, use `()` as the key.
+pub struct Limiter<K: ?Sized, S = KeyHasher> {
+    engine: Arc<Engine>,
+    hasher: S,
+    key: PhantomData<fn(&K)>,
+}
+
+impl<K: Hash + ?Sized> Limiter<K> {
+    /// A limiter for up to 100,000 keys in debt at one time, which takes 3.8 MB.
+    ///
+    /// # Panics
+    /// Where [`Builder::build`] returns an error.
+    #[track_caller]
+    pub fn new(quota: Quota) -> Self {
+        match Self::builder(quota).build() {
+            Ok(limiter) => limiter,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// Starts a limiter whose size, clock or hasher is chosen.
+    pub fn builder(quota: Quota) -> Builder<K> {
+        Builder::new(quota)
+    }
+}
+
+impl<K: Hash + ?Sized, S: BuildHasher> Limiter<K, S> {
+    pub(crate) fn from_parts(engine: Engine, hasher: S) -> Self {
+        Self { engine: Arc::new(engine), hasher, key: PhantomData }
+    }
+
+    #[inline(always)]
+    fn hash(&self, key: &K) -> u64 {
+        self.hasher.hash_one(key)
+    }
+
+    /// Admits and charges one unit, or denies it and charges nothing.
+    #[inline(always)]
+    pub fn check(&self, key: &K) -> Result<Allowed, Denied> {
+        self.check_n(key, 1)
+    }
+
+    /// Admits and charges all of `cost`, or none of it. A cost of zero is admitted and changes nothing.
+    #[inline(always)]
+    pub fn check_n(&self, key: &K, cost: u64) -> Result<Allowed, Denied> {
+        self.engine.check(self.hash(key), cost)
+    }
+
+    /// As [`check_n`](Self::check_n), at the time `elapsed` after the limiter was built.
+    ///
+    /// One reading of [`elapsed`](Self::elapsed) can serve many checks. Time that goes back mints
+    /// nothing, so a time far ahead of the clock holds back the checks that read the clock.
+    pub fn check_at(&self, key: &K, cost: u64, elapsed: Duration) -> Result<Allowed, Denied> {
+        let time = (self.engine.began + nanos(elapsed)).min(END_OF_TIME);
+        self.engine.take(self.hash(key), cost, When::At(time)).0
+    }
+
+    /// Checks one unit for each key, and hands `each` the key's index and answer, in order.
+    ///
+    /// The whole batch is decided at one reading of the clock, and its keys are fetched from memory
+    /// together. In a large table that is several times faster than single checks.
+    #[inline]
+    pub fn check_batch<'k>(
+        &self,
+        keys: impl IntoIterator<Item = &'k K>,
+        each: impl FnMut(usize, Result<Allowed, Denied>),
+    ) where
+        K: 'k,
+    {
+        self.engine.check_batch(keys.into_iter().map(|key| self.hash(key)), each);
+    }
+
+    /// Whether `cost` would be admitted now. Nothing is charged, so the answer shows what remains
+    /// before it. With a cost of zero it only shows where the key stands.
+    pub fn peek(&self, key: &K, cost: u64) -> Result<Allowed, Denied> {
+        self.engine.peek(self.hash(key), cost, When::Now)
+    }
+
+    /// Charges `cost` whether or not it fits, for a cost that is known only once the work is done.
+    ///
+    /// The key is then denied until its debt has drained.
+    ///
+    /// # Errors
+    /// Only [`Reason::TableFull`](crate::Reason::TableFull), when a new key's charge has no room.
+    pub fn charge(&self, key: &K, cost: u64) -> Result<Allowed, Denied> {
+        self.engine.apply(self.hash(key), Verb::Charge(cost), When::Now).0
+    }
+
+    /// Pays `cost` back to the key, up to its whole capacity.
+    pub fn refund(&self, key: &K, cost: u64) {
+        let _ = self.engine.apply(self.hash(key), Verb::Refund(cost), When::Now);
+    }
+
+    /// Forgets the key's debt.
+    pub fn reset(&self, key: &K) {
+        let _ = self.engine.apply(self.hash(key), Verb::Reset, When::Now);
+    }
+
+    /// Names a cost for [`check_all`](crate::check_all) or [`reserve_all`](crate::reserve_all).
+    /// Nothing is charged yet.
+    #[inline]
+    pub fn claim(&self, key: &K, cost: u64) -> Claim<'_> {
+        Claim::new(&self.engine, self.hash(key), cost)
+    }
+
+    /// Charges `cost` for the earliest time at which it fits, behind earlier reservations.
+    ///
+    /// # Errors
+    /// If that time is more than `max_wait` away, or the cost can never fit. Nothing is charged then.
+    pub fn reserve(&self, key: &K, cost: u64, max_wait: Duration) -> Result<Reservation, Denied> {
+        Ok(crate::reserve_all(&mut [self.claim(key, cost)], max_wait)?)
+    }
+
+    /// Reserves `cost` and blocks the thread until its turn.
+    ///
+    /// # Errors
+    /// At once, where [`reserve`](Self::reserve) fails.
+    pub fn wait(&self, key: &K, cost: u64, max_wait: Duration) -> Result<(), Denied> {
+        self.reserve(key, cost, max_wait).map(Reservation::wait)
+    }
+
+    /// Reserves `cost` now, and gives a future that ends at its turn. Dropping the future before
+    /// then [cancels](Reservation::cancel) the reservation.
+    ///
+    /// # Errors
+    /// At once, where [`reserve`](Self::reserve) fails.
+    #[cfg(feature = "tokio")]
+    pub fn wait_async(
+        &self,
+        key: &K,
+        cost: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Result<(), Denied>> + Send + use<K, S> {
+        let turn = self.reserve(key, cost, max_wait).map(Reservation::wait_async);
+        async move {
+            turn?.await;
+            Ok(())
+        }
+    }
+}
+
+impl<K: ?Sized, S> Limiter<K, S> {
+    /// The quota in force.
+    pub fn quota(&self) -> Quota {
+        self.engine.quota()
+    }
+
+    /// Changes the quota from now on. Each key keeps the units that it has used, and no check waits.
+    ///
+    /// # Errors
+    /// If the algorithm differs, or the quota is outside the range that this limiter's state has
+    /// room for, which the error names. The old quota then stays.
+    pub fn set_quota(&self, quota: Quota) -> Result<(), Error> {
+        self.engine.set_quota(quota)
+    }
+
+    /// The time on the limiter's clock since it was built.
+    pub fn elapsed(&self) -> Duration {
+        Duration::from_nanos(self.engine.timeline.now().saturating_sub(self.engine.began))
+    }
+
+    /// How often the limiter has run short of room.
+    pub fn stats(&self) -> Stats {
+        self.engine.stats()
+    }
+
+    /// How many keys have less than their whole capacity. It reads the whole table, so keep it off
+    /// the hot path.
+    pub fn keys_in_debt(&self) -> usize {
+        self.engine.keys_in_debt()
+    }
+}
+
+impl<K: ?Sized, S: Clone> Clone for Limiter<K, S> {
+    fn clone(&self) -> Self {
+        Self { engine: Arc::clone(&self.engine), hasher: self.hasher.clone(), key: PhantomData }
+    }
+}
+
+impl<K: ?Sized, S> fmt::Debug for Limiter<K, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Limiter").field("quota", &self.quota()).field("stats", &self.stats()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,199 @@
+//! What a limit is. `text` reads and writes it.
+
+mod text;
+
+use std::time::Duration;
+
+use crate::Error;
+
+/// Ten years of 365 days in nanoseconds: the least that every limiter runs for, and the longest period.
+pub(crate) const TEN_YEARS: u64 = 10 * 365 * 86_400 * 1_000_000_000;
+
+/// The largest count, burst or queue. With one fraction bit it leaves a state word room for the clock.
+pub(crate) const MAX_CAPACITY: u64 = 1 << 58;
+
+/// The highest rate a second: 100 Gbit/s in bytes.
+const MAX_RATE: u64 = 12_500_000_000;
+
+/// How a limiter counts. The [guide](crate::guide::algorithms) helps to choose.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// A bucket that starts full and refills evenly up to its burst.
+    #[default]
+    TokenBucket,
+    /// Units leave one interval apart. Up to `queue` of them wait, and each request is told its delay.
+    LeakyBucket,
+    /// A count for each period of Unix time.
+    FixedWindow,
+    /// This window's count, plus the last window's in the share that one period still covers.
+    SlidingWindow,
+    /// An exact count over the last period, from timestamps. The only algorithm that takes a lock.
+    SlidingLog,
+}
+
+impl Algorithm {
+    /// Every algorithm.
+    pub const ALL: &'static [Self] =
+        &[Self::TokenBucket, Self::LeakyBucket, Self::FixedWindow, Self::SlidingWindow, Self::SlidingLog];
+
+    /// Whether the periods are aligned to Unix time.
+    pub(crate) const fn is_aligned(self) -> bool {
+        matches!(self, Self::FixedWindow | Self::SlidingWindow)
+    }
+}
+
+/// A limit: a count for each period, and how it may be spent.
+///
+/// ```
+/// use weirgate::Quota;
+///
+/// const API: Quota = Quota::per_second(100).burst(200);
+/// assert_eq!("100/s burst 200".parse(), Ok(API));
+/// ```
+///
+/// Any values can be written here. Those that make no sense, or that a limiter cannot hold, are
+/// refused when the limiter is built.
+#[derive(Clone, Copy, Debug)]
+pub struct Quota {
+    count: u64,
+    period: Duration,
+    burst: Option<u64>,
+    queue: Option<u64>,
+    algorithm: Option<Algorithm>,
+}
+
+impl Quota {
+    /// `count` units for each `period`. A count of zero denies every cost above zero.
+    pub const fn new(count: u64, period: Duration) -> Self {
+        Self { count, period, burst: None, queue: None, algorithm: None }
+    }
+
+    /// `count` units a second.
+    pub const fn per_second(count: u64) -> Self {
+        Self::new(count, Duration::from_secs(1))
+    }
+
+    /// `count` units a minute.
+    pub const fn per_minute(count: u64) -> Self {
+        Self::new(count, Duration::from_secs(60))
+    }
+
+    /// `count` units an hour.
+    pub const fn per_hour(count: u64) -> Self {
+        Self::new(count, Duration::from_secs(3_600))
+    }
+
+    /// `count` units a day.
+    pub const fn per_day(count: u64) -> Self {
+        Self::new(count, Duration::from_secs(86_400))
+    }
+
+    /// Sets a token bucket's whole capacity, which is the count unless set.
+    #[must_use]
+    pub const fn burst(mut self, burst: u64) -> Self {
+        self.burst = Some(burst);
+        self
+    }
+
+    /// Makes this a leaky bucket in which up to `queue` units wait their turn.
+    #[must_use]
+    pub const fn queue(mut self, queue: u64) -> Self {
+        self.queue = Some(queue);
+        self
+    }
+
+    /// Chooses the algorithm.
+    #[must_use]
+    pub const fn with_algorithm(mut self, algorithm: Algorithm) -> Self {
+        self.algorithm = Some(algorithm);
+        self
+    }
+
+    /// The units earned in each period.
+    pub const fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// The time in which the count is earned.
+    pub const fn period(&self) -> Duration {
+        self.period
+    }
+
+    /// The algorithm that was chosen, else a leaky bucket if there is a queue, else a token bucket.
+    pub const fn algorithm(&self) -> Algorithm {
+        match (self.algorithm, self.queue) {
+            (Some(algorithm), _) => algorithm,
+            (None, Some(_)) => Algorithm::LeakyBucket,
+            (None, None) => Algorithm::TokenBucket,
+        }
+    }
+
+    /// The most that an idle key can spend at once: the burst, the queue plus one, or a window's count.
+    pub const fn capacity(&self) -> u64 {
+        match (self.algorithm(), self.burst, self.queue) {
+            _ if self.count == 0 => 0,
+            (Algorithm::TokenBucket, Some(burst), _) => burst,
+            (Algorithm::LeakyBucket, _, Some(queue)) => queue.saturating_add(1),
+            (Algorithm::LeakyBucket, _, None) => 1,
+            _ => self.count,
+        }
+    }
+
+    /// The period of a valid quota.
+    pub(crate) const fn period_nanos(&self) -> u64 {
+        self.period.as_nanos() as u64
+    }
+
+    /// Refuses what makes no sense, and what is out of range for every store.
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        let algorithm = self.algorithm();
+        let fault = if self.burst.is_some() && self.queue.is_some() {
+            "a limit takes a burst (token-bucket) or a queue (leaky-bucket), not both".to_owned()
+        } else if self.burst.is_some() && algorithm != Algorithm::TokenBucket {
+            format!("only token-bucket has a burst; remove it to use {algorithm}")
+        } else if self.queue.is_some() && algorithm != Algorithm::LeakyBucket {
+            format!("only leaky-bucket has a queue; remove it to use {algorithm}")
+        } else if self.count == 0 && (self.burst.is_some() || self.queue.is_some()) {
+            "a count of zero admits nothing, so it takes no burst or queue".to_owned()
+        } else if self.burst == Some(0) {
+            "the burst is the bucket's whole capacity, so it must be at least 1".to_owned()
+        } else if self.period.is_zero() || self.period.as_nanos() > u128::from(TEN_YEARS) {
+            "the period must be above zero and at most 10 years".to_owned()
+        } else if algorithm.is_aligned() && self.period < Duration::from_millis(1) {
+            "a window must be at least 1 ms long".to_owned()
+        } else if u128::from(self.count) * 1_000_000_000 > u128::from(MAX_RATE) * self.period.as_nanos() {
+            format!("the highest rate is {MAX_RATE}/s")
+        } else if self.count.max(self.capacity()) > MAX_CAPACITY {
+            format!("the largest count, burst or queue is {MAX_CAPACITY}")
+        } else {
+            return Ok(());
+        };
+        Err(self.refusal(&fault))
+    }
+
+    /// An error that names this quota.
+    pub(crate) fn refusal(&self, fault: &str) -> Error {
+        Error::new(format!("limit \"{self}\": {fault}"))
+    }
+
+    /// What the quota means, with the defaults filled in.
+    fn meaning(&self) -> (u64, Duration, u64, Algorithm) {
+        (self.count, self.period, self.capacity(), self.algorithm())
+    }
+}
+
+/// Quotas are equal when their count, period, capacity and algorithm are.
+impl PartialEq for Quota {
+    fn eq(&self, other: &Self) -> bool {
+        self.meaning() == other.meaning()
+    }
+}
+
+impl Eq for Quota {}
+
+impl std::hash::Hash for Quota {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.meaning().hash(state);
+    }
+}

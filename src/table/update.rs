@@ -1,0 +1,181 @@
+//! The protocol that changes a key's state, and gives a new key exactly one slot without a lock.
+//!
+//! A newcomer first leaves a slot *pending* under its key, then fences and scans again. Of two
+//! threads that do so for one key, the fences make at least one see both slots. It withdraws all
+//! but the first, so only one can go live. Any thread with that key may commit the first, so a
+//! paused thread holds nobody up.
+
+use super::{
+    Table, Window,
+    placement::{self, Place, Survey},
+    slot::{Content, Fingerprint, Seen},
+};
+use crate::sync::{AtomicU64, Ordering, fence};
+
+/// A change to one key's state. It may be asked to decide several times; the last decision stands.
+pub(crate) trait Change {
+    /// Decides on `state`, which is zero for a key with no slot, at `not_before` or later.
+    fn decide(&mut self, state: u64, not_before: u64) -> Step;
+
+    /// Orders the states that are in debt at the time of the last decision, lowest debt first.
+    fn rank(&self, state: u64) -> u64;
+
+    /// Whether a window that is all in debt gives up its lowest state.
+    fn may_evict(&self) -> bool;
+
+    /// Tells that a state in debt was given up.
+    fn evicted(&self);
+}
+
+/// One decision of a [`Change`].
+#[derive(Clone, Copy)]
+pub(crate) struct Step {
+    /// The new state. If it equals the old, nothing is written.
+    pub(crate) next: u64,
+    /// The time of the decision.
+    pub(crate) time: u64,
+    /// The highest state that is free of debt at that time.
+    pub(crate) floor: u64,
+}
+
+/// A new key found no room.
+pub(crate) struct Full {
+    /// The state in its window that frees first, or zero if other newcomers hold every slot.
+    pub(crate) lowest: u64,
+}
+
+/// A time by which every state that lost its slot had refilled.
+///
+/// A key with no slot is decided no earlier, so a clock that goes back, or a thread that read it
+/// long ago, cannot hand a key again what it has spent. It moves only when a state above its floor
+/// is dropped, which is about once in each turnover of the table.
+#[derive(Debug, Default)]
+pub(super) struct Watermark {
+    time: AtomicU64,
+    floor: AtomicU64,
+}
+
+impl Watermark {
+    /// Called before the CAS that drops `state`, which publishes the time to whoever sees it gone.
+    fn cover(&self, state: u64, step: &Step) {
+        // Acquire pairs with the Release below: whoever raised the floor had raised the time.
+        if state > self.floor.load(Ordering::Acquire) {
+            self.time.fetch_max(step.time, Ordering::Relaxed);
+            self.floor.fetch_max(step.floor, Ordering::Release);
+        }
+    }
+
+    /// Relaxed is enough: the scan that found no slot has acquired it.
+    fn time(&self) -> u64 {
+        self.time.load(Ordering::Relaxed)
+    }
+}
+
+enum Scan<'a> {
+    Live(Seen<'a>, u64),
+    /// No live slot. This is the first pending one, if any, and the others have been withdrawn.
+    Absent(Option<Seen<'a>>),
+    /// A slot of this key changed under the scan.
+    Raced,
+}
+
+#[inline(always)]
+fn scan<'a>(window: &Window<'a>, fingerprint: Fingerprint) -> Scan<'a> {
+    let mut first = None;
+    for line in window {
+        for slot in line.iter().filter(|slot| slot.hints_at(fingerprint)) {
+            let Some(seen) = slot.read().filter(|seen| seen.belongs_to(fingerprint)) else { return Scan::Raced };
+            match seen.content() {
+                Content::Live(state) => return Scan::Live(seen, state),
+                Content::Pending if first.is_none() => first = Some(seen),
+                Content::Pending if !seen.set(0) => return Scan::Raced,
+                Content::Pending | Content::Vacant | Content::Claimed => {}
+            }
+        }
+    }
+    Scan::Absent(first)
+}
+
+impl Table {
+    /// Applies `change` to the key's state as one atomic step.
+    #[inline(always)]
+    pub(crate) fn update(&self, hash: u64, change: &mut impl Change) -> Result<(), Full> {
+        let (window, fingerprint) = (self.window(hash), Fingerprint::of(hash));
+        // The pending slot that this thread made, and the one that it had seen before its last fence.
+        let (mut claimed, mut fenced) = (None::<Seen<'_>>, None::<Seen<'_>>);
+        let result = loop {
+            let pending = match scan(&window, fingerprint) {
+                Scan::Raced => continue,
+                Scan::Live(seen, state) => {
+                    let next = change.decide(state, 0).next;
+                    if next == state || seen.set(next) {
+                        break Ok(());
+                    }
+                    continue;
+                }
+                Scan::Absent(pending) => pending,
+            };
+            let step = change.decide(0, self.watermark.time());
+            if step.next == 0 {
+                break Ok(());
+            }
+            if let Some(pending) = pending {
+                if fenced.is_some_and(|fenced| fenced.is(&pending)) {
+                    if pending.set(step.next) {
+                        claimed.take_if(|claimed| claimed.is(&pending));
+                        break Ok(());
+                    }
+                    continue;
+                }
+                fenced = Some(pending);
+            } else {
+                match self.claim(&window, fingerprint, &step, change) {
+                    Ok(Some(seen)) => (claimed, fenced) = (Some(seen), Some(seen)),
+                    Ok(None) => continue,
+                    // Another thread may have given this key the last slot since the scan.
+                    Err(full) if matches!(scan(&window, fingerprint), Scan::Absent(None)) => break Err(full),
+                    Err(_) => continue,
+                }
+            }
+            // Pairs with this same fence in every other thread that is adding this key.
+            fence(Ordering::SeqCst);
+        };
+        if let Some(claimed) = claimed {
+            // This fails, harmlessly, if another thread has committed or withdrawn it.
+            claimed.set(0);
+        }
+        result
+    }
+
+    /// Leaves a slot of `window` pending. `None` if another thread changed the chosen slot first.
+    #[inline(always)]
+    fn claim<'a>(
+        &self,
+        window: &Window<'a>,
+        fingerprint: Fingerprint,
+        step: &Step,
+        change: &impl Change,
+    ) -> Result<Option<Seen<'a>>, Full> {
+        let victim = match placement::choose(window, step.floor) {
+            Place::Free(mut group) => {
+                let victim = group.take_best();
+                while let Some(surplus) = group.take_surplus() {
+                    self.watermark.cover(surplus.state, step);
+                    surplus.confirm().map(|seen| seen.set(0));
+                }
+                self.watermark.cover(victim.state, step);
+                victim
+            }
+            Place::Crowded(groups) => {
+                let live = || groups.iter().flat_map(Survey::live);
+                let victim = change.may_evict().then(|| live().min_by_key(|slot| change.rank(slot.state))).flatten();
+                victim.ok_or_else(|| Full { lowest: live().map(|slot| slot.state).min().unwrap_or(0) })?
+            }
+        };
+        let claimed = victim.confirm().and_then(|seen| seen.claim(fingerprint));
+        if claimed.is_some() && victim.state > step.floor {
+            change.evicted();
+        }
+        Ok(claimed)
+    }
+}
