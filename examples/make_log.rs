@@ -27,11 +27,8 @@ impl Shop {
             return;
         }
         let time = format!("10/Mar/2026:09:{:02}:{:02} +0000", second / 60, second % 60);
-        let size = self
-            .random
-            .u32(200..if status == 200 { 30_000 } else { 600 });
-        let line =
-            format!(r#"{client} - - [{time}] "{request} HTTP/1.1" {status} {size} "-" "{agent}""#);
+        let size = self.random.u32(200..if status == 200 { 30_000 } else { 600 });
+        let line = format!(r#"{client} - - [{time}] "{request} HTTP/1.1" {status} {size} "-" "{agent}""#);
         // Apache stamps a request when it arrives and logs it when it is done.
         self.lines.push((second + self.random.u32(..3), line));
     }
@@ -54,10 +51,7 @@ impl Shop {
 }
 
 fn main() -> io::Result<()> {
-    let mut shop = Shop {
-        random: Rng::with_seed(2026),
-        lines: Vec::new(),
-    };
+    let mut shop = Shop { random: Rng::with_seed(2026), lines: Vec::new() };
 
     for visitor in 10..170 {
         let network = ["192.0.2", "198.51.100"][visitor % 2];
@@ -85,13 +79,7 @@ fn main() -> io::Result<()> {
     for product in 0..110 {
         let client = format!("2001:db8:7:1::{:x}", shop.random.u16(1..));
         let request = format!("GET /products/{}", 100 + product);
-        shop.log(
-            47 * 60 + 20 + product * 2,
-            &client,
-            &request,
-            200,
-            BROWSERS[1],
-        );
+        shop.log(47 * 60 + 20 + product * 2, &client, &request, 200, BROWSERS[1]);
     }
 
     shop.lines.sort_by_key(|(done, _)| *done);

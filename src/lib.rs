@@ -34,6 +34,8 @@ mod hasher;
 mod joint;
 mod limiter;
 mod log;
+#[cfg(feature = "policy")]
+pub mod policy;
 mod quota;
 mod reservation;
 mod sync;
@@ -58,3 +60,7 @@ pub mod guide {
     #[doc = include_str!("../docs/guarantees.md")]
     pub mod guarantees {}
 }
+
+#[cfg(all(doctest, feature = "policy"))]
+#[doc = include_str!("../docs/policies.md")]
+struct PoliciesDocs;

@@ -3,6 +3,8 @@
 // These macros panic when the reader has gone. Use `writeln!` and pass its error up.
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
+mod validate;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -17,10 +19,14 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    Validate(validate::Args),
+}
 
 fn run(command: Command) -> anyhow::Result<()> {
-    match command {}
+    match command {
+        Command::Validate(args) => validate::run(args),
+    }
 }
 
 fn main() -> ExitCode {
@@ -32,9 +38,7 @@ fn main() -> ExitCode {
 
 fn fail(error: anyhow::Error) -> ExitCode {
     // `weirgate replay --decisions | head`: the reader has all that it wants.
-    let closed_pipe = error
-        .downcast_ref::<io::Error>()
-        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
+    let closed_pipe = error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
     if closed_pipe {
         return ExitCode::SUCCESS;
     }

@@ -1,0 +1,139 @@
+//! A policy of three rules beside three governor checks of the same keys, and policies of many rules.
+//!
+//! `cargo run --release -p weirgate-benches --features policy --bin policy`
+
+use std::hint::black_box;
+use std::net::IpAddr;
+use std::num::NonZeroU32;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use governor::{DefaultKeyedRateLimiter, RateLimiter};
+use weirgate::policy::{Config, Policy, Request};
+
+const CLIENTS: usize = 1_000;
+const CHECKS: usize = 100_000;
+const ROUNDS: usize = 31;
+const PATTERNS: [&str; 2] = ["/login", "/users/{id}/password"];
+
+/// Slow to refill and too large to drain: every key is in debt, and every check is admitted.
+const PER_HOUR: u32 = 1_000_000;
+const BURST: u32 = 1_000_000_000;
+
+const EXEMPTIONS: &str = r#"[exempt]
+    networks = ["192.168.0.0/16"]
+    users = ["billing-service"]
+    paths = ["/healthz", "/internal/{*rest}"]"#;
+
+struct Client {
+    ip: IpAddr,
+    user: String,
+    path: String,
+    /// What governor is given in place of the path: its caller has done the matching.
+    endpoint: (IpAddr, &'static str, &'static str),
+}
+
+impl Client {
+    fn request(&self) -> Request<'_> {
+        Request::new().ip(self.ip).user(&self.user).method(self.endpoint.1).path(&self.path)
+    }
+}
+
+fn clients(path: impl Fn(usize) -> String) -> Vec<Client> {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let client = |i| {
+        let ip = IpAddr::from([10, rng.u8(..), rng.u8(..), rng.u8(..)]);
+        Client { ip, user: format!("user-{}", rng.u32(..)), path: path(i), endpoint: (ip, "POST", PATTERNS[i % 2]) }
+    };
+    (0..CLIENTS).map(client).collect()
+}
+
+fn rule(name: &str, by: &[&str], more: &str) -> String {
+    let limit = format!("{PER_HOUR}/hour burst {BURST}");
+    format!("\n[[rule]]\nname = {name:?}\nby = {by:?}\nlimit = {limit:?}\nmax_keys = {CLIENTS}\n{more}\n")
+}
+
+/// Nanoseconds for each request on each of `threads` threads, which pick clients at random.
+#[inline(never)]
+fn time(threads: usize, clients: &[Client], admits: impl Fn(&Client) -> bool + Sync) -> f64 {
+    let work = || {
+        let mut rng = fastrand::Rng::new();
+        let order: Vec<_> = (0..CHECKS).map(|_| &clients[rng.usize(..clients.len())]).collect();
+        let start = Instant::now();
+        let admitted = order.iter().filter(|client| admits(black_box(client))).count();
+        assert_eq!(admitted, CHECKS);
+        start.elapsed()
+    };
+    let spent: Duration = thread::scope(|scope| {
+        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
+        workers.into_iter().map(|worker| worker.join().unwrap()).sum()
+    });
+    spent.as_nanos() as f64 / (threads * CHECKS) as f64
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+fn governor<K: Clone + Eq + std::hash::Hash>() -> DefaultKeyedRateLimiter<K> {
+    let nonzero = |n| NonZeroU32::new(n).unwrap();
+    RateLimiter::keyed(governor::Quota::per_hour(nonzero(PER_HOUR)).allow_burst(nonzero(BURST)))
+}
+
+fn three_rules(label: &str, exemptions: &str, threads: usize) {
+    let login = rule("login", &["ip", "endpoint"], &format!("methods = ['POST']\npaths = {PATTERNS:?}"));
+    let text = [exemptions.into(), rule("per-ip", &["ip"], ""), rule("per-user", &["user"], ""), login];
+    let policy: Policy = text.concat().parse().unwrap();
+    let (by_ip, by_user, by_endpoint) = (governor(), governor(), governor());
+    let clients = clients(|i| PATTERNS[i % 2].replace("{id}", &(i * 97).to_string()));
+
+    let ours = |client: &Client| policy.check(&client.request()).is_allowed();
+    let theirs = |client: &Client| {
+        by_ip.check_key(&client.ip).is_ok()
+            && by_user.check_key(&client.user).is_ok()
+            && by_endpoint.check_key(&client.endpoint).is_ok()
+    };
+    let rounds: Vec<_> =
+        (0..ROUNDS).map(|_| (time(threads, &clients, ours), time(threads, &clients, theirs))).collect();
+    let charged = (ROUNDS * threads * CHECKS) as u64;
+    assert!(policy.stats().rules.iter().all(|rule| rule.counts.allowed == charged && rule.evictions == 0));
+    println!(
+        "| {label} | {threads} | {:.0} ns | {:.0} ns | {:.2} |",
+        median(rounds.iter().map(|round| round.0)),
+        median(rounds.iter().map(|round| round.1)),
+        median(rounds.iter().map(|round| round.0 / round.1)),
+    );
+}
+
+/// Each of `count` rules has a path of its own, and the requests go to ten of them.
+fn many_rules(count: usize) {
+    let one = |i| rule(&format!("r{i}"), &["ip"], &format!("paths = ['/api/r{i}/{{id}}']"));
+    let text: String = (0..count).map(one).collect();
+    let millis = |work: &dyn Fn()| {
+        median((0..5).map(|_| {
+            let start = Instant::now();
+            work();
+            start.elapsed().as_secs_f64() * 1e3
+        }))
+    };
+    let load = millis(&|| drop(text.parse::<Policy>().unwrap()));
+    let policy: Policy = text.parse().unwrap();
+    let reload = millis(&|| drop(policy.reload(text.parse().unwrap()).unwrap()));
+    let memory = text.parse::<Config>().unwrap().memory().unwrap() as f64 / f64::from(1 << 20);
+    let clients = clients(|i| format!("/api/r{}/{i}", i % 10 * count / 10));
+    let check = median((0..9).map(|_| time(1, &clients, |client| policy.check(&client.request()).quota().is_some())));
+    println!("| {count} | {load:.1} ms | {reload:.1} ms | {memory:.1} MiB | {check:.0} ns |");
+}
+
+fn main() {
+    println!("{CLIENTS} clients picked evenly at random, all in debt, all admitted; medians of {ROUNDS} rounds\n");
+    println!("| Three rules | Threads | weirgate | Three governor checks | Ratio |\n|---|---|---|---|---|");
+    for threads in [1, 2] {
+        three_rules("alone", "", threads);
+        three_rules("with exempt networks, users and paths", EXEMPTIONS, threads);
+    }
+    println!("\n| Rules | Load | Reload | Memory | A check that one rule matches |\n|---|---|---|---|---|");
+    [10, 100, 1_000, 10_000].into_iter().for_each(many_rules);
+}

@@ -1,0 +1,190 @@
+//! The description of a policy.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::str::FromStr;
+
+use super::blueprint::{self, Blueprint, ensure_room};
+use super::rule::extend;
+use super::{By, Client, Error, Rule, file};
+use crate::Quota;
+
+/// What a policy file says: rules, exemptions and client settings. It holds no buckets.
+///
+/// Read one with [`load`](Self::load) or `parse`, which report mistakes by line, or build
+/// one in code, where they are reported by [`Policy::new`](super::Policy::new).
+///
+/// ```
+/// use weirgate::Quota;
+/// use weirgate::policy::{By, Config, Policy, Rule};
+///
+/// let config = Config::new()
+///     .exempt_paths(["/healthz"])
+///     .rule(Rule::new("per-ip", [By::Ip], Quota::per_second(20).burst(40)))
+///     .rule(Rule::new("per-user", [By::User], Quota::per_minute(60))
+///         .plan("pro", Quota::per_minute(600)));
+/// let policy = Policy::new(config)?;
+/// # Ok::<(), weirgate::policy::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Config {
+    pub(super) trusted_proxies: Vec<String>,
+    pub(super) ipv6_prefix: Option<u64>,
+    pub(super) address_header: Option<String>,
+    pub(super) user_header: Option<String>,
+    pub(super) plan_header: Option<String>,
+    pub(super) exempt_networks: Vec<String>,
+    pub(super) exempt_users: Vec<String>,
+    pub(super) exempt_paths: Vec<String>,
+    pub(super) rules: Vec<Rule>,
+}
+
+impl Config {
+    /// An empty description. It needs at least one rule.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Reads a policy file of at most 4 MiB.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be read or has a mistake. The error names the file and the line.
+    pub fn load(file: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = file.as_ref();
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(file::LARGEST as u64 + 1).read_to_end(&mut bytes))
+            .map_err(|cause| Error::new(format!("cannot read the policy: {cause}")))
+            .and_then(|_| file::read(&bytes))
+            .map_err(|error| error.in_file(path))
+    }
+
+    /// Adds a rule.
+    pub fn rule(mut self, rule: Rule) -> Self {
+        self.rules.push(rule);
+        self
+    }
+
+    /// Adds addresses or networks, such as `10.0.0.0/8`, whose forwarded and identity headers count.
+    pub fn trusted_proxies(mut self, networks: impl IntoIterator<Item: Into<String>>) -> Self {
+        extend(&mut self.trusted_proxies, networks);
+        self
+    }
+
+    /// How many leading bits of an IPv6 address make one client, from 1 to 128. The default is 64.
+    pub fn ipv6_prefix(mut self, bits: u8) -> Self {
+        self.ipv6_prefix = Some(bits.into());
+        self
+    }
+
+    /// The header in which trusted proxies give the client's address: `x-forwarded-for`
+    /// (the default), `forwarded` or any other.
+    pub fn address_header(mut self, name: impl Into<String>) -> Self {
+        self.address_header = Some(name.into());
+        self
+    }
+
+    /// The header in which trusted proxies give the user. They must overwrite what clients send.
+    pub fn user_header(mut self, name: impl Into<String>) -> Self {
+        self.user_header = Some(name.into());
+        self
+    }
+
+    /// The header in which trusted proxies give the plan. They must overwrite what clients send.
+    pub fn plan_header(mut self, name: impl Into<String>) -> Self {
+        self.plan_header = Some(name.into());
+        self
+    }
+
+    /// Adds addresses or networks that skip every rule.
+    pub fn exempt_networks(mut self, networks: impl IntoIterator<Item: Into<String>>) -> Self {
+        extend(&mut self.exempt_networks, networks);
+        self
+    }
+
+    /// Adds users that skip every rule.
+    pub fn exempt_users(mut self, users: impl IntoIterator<Item: Into<String>>) -> Self {
+        extend(&mut self.exempt_users, users);
+        self
+    }
+
+    /// Adds patterns of paths that skip every rule, if they were sent clean.
+    pub fn exempt_paths(mut self, patterns: impl IntoIterator<Item: Into<String>>) -> Self {
+        extend(&mut self.exempt_paths, patterns);
+        self
+    }
+
+    /// The client settings that the policy will have.
+    ///
+    /// # Errors
+    ///
+    /// If they have a mistake.
+    pub fn client(&self) -> Result<Client, Error> {
+        blueprint::client(self)
+    }
+
+    /// The bytes that the policy's tables and counters will take, found without taking them.
+    ///
+    /// A sliding log counts with its whole budget.
+    ///
+    /// # Errors
+    ///
+    /// If there is a mistake, or the machine has less memory available than that.
+    pub fn memory(&self) -> Result<usize, Error> {
+        let rules = Blueprint::new(self)?.rules;
+        ensure_room(rules.iter().map(|rule| (rule, rule.memory())))
+    }
+
+    /// Each rule with its share of the [`memory`](Self::memory), whether or not the machine has it.
+    pub fn memory_by_rule(&self) -> Result<Vec<(&Rule, usize)>, Error> {
+        let shares = Blueprint::new(self)?.rules.into_iter().map(|rule| rule.memory());
+        Ok(self.rules.iter().zip(shares).collect())
+    }
+
+    /// Settings that are valid but may not do what was meant, a sentence each.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for rule in &self.rules {
+            let mut warn = |what: &str| warnings.push(format!("rule {:?} {what}", rule.name.trim()));
+            if self.user_header.is_none() && rule.by.contains(&By::User) {
+                warn(
+                    "is by user, but [client] has no user_header: \
+                     it applies only where the application names the user",
+                );
+            }
+            if self.plan_header.is_none() && !rule.plans.is_empty() {
+                warn(
+                    "has plans, but [client] has no plan_header: \
+                     they apply only where the application names the plan",
+                );
+            }
+            let quotas = rule.plans.iter().map(|(_, quota)| quota);
+            for quota in quotas.chain([&rule.quota]) {
+                if (1..rule.cost).contains(&quota.capacity()) {
+                    let cost = rule.cost;
+                    warn(&format!("costs {cost}, which never fits in {quota}"));
+                }
+            }
+        }
+        warnings
+    }
+}
+
+/// Parses the text of a policy file.
+impl FromStr for Config {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        file::read(text.as_bytes())
+    }
+}
+
+/// One rule, named `default`, that gives each address the quota.
+impl From<Quota> for Config {
+    fn from(quota: Quota) -> Self {
+        Self::new().rule(Rule::new("default", [By::Ip], quota))
+    }
+}

@@ -1,0 +1,253 @@
+//! Reads the TOML of a policy file into a [`Config`], and finds the line of each mistake.
+//!
+//! This knows the keys and their types. What the values mean is checked by the
+//! [`Blueprint`], for files and code alike.
+
+use std::fmt::Display;
+use std::ops::Range;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::blueprint::Blueprint;
+use super::error::{Setting, Step, quoted, suggest};
+use super::{By, Config, Error, Rule};
+use crate::{Algorithm, Quota, WhenFull};
+
+/// The largest policy file, in bytes: room for some 30,000 rules.
+pub(super) const LARGEST: usize = 4 << 20;
+
+/// A kind of table: its heading and its keys.
+type Section = (&'static str, &'static [&'static str]);
+
+const TOP: Section = ("the top of the file", &["client", "exempt", "rule"]);
+const CLIENT: Section =
+    ("[client]", &["trusted_proxies", "ipv6_prefix", "address_header", "user_header", "plan_header"]);
+const EXEMPT: Section = ("[exempt]", &["networks", "users", "paths"]);
+const RULE: Section = (
+    "[[rule]]",
+    &[
+        "name",
+        "by",
+        "limit",
+        "algorithm",
+        "plans",
+        "methods",
+        "paths",
+        "cost",
+        "max_keys",
+        "when_full",
+        "shadow",
+        "local",
+        "lease",
+    ],
+);
+
+pub(super) fn read(bytes: &[u8]) -> Result<Config, Error> {
+    if bytes.len() > LARGEST {
+        return Err(Error::new(format!("a policy file is at most {} MiB", LARGEST >> 20)));
+    }
+    let text = str::from_utf8(bytes).map_err(|cause| {
+        let at = cause.valid_up_to();
+        Error::new("this is not UTF-8 text; save the file as UTF-8").at(bytes, at..at + 1)
+    })?;
+    let table = DeTable::parse(text).map_err(|cause| {
+        let error = Error::new(format!("this is not valid TOML: {}", cause.message()));
+        match cause.span() {
+            Some(span) => error.at(bytes, span),
+            None => error,
+        }
+    })?;
+    let document = Spanned::new(table.span(), DeValue::Table(table.into_inner()));
+    let config = config(Value { text, key: "the policy", value: &document })?;
+    match Blueprint::new(&config) {
+        Ok(_) => Ok(config),
+        Err(error) => Err(match locate(&document, error.setting()) {
+            Some(span) => error.at(bytes, span),
+            None => error,
+        }),
+    }
+}
+
+/// Where `setting` stands or, if the file leaves it out, the table that would hold it.
+fn locate(document: &Spanned<DeValue<'_>>, setting: &Setting) -> Option<Range<usize>> {
+    let values = setting.0.iter().scan(document, |value, step| {
+        *value = match step {
+            Step::Key(key) => value.get_ref().get(key.as_str())?,
+            Step::Index(index) => value.get_ref().get(*index)?,
+        };
+        Some(value.span())
+    });
+    values.last()
+}
+
+fn config(document: Value<'_>) -> Result<Config, Error> {
+    let top = document.section(TOP)?;
+    let mut config = Config::new();
+    if let Some(client) = top.read("client", |value| value.section(CLIENT))? {
+        config.trusted_proxies = client.list("trusted_proxies")?;
+        config.ipv6_prefix = client.read("ipv6_prefix", Value::number)?;
+        config.address_header = client.read("address_header", Value::string)?;
+        config.user_header = client.read("user_header", Value::string)?;
+        config.plan_header = client.read("plan_header", Value::string)?;
+    }
+    if let Some(exempt) = top.read("exempt", |value| value.section(EXEMPT))? {
+        config.exempt_networks = exempt.list("networks")?;
+        config.exempt_users = exempt.list("users")?;
+        config.exempt_paths = exempt.list("paths")?;
+    }
+    if let Some(rules) = top.get("rule") {
+        if !rules.value.get_ref().is_array() {
+            return Err(rules.error("start each rule with [[rule]], in double brackets"));
+        }
+        config.rules = rules.items().map(rule).collect::<Result<_, _>>()?;
+    }
+    Ok(config)
+}
+
+fn rule(table: Value<'_>) -> Result<Rule, Error> {
+    let table = table.section(RULE)?;
+    let required = |key, example| {
+        let missing = || format!("this rule has no {key}; add a line such as {key} = {example}");
+        table.get(key).ok_or_else(|| table.error(missing()))
+    };
+    let name = required("name", "\"per-ip\"")?.string()?;
+    let by: Vec<By> = (required("by", "[\"ip\"], or by = [] for one shared bucket")?.items())
+        .map(|part| part.parse(By::parse))
+        .collect::<Result<_, _>>()?;
+    let algorithm = table.read("algorithm", |value| value.parse(str::parse::<Algorithm>))?;
+    let quota = required("limit", "\"100/min\"")?.quota(algorithm)?;
+
+    let mut rule = Rule::new(name, by, quota);
+    for (plan, limit) in table.read("plans", Value::entries)?.unwrap_or_default() {
+        // A limit with a queue makes the rule a leaky bucket without `algorithm` saying so.
+        let implied = Some(quota.algorithm()).filter(|a| *a != Algorithm::TokenBucket);
+        rule = rule.plan(plan, limit.quota(algorithm.or(implied))?);
+    }
+    rule.methods = table.read("methods", Value::strings)?;
+    rule.paths = table.read("paths", Value::strings)?;
+    rule.cost = table.read("cost", Value::number)?.unwrap_or(rule.cost);
+    rule.max_keys = table.read("max_keys", Value::number)?;
+    rule.when_full = (table.read("when_full", |value| value.parse(when_full))?).unwrap_or(rule.when_full);
+    rule.shadow = table.flag("shadow")?;
+    rule.local = table.flag("local")?;
+    rule.lease = table.flag("lease")?;
+    Ok(rule)
+}
+
+fn when_full(text: &str) -> Result<WhenFull, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "evict" => Ok(WhenFull::Evict),
+        "deny" => Ok(WhenFull::Deny),
+        _ => Err(format!("when_full cannot be {}; {}", quoted(text), suggest(text, &["evict", "deny"]))),
+    }
+}
+
+/// A value of the file, with what an error about it needs.
+#[derive(Clone, Copy)]
+struct Value<'a> {
+    text: &'a str,
+    key: &'a str,
+    value: &'a Spanned<DeValue<'a>>,
+}
+
+impl<'a> Value<'a> {
+    fn error(self, message: impl Display) -> Error {
+        Error::new(message).at(self.text.as_bytes(), self.value.span())
+    }
+
+    fn expected(self, kind: &str) -> Error {
+        let found = self.value.get_ref().type_str();
+        self.error(format!("{} takes {kind}, not this {found}", self.key))
+    }
+
+    fn table(self) -> Result<&'a DeTable<'a>, Error> {
+        let table = self.value.get_ref().as_table();
+        table.ok_or_else(|| self.expected("a table of keys and values"))
+    }
+
+    /// Checks that this is a table with no key but those of `section`.
+    fn section(self, (heading, keys): Section) -> Result<Self, Error> {
+        let unknown = (self.table()?.keys())
+            .filter(|key| !keys.contains(&key.get_ref().as_ref()))
+            .min_by_key(|key| key.span().start);
+        let Some(unknown) = unknown else {
+            return Ok(self);
+        };
+        let key: &str = unknown.get_ref();
+        let home = [RULE, CLIENT, EXEMPT, TOP].into_iter().find(|(_, keys)| keys.contains(&key));
+        let advice = match home {
+            Some((home, _)) => format!("it belongs in {home}"),
+            None => suggest(key, keys),
+        };
+        let message = format!("unknown key {} in {heading}; {advice}", quoted(key));
+        Err(Error::new(message).at(self.text.as_bytes(), unknown.span()))
+    }
+
+    fn get(self, key: &'a str) -> Option<Self> {
+        let value = self.value.get_ref().get(key)?;
+        Some(Self { key, value, ..self })
+    }
+
+    fn read<T>(self, key: &'a str, read: impl FnOnce(Self) -> Result<T, Error>) -> Result<Option<T>, Error> {
+        self.get(key).map(read).transpose()
+    }
+
+    fn list(self, key: &'a str) -> Result<Vec<String>, Error> {
+        Ok(self.read(key, Self::strings)?.unwrap_or_default())
+    }
+
+    fn flag(self, key: &'a str) -> Result<bool, Error> {
+        let flag = |value: Self| {
+            let flag = value.value.get_ref().as_bool();
+            flag.ok_or_else(|| value.expected("true or false, without quotes"))
+        };
+        Ok(self.read(key, flag)?.unwrap_or(false))
+    }
+
+    /// A table's keys and values, in the order of the file.
+    fn entries(self) -> Result<Vec<(&'a str, Self)>, Error> {
+        let mut entries: Vec<_> =
+            (self.table()?.iter()).map(|(key, value)| (key.get_ref().as_ref(), Self { value, ..self })).collect();
+        entries.sort_by_key(|(_, entry)| entry.value.span().start);
+        Ok(entries)
+    }
+
+    /// The items of a list. A single value is a list of one.
+    fn items(self) -> impl Iterator<Item = Self> {
+        let items = match self.value.get_ref() {
+            DeValue::Array(items) => &items[..],
+            _ => std::slice::from_ref(self.value),
+        };
+        items.iter().map(move |value| Self { value, ..self })
+    }
+
+    fn string(self) -> Result<String, Error> {
+        let text = self.value.get_ref().as_str();
+        text.map(String::from).ok_or_else(|| self.expected("text in quotes"))
+    }
+
+    fn strings(self) -> Result<Vec<String>, Error> {
+        self.items().map(Self::string).collect()
+    }
+
+    fn parse<T, E: Display>(self, parse: impl FnOnce(&str) -> Result<T, E>) -> Result<T, Error> {
+        parse(self.string()?.trim()).map_err(|cause| self.error(cause))
+    }
+
+    fn number<T: TryFrom<u64>>(self) -> Result<T, Error> {
+        let number = self.value.get_ref().as_integer();
+        let number = number.ok_or_else(|| self.expected("a whole number without quotes"))?;
+        let number = u64::from_str_radix(number.as_str(), number.radix()).ok();
+        (number.and_then(|number| number.try_into().ok()))
+            .ok_or_else(|| self.error(format!("{} is negative or too large", self.key)))
+    }
+
+    fn quota(self, algorithm: Option<Algorithm>) -> Result<Quota, Error> {
+        if !self.value.get_ref().is_str() {
+            return Err(self.expected("a count and a period in quotes, such as \"100/min\""));
+        }
+        let quota: Quota = self.parse(str::parse)?;
+        Ok(algorithm.map_or(quota, |algorithm| quota.with_algorithm(algorithm)))
+    }
+}

@@ -1,0 +1,104 @@
+//! The key of a request's bucket under one rule.
+
+use std::hash::{BuildHasher, Hasher};
+use std::net::IpAddr;
+
+use super::{By, Request};
+
+/// Borrows the facts that `by` picks from.
+pub(crate) struct Key<'a> {
+    pub(super) by: &'a [By],
+    pub(super) request: &'a Request<'a>,
+    /// Grouped.
+    pub(super) address: Option<IpAddr>,
+    /// In upper case.
+    pub(super) method: &'a [u8],
+    /// The matching pattern, or the clean path.
+    pub(super) endpoint: &'a [u8],
+}
+
+enum Part<'a> {
+    Address(IpAddr),
+    Text(&'a [u8]),
+}
+
+impl Key<'_> {
+    /// Visits the parts in order, or stops with `None` at one that the request lacks.
+    #[inline(always)]
+    fn parts(&self, mut visit: impl FnMut(Part<'_>)) -> Option<()> {
+        for by in self.by {
+            let text = match by {
+                By::Ip => {
+                    visit(Part::Address(self.address?));
+                    continue;
+                }
+                By::User => self.request.user,
+                By::Header(name) => self.request.header(name),
+                By::Endpoint => {
+                    visit(Part::Text(self.method));
+                    self.endpoint
+                }
+            };
+            if text.is_empty() {
+                return None;
+            }
+            visit(Part::Text(text));
+        }
+        Some(())
+    }
+
+    /// The key in the rule's local table, or `None` if the rule skips the request.
+    #[inline(always)]
+    pub(super) fn hash(&self, seed: &ahash::RandomState) -> Option<u64> {
+        let mut hasher = seed.build_hasher();
+        self.parts(|part| match part {
+            Part::Address(IpAddr::V4(ip)) => hasher.write_u32(ip.to_bits()),
+            Part::Address(IpAddr::V6(ip)) => {
+                hasher.write_u64(u64::MAX);
+                hasher.write_u128(ip.to_bits());
+            }
+            // ahash mixes in the length of each write, so parts cannot run into each other.
+            Part::Text(text) => hasher.write(text),
+        })?;
+        Some(hasher.finish())
+    }
+
+    /// Appends the key in a form that no other key of the rule has and no build changes.
+    ///
+    /// Parts come in the order address, user, method, endpoint, then headers by name. Each is
+    /// its length in eight big-endian bytes, then its bytes: 4 or 16 for an address.
+    #[allow(dead_code, reason = "for stores other than the local one")]
+    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+        let mut write = |bytes: &[u8]| {
+            out.extend((bytes.len() as u64).to_be_bytes());
+            out.extend_from_slice(bytes);
+        };
+        self.parts(|part| match part {
+            Part::Address(IpAddr::V4(ip)) => write(&ip.octets()),
+            Part::Address(IpAddr::V6(ip)) => write(&ip.octets()),
+            Part::Text(text) => write(text),
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_form_is_fixed() {
+        let request = Request::new().user("al").headers(&[("K", "v")]);
+        let key = Key {
+            by: &[By::Ip, By::User, By::Endpoint, By::Header("k".into())],
+            request: &request,
+            address: Some([192, 0, 2, 1].into()),
+            method: b"GET",
+            endpoint: b"/{}",
+        };
+        let mut bytes = Vec::new();
+        key.write(&mut bytes);
+        let expected = b"\0\0\0\0\0\0\0\x04\xc0\0\x02\x01\0\0\0\0\0\0\0\x02al\
+            \0\0\0\0\0\0\0\x03GET\0\0\0\0\0\0\0\x03/{}\0\0\0\0\0\0\0\x01v";
+        assert_eq!(bytes, expected);
+    }
+}

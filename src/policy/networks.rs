@@ -1,0 +1,69 @@
+//! Sets of networks.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use ipnet::{IpNet, Ipv4Net};
+
+use super::error::quoted;
+
+/// Disjoint, sorted ranges, so that a long list costs a binary search.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Networks {
+    v4: Vec<RangeInclusive<u32>>,
+    v6: Vec<RangeInclusive<u128>>,
+}
+
+impl Networks {
+    pub(super) fn new(networks: &Vec<IpNet>) -> Self {
+        let mut set = Self::default();
+        for network in IpNet::aggregate(networks) {
+            match network {
+                IpNet::V4(net) => set.v4.push(net.network().into()..=net.broadcast().into()),
+                IpNet::V6(net) => set.v6.push(net.network().into()..=net.broadcast().into()),
+            }
+        }
+        set
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.v4.is_empty() && self.v6.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn contains(&self, ip: IpAddr) -> bool {
+        fn search<T: Ord>(ranges: &[RangeInclusive<T>], address: T) -> bool {
+            let first = ranges.partition_point(|range| *range.end() < address);
+            ranges.get(first).is_some_and(|r| *r.start() <= address)
+        }
+        match ip.to_canonical() {
+            IpAddr::V4(ip) => search(&self.v4, ip.into()),
+            IpAddr::V6(ip) => search(&self.v6, ip.into()),
+        }
+    }
+}
+
+/// Reads one address or one network. A network of IPv4-mapped addresses becomes an IPv4 one.
+pub(super) fn parse(text: &str) -> Result<IpNet, String> {
+    let text = text.trim();
+    let mistake = || {
+        format!(
+            "{} is no address or network; write one such as \
+             \"192.0.2.7\", \"10.0.0.0/8\" or \"2001:db8::/32\"",
+            quoted(text)
+        )
+    };
+    // The standard parser refuses `010.0.0.1`, which other programs read as octal.
+    let (address, prefix) = text.split_once('/').unzip();
+    let address: IpAddr = address.unwrap_or(text).parse().map_err(|_| mistake())?;
+    let network = match prefix {
+        None => IpNet::from(address),
+        Some(prefix) => IpNet::new(address, prefix.parse().map_err(|_| mistake())?).map_err(|_| mistake())?,
+    };
+    Ok(match (address.to_canonical(), network) {
+        (IpAddr::V4(v4), IpNet::V6(v6)) if v6.prefix_len() >= 96 => {
+            Ipv4Net::new_assert(v4, v6.prefix_len() - 96).into()
+        }
+        _ => network,
+    })
+}

@@ -1,0 +1,163 @@
+//! Path patterns as people write them: `/users/{id}`, `/files/{name}.pdf`, `/api/{*rest}`.
+
+use std::cmp::Reverse;
+
+use percent_encoding::percent_decode;
+
+use super::error::quoted;
+
+/// Bounds the depth of the recursion that matches a path.
+const MOST_SEGMENTS: usize = 64;
+
+/// Ordered from the most specific to the least.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Segment {
+    Text(Text),
+    Parameter(Parameter),
+    /// One or more segments.
+    Rest,
+}
+
+/// Ordered by length first, so that a search seldom compares bytes.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Text {
+    length: usize,
+    pub(super) bytes: Box<[u8]>,
+}
+
+/// At least one byte between a prefix and a suffix, each of which may be empty.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Parameter {
+    fixed: Reverse<usize>,
+    prefix: Box<[u8]>,
+    suffix: Box<[u8]>,
+}
+
+impl Parameter {
+    #[inline]
+    pub(super) fn matches(&self, segment: &[u8]) -> bool {
+        self.fixed.0 == 0
+            || (segment.len() > self.fixed.0 && segment.starts_with(&self.prefix) && segment.ends_with(&self.suffix))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Pattern {
+    pub(super) segments: Vec<Segment>,
+    /// Whether it was written with a closing slash, which only an exemption heeds.
+    pub(super) closing_slash: bool,
+}
+
+impl Pattern {
+    pub(super) fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        Self::read(text).map_err(|why| format!("bad path pattern {}: {why}", quoted(text)))
+    }
+
+    fn read(text: &str) -> Result<Self, String> {
+        if text.contains("://") {
+            return Err("write only the path, without scheme or host".into());
+        }
+        if let Some((path, _)) = text.split_once(['?', '#']) {
+            return Err(format!("queries are not matched; did you mean {}?", quoted(path)));
+        }
+        let written: Vec<&str> = text.split('/').filter(|s| !s.is_empty()).collect();
+        if written.len() > MOST_SEGMENTS {
+            return Err(format!("it has more than {MOST_SEGMENTS} segments"));
+        }
+        let last = written.len().saturating_sub(1);
+        let mended: Vec<String> =
+            (written.iter().enumerate()).map(|(i, segment)| translate(segment, i == last)).collect();
+        let suggest = |why| {
+            let mended = format!("/{}", mended.join("/"));
+            Err(format!("{why}; did you mean {}?", quoted(&mended)))
+        };
+        if mended != written {
+            return suggest("a segment that varies is {name}, and all the rest is {*rest}");
+        }
+        if !text.starts_with('/') {
+            return suggest("it must start with a slash");
+        }
+        let segments =
+            (written.iter().enumerate()).map(|(i, written)| segment(written, i == last)).collect::<Result<_, _>>()?;
+        Ok(Self { segments, closing_slash: text.ends_with('/') })
+    }
+
+    /// The pattern without its parameters' names, to stand for it in a bucket's key.
+    pub(super) fn identity(&self) -> Box<[u8]> {
+        let mut out = Vec::new();
+        for segment in &self.segments {
+            out.push(b'/');
+            match segment {
+                Segment::Text(text) => out.extend(&text.bytes),
+                Segment::Parameter(p) => out.extend([&p.prefix[..], b"{}", &p.suffix].concat()),
+                Segment::Rest => out.extend(b"{*}"),
+            }
+        }
+        if out.is_empty() {
+            out.push(b'/');
+        }
+        out.into()
+    }
+}
+
+/// Turns other routers' wildcards into ours, and leaves any other segment as it is.
+fn translate(segment: &str, last: bool) -> String {
+    let angled = segment.strip_prefix('<').and_then(|s| s.strip_suffix('>'));
+    if let Some(name) = segment.strip_prefix(':').or(angled) {
+        return format!("{{{}}}", name.rsplit(':').next().unwrap_or(name));
+    }
+    if let Some(name) = segment.strip_suffix("...}").and_then(|s| s.strip_prefix('{')) {
+        return format!("{{*{name}}}");
+    }
+    if segment.contains('{') || !segment.contains('*') {
+        return segment.into();
+    }
+    let is_rest = segment.starts_with('*') && !segment.trim_start_matches('*').contains('.');
+    match last && is_rest {
+        true => "{*rest}".into(),
+        false => segment.replace("**", "*").replace('*', "{name}"),
+    }
+}
+
+fn segment(written: &str, last: bool) -> Result<Segment, String> {
+    let Some((prefix, after)) = written.split_once('{') else {
+        let bytes = literal(written)?;
+        if matches!(&*bytes, b"." | b"..") {
+            return Err("paths are matched after . and .. are resolved; leave them out".into());
+        }
+        let length = bytes.len();
+        return Ok(Segment::Text(Text { length, bytes }));
+    };
+    let Some((name, suffix)) = after.split_once('}') else {
+        let closed = quoted(&format!("{written}}}"));
+        return Err(format!("a brace is never closed; did you mean {closed}?"));
+    };
+    let bare = name.strip_prefix('*').unwrap_or(name).trim();
+    if bare.is_empty() || !bare.chars().all(|c| c.is_alphanumeric() || "_-".contains(c)) {
+        return Err("braces hold only a name, as in {id} or {*rest}".into());
+    }
+    if name.starts_with('*') {
+        return match last && prefix.is_empty() && suffix.is_empty() {
+            true => Ok(Segment::Rest),
+            false => Err(format!("{{*{bare}}} must be the whole last segment; did you mean {{{bare}}}?")),
+        };
+    }
+    let (prefix, suffix) = (literal(prefix)?, literal(suffix)?);
+    Ok(Segment::Parameter(Parameter { fixed: Reverse(prefix.len() + suffix.len()), prefix, suffix }))
+}
+
+/// Decodes fixed text as a request's path is decoded.
+fn literal(written: &str) -> Result<Box<[u8]>, String> {
+    if written.contains('{') {
+        return Err("a segment takes only one {name}".into());
+    }
+    if written.contains('}') {
+        return Err("a brace is never opened".into());
+    }
+    let bytes: Box<[u8]> = percent_decode(written.as_bytes()).collect();
+    if bytes.contains(&b'/') {
+        return Err("%2F counts as a slash; write / in its place".into());
+    }
+    Ok(bytes)
+}

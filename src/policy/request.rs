@@ -1,0 +1,141 @@
+//! What a policy is told about a request.
+
+use std::fmt;
+use std::net::IpAddr;
+
+/// The facts about one request, borrowed.
+///
+/// Every fact is optional, and empty text counts as absent. A rule that needs a
+/// fact skips the requests that lack it.
+///
+/// ```
+/// # use weirgate::policy::Request;
+/// let request = Request::new()
+///     .ip([203, 0, 113, 7])
+///     .user("alice")
+///     .method("POST")
+///     .path("/search?q=weir")
+///     .headers(&[("X-Api-Key", "k-123")]);
+/// ```
+#[derive(Clone, Copy)]
+#[must_use]
+pub struct Request<'a> {
+    pub(crate) ip: Option<IpAddr>,
+    pub(crate) user: &'a [u8],
+    pub(crate) plan: &'a [u8],
+    pub(crate) method: &'a [u8],
+    pub(crate) path: &'a [u8],
+    pub(crate) cost: u64,
+    pub(crate) headers: Option<&'a dyn Headers>,
+}
+
+impl<'a> Request<'a> {
+    /// A request of cost 1 about which nothing is known yet.
+    #[inline]
+    pub const fn new() -> Self {
+        Self { ip: None, user: &[], plan: &[], method: &[], path: &[], cost: 1, headers: None }
+    }
+
+    /// The client's address. The policy [groups](super::Client::group) it.
+    #[inline]
+    pub fn ip(mut self, ip: impl Into<IpAddr>) -> Self {
+        self.ip = Some(ip.into());
+        self
+    }
+
+    /// The authenticated user, compared byte for byte.
+    #[inline]
+    pub fn user(mut self, user: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
+        self.user = user.as_ref();
+        self
+    }
+
+    /// The user's plan, compared byte for byte.
+    #[inline]
+    pub fn plan(mut self, plan: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
+        self.plan = plan.as_ref();
+        self
+    }
+
+    /// The method, in any letter case.
+    #[inline]
+    pub fn method(mut self, method: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
+        self.method = method.as_ref();
+        self
+    }
+
+    /// The path as it was sent, not decoded, with or without its query.
+    #[inline]
+    pub fn path(mut self, path: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
+        self.path = path.as_ref();
+        self
+    }
+
+    /// What the request costs. Each rule multiplies it by its own cost.
+    #[inline]
+    pub fn cost(mut self, cost: u64) -> Self {
+        self.cost = cost;
+        self
+    }
+
+    /// Where rules by `header:NAME` find their header.
+    #[inline]
+    pub fn headers(mut self, headers: &'a impl Headers) -> Self {
+        self.headers = Some(headers);
+        self
+    }
+
+    /// The value of a header, or nothing.
+    pub(super) fn header(&self, name: &str) -> &'a [u8] {
+        let value = self.headers.and_then(|headers| headers.header(name));
+        value.unwrap_or_default().trim_ascii()
+    }
+}
+
+impl Default for Request<'_> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// Leaves out the headers, which hold credentials.
+impl fmt::Debug for Request<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = String::from_utf8_lossy;
+        f.debug_struct("Request")
+            .field("ip", &self.ip)
+            .field("user", &text(self.user))
+            .field("plan", &text(self.plan))
+            .field("method", &text(self.method))
+            .field("path", &text(self.path))
+            .field("cost", &self.cost)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A request's headers. Arrays, slices and vectors of `(name, value)` pairs implement it.
+pub trait Headers: Sync {
+    /// The first value of the header `name`, which is given in lower case.
+    fn header(&self, name: &str) -> Option<&[u8]>;
+}
+
+/// Implements [`Headers`] for lists of pairs.
+macro_rules! pairs {
+    ($list:ty $(, $length:ident)?) => {
+        impl<N, V $(, const $length: usize)?> Headers for $list
+        where
+            N: AsRef<str> + Sync,
+            V: AsRef<[u8]> + Sync,
+        {
+            fn header(&self, name: &str) -> Option<&[u8]> {
+                self.iter()
+                    .find(|(sent, _)| sent.as_ref().eq_ignore_ascii_case(name))
+                    .map(|(_, value)| value.as_ref())
+            }
+        }
+    };
+}
+
+pairs!([(N, V); LENGTH], LENGTH);
+pairs!(&[(N, V)]);
+pairs!(Vec<(N, V)>);
