@@ -6,7 +6,7 @@
 
 use super::{CLOCK_END, CLOSE_BITS, HEADROOM, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, saturate};
 use crate::{
-    Algorithm, Error, Quota,
+    Error, Quota,
     quota::{MAX_CAPACITY, TEN_YEARS},
 };
 
@@ -20,22 +20,21 @@ const MAX_ROOM: u64 = 2 * MAX_CAPACITY;
 /// Up to this count, verdicts on whole milliseconds equal exact arithmetic.
 const EXACT_COUNT: u64 = 1_000;
 
+/// A `PACED` bucket is a leaky one: the debt that a request finds is its delay.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Bucket {
+pub(crate) struct Bucket<const PACED: bool> {
     /// When this rate began.
     origin: u64,
-    /// The token clock's reading then.
-    base: u64,
-    /// How long after `origin` the token clock reaches its end and stops.
-    span: u64,
+    /// When the token clock reaches its end and stops.
+    end: u64,
     /// Ticks a nanosecond, rounded up.
     speed: u64,
+    /// The token clock less `time * speed`, wrapping.
+    offset: u128,
     /// Ticks in a token.
     token: u64,
     /// The capacity in ticks.
     room: u64,
-    /// All ones for a leaky bucket, in which the debt that a request finds is its delay; else zero.
-    paced: u64,
 }
 
 /// The most ticks that a token can have if ten years of `count` for each `period` are to fit.
@@ -43,7 +42,7 @@ fn finest_for_rate(count: u128, period: u64) -> u64 {
     saturate(u128::from(CLOCK_END) * u128::from(period) / u128::from(TEN_YEARS) / count.max(1))
 }
 
-impl Bucket {
+impl<const PACED: bool> Bucket<PACED> {
     /// Chooses the ticks in a token: as many as leave room for the quota to be raised.
     fn token_for(quota: &Quota) -> Result<u64, Error> {
         let (count, capacity) = (quota.count(), quota.capacity().max(1));
@@ -64,26 +63,22 @@ impl Bucket {
 
     fn with_token(quota: &Quota, token: u64) -> Self {
         let ticks = u128::from(quota.count()) * u128::from(token);
-        Self {
-            origin: 0,
-            base: 0,
-            span: 0,
-            speed: (ticks << SPEED_BITS).div_ceil(u128::from(quota.period_nanos())) as u64,
-            token,
-            room: quota.capacity() * token,
-            paced: if quota.algorithm() == Algorithm::LeakyBucket { u64::MAX } else { 0 },
-        }
+        let speed = (ticks << SPEED_BITS).div_ceil(u128::from(quota.period_nanos())) as u64;
+        Self { origin: 0, end: 0, speed, offset: 0, token, room: quota.capacity() * token }
     }
 
-    fn starting(self, origin: u64, base: u64) -> Self {
-        let span = saturate((u128::from(CLOCK_END - base) << SPEED_BITS) / u128::from(self.speed.max(1)));
-        Self { origin, base, span, ..self }
+    /// Sets the token clock to `reading` at the time `origin`.
+    fn starting(self, origin: u64, reading: u128) -> Self {
+        let speed = u128::from(self.speed);
+        let span = saturate(((u128::from(CLOCK_END) << SPEED_BITS) - reading) / speed.max(1));
+        let offset = reading.wrapping_sub(u128::from(origin) * speed);
+        Self { origin, end: origin.saturating_add(span), offset, ..self }
     }
 
-    /// Ticks earned since `origin`, with `SPEED_BITS` fraction bits.
+    /// The token clock, with `SPEED_BITS` fraction bits.
     #[inline(always)]
-    fn earned(&self, now: u64) -> u128 {
-        u128::from(now.saturating_sub(self.origin).min(self.span)) * u128::from(self.speed)
+    fn reading(&self, now: u64) -> u128 {
+        (u128::from(now.max(self.origin).min(self.end)) * u128::from(self.speed)).wrapping_add(self.offset)
     }
 
     #[inline(always)]
@@ -92,7 +87,7 @@ impl Bucket {
     }
 }
 
-impl Settings for Bucket {
+impl<const PACED: bool> Settings for Bucket<PACED> {
     fn new(quota: &Quota, now: u64) -> Result<Self, Error> {
         Ok(Self::with_token(quota, Self::token_for(quota)?).starting(now, 0))
     }
@@ -111,31 +106,24 @@ impl Settings for Bucket {
     }
 
     fn continuing(self, before: &Self, at: u64) -> Self {
-        self.starting(at.max(before.origin), before.floor(at))
+        self.starting(at.max(before.origin), before.reading(at))
     }
 
     fn to_words(&self) -> [u64; WORDS] {
-        [self.origin, self.base, self.span, self.speed, self.token, self.room, self.paced]
+        [self.origin, self.end, self.speed, self.offset as u64, (self.offset >> 64) as u64, self.token, self.room]
     }
 
     #[inline(always)]
     fn from_words(word: impl Fn(usize) -> u64) -> Self {
-        Self {
-            origin: word(0),
-            base: word(1),
-            span: word(2),
-            speed: word(3),
-            token: word(4),
-            room: word(5),
-            paced: word(6),
-        }
+        let offset = u128::from(word(3)) | (u128::from(word(4)) << 64);
+        Self { origin: word(0), end: word(1), speed: word(2), offset, token: word(5), room: word(6) }
     }
 }
 
-impl Meter for Bucket {
+impl<const PACED: bool> Meter for Bucket<PACED> {
     #[inline(always)]
     fn floor(&self, now: u64) -> u64 {
-        self.base + (self.earned(now) >> SPEED_BITS) as u64
+        (self.reading(now) >> SPEED_BITS) as u64
     }
 
     #[inline(always)]
@@ -156,7 +144,7 @@ impl Meter for Bucket {
     fn undo(&self, state: u64, now: u64, receipt: &Receipt) -> u64 {
         let floor = self.floor(now);
         let debt = state.saturating_sub(floor);
-        if receipt.reserved || self.paced != 0 || debt > self.room {
+        if receipt.reserved || PACED || debt > self.room {
             return receipt.leave_queue(state);
         }
         // Without the charge the bucket might have been full, and what it earned since then lost.
@@ -169,11 +157,11 @@ impl Meter for Bucket {
         let floor = self.floor(now);
         Standing::Bucket(Level {
             debt: state.saturating_sub(floor),
-            queued: found.saturating_sub(floor) & self.paced,
+            queued: if PACED { found.saturating_sub(floor) } else { 0 },
             room: self.room,
             token: self.token,
             speed: self.speed,
-            phase: self.earned(now) as u64,
+            phase: self.reading(now) as u64,
         })
     }
 
@@ -184,7 +172,7 @@ impl Meter for Bucket {
     }
 
     fn end(&self) -> u64 {
-        self.origin.saturating_add(self.span)
+        self.end
     }
 }
 

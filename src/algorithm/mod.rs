@@ -72,7 +72,7 @@ pub(crate) trait Meter: Settings {
     /// The last time that states have room for. Time stands still from then on.
     fn end(&self) -> u64;
 
-    /// Orders the states in debt: the lowest is evicted first.
+    /// Orders the states above the floor: the lowest is evicted first. Zero is no debt after all.
     fn rank(&self, state: u64, _now: u64) -> u64 {
         state
     }

@@ -13,22 +13,22 @@ use crate::{
 const BATCH: usize = 32;
 
 impl Engine {
-    /// Takes `cost` now. A bucket's hot path is inlined into the caller.
+    /// Takes `cost` now. The token bucket's hot path is inlined into the caller.
     #[inline(always)]
     pub(crate) fn check(&self, hash: u64, cost: u64) -> Answer {
-        if !matches!(self.algorithm, Algorithm::TokenBucket | Algorithm::LeakyBucket) {
-            return self.check_window(hash, cost);
+        if self.algorithm != Algorithm::TokenBucket {
+            return self.check_other(hash, cost);
         }
         let found = self.table.find(hash);
         let now = self.timeline.clock.read();
-        match self.quick::<Bucket>(found, Verb::Take { cost, lead: 0 }, When::Since(now)) {
+        match self.quick::<Bucket<false>>(found, Verb::Take { cost, lead: 0 }, When::Since(now)) {
             Some((answer, _)) => answer,
-            None => self.take_slowly::<Bucket>(hash, cost, When::Since(now)),
+            None => self.take_slowly::<Bucket<false>>(hash, cost, When::Since(now)),
         }
     }
 
     #[inline(never)]
-    fn check_window(&self, hash: u64, cost: u64) -> Answer {
+    fn check_other(&self, hash: u64, cost: u64) -> Answer {
         with_meter!(self.algorithm,
             M => {
                 let found = self.table.find(hash);
@@ -52,10 +52,10 @@ impl Engine {
                 (*place, len) = (hash, len + 1);
             }
             let when = When::At(*time.get_or_insert_with(|| self.timeline.at(self.timeline.clock.read())));
-            let is_bucket = matches!(self.algorithm, Algorithm::TokenBucket | Algorithm::LeakyBucket);
+            let is_bucket = self.algorithm == Algorithm::TokenBucket;
             for (at, &hash) in chunk[..len].iter().enumerate() {
                 let verb = Verb::Take { cost: 1, lead: 0 };
-                let quick = is_bucket.then(|| self.quick::<Bucket>(self.table.find(hash), verb, when)).flatten();
+                let quick = is_bucket.then(|| self.quick::<Bucket<false>>(self.table.find(hash), verb, when)).flatten();
                 each(done + at, quick.map_or_else(|| self.take(hash, 1, when).0, |(answer, _)| answer));
             }
             if len < BATCH {

@@ -60,8 +60,12 @@ pub(crate) struct Plan {
 macro_rules! with_meter {
     ($algorithm:expr, $meter:ident => $body:expr, log => $log:expr) => {
         match $algorithm {
-            Algorithm::TokenBucket | Algorithm::LeakyBucket => {
-                type $meter = Bucket;
+            Algorithm::TokenBucket => {
+                type $meter = Bucket<false>;
+                $body
+            }
+            Algorithm::LeakyBucket => {
+                type $meter = Bucket<true>;
                 $body
             }
             Algorithm::FixedWindow => {
@@ -196,7 +200,11 @@ impl Engine {
     pub(crate) fn keys_in_debt(&self) -> usize {
         let now = self.timeline.now();
         with_meter!(self.algorithm,
-            M => self.table.count_above(self.tuning.load::<M>(&self.timeline).floor(now)),
+            M => {
+                let meter: M = self.tuning.load(&self.timeline);
+                let floor = meter.floor(now);
+                self.table.states().filter(|state| *state > floor && meter.rank(*state, now) > 0).count()
+            },
             log => self.logs.keys_in_debt(&self.tuning.load(&self.timeline), now))
     }
 

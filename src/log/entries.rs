@@ -24,7 +24,7 @@ pub(super) struct Log {
 impl Log {
     /// The time from which the log holds nothing.
     pub(super) fn expiry(&self, limit: &Limit) -> u64 {
-        self.entries.back().map_or(0, |last| last.time.saturating_add(limit.period))
+        self.entries.back().map_or(0, |last| limit.expiry_of(last.time))
     }
 
     /// The units of all entries.
@@ -38,7 +38,7 @@ impl Log {
 
     /// How many entries have expired at `now`.
     fn expired(&self, limit: &Limit, now: u64) -> usize {
-        let is_expired = |entry: &Entry| entry.time.saturating_add(limit.period) <= now;
+        let is_expired = |entry: &Entry| limit.expiry_of(entry.time) <= now;
         if self.entries.front().is_some_and(is_expired) { self.entries.partition_point(is_expired) } else { 0 }
     }
 
@@ -62,7 +62,7 @@ impl Log {
             None | Some(0) => 0,
             Some(excess) => {
                 let frees = self.entries.partition_point(|entry| entry.total.wrapping_sub(self.dropped) < excess);
-                self.entries[frees].time.saturating_add(limit.period)
+                limit.expiry_of(self.entries[frees].time)
             }
         };
         fits.max(last.time).saturating_sub(now)

@@ -30,27 +30,36 @@ const SWEEP: usize = 2;
 pub(crate) struct Limit {
     count: u64,
     period: u64,
+    /// Entries before this time had expired under an earlier, shorter period, and stay so.
+    cutoff: u64,
+}
+
+impl Limit {
+    /// When an entry made at `time` stops counting.
+    fn expiry_of(&self, time: u64) -> u64 {
+        if time < self.cutoff { 0 } else { time.saturating_add(self.period) }
+    }
 }
 
 impl Settings for Limit {
     fn new(quota: &Quota, _now: u64) -> Result<Self, Error> {
-        Ok(Self { count: quota.count(), period: quota.period_nanos() })
+        Ok(Self { count: quota.count(), period: quota.period_nanos(), cutoff: 0 })
     }
 
     fn changed(&self, quota: &Quota) -> Result<Self, Error> {
         Self::new(quota, 0)
     }
 
-    fn continuing(self, _before: &Self, _at: u64) -> Self {
-        self
+    fn continuing(self, before: &Self, at: u64) -> Self {
+        Self { cutoff: before.cutoff.max((at + 1).saturating_sub(before.period)), ..self }
     }
 
     fn to_words(&self) -> [u64; WORDS] {
-        [self.count, self.period, 0, 0, 0, 0, 0]
+        [self.count, self.period, self.cutoff, 0, 0, 0, 0]
     }
 
     fn from_words(word: impl Fn(usize) -> u64) -> Self {
-        Self { count: word(0), period: word(1) }
+        Self { count: word(0), period: word(1), cutoff: word(2) }
     }
 }
 

@@ -13,7 +13,7 @@ mod update;
 use crossbeam_utils::CachePadded;
 
 pub(crate) use memory::ensure_available;
-use slot::{Content, Fingerprint, Slot};
+use slot::{Fingerprint, Slot};
 pub(crate) use slot::{MIX, Seen};
 use update::Watermark;
 pub(crate) use update::{Change, Step};
@@ -86,10 +86,7 @@ impl Table {
             .rev()
             .fold(last, |found, slot| std::hint::select_unpredictable(slot.hints_at(fingerprint), slot, found));
         let seen = slot.read().filter(|seen| seen.belongs_to(fingerprint))?;
-        match seen.content() {
-            Content::Live(state) => Some((seen, state)),
-            _ => None,
-        }
+        Some((seen, seen.state()?))
     }
 
     /// Starts to load the key's line.
@@ -104,12 +101,8 @@ impl Table {
         self.window(hash).into_iter().for_each(memory::prefetch);
     }
 
-    /// How many states are above `floor`. Reads every slot.
-    pub(crate) fn count_above(&self, floor: u64) -> usize {
-        let slots = self.groups.iter().flat_map(|group| group.as_flattened());
-        slots
-            .filter_map(Slot::read)
-            .filter(|seen| matches!(seen.content(), Content::Live(state) if state > floor))
-            .count()
+    /// Every live state. Reads every slot.
+    pub(crate) fn states(&self) -> impl Iterator<Item = u64> {
+        self.groups.iter().flat_map(|group| group.as_flattened()).filter_map(|slot| slot.read()?.state())
     }
 }

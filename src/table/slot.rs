@@ -97,6 +97,12 @@ impl<'a> Seen<'a> {
         }
     }
 
+    /// The state, if the slot is live.
+    #[inline(always)]
+    pub(super) fn state(&self) -> Option<u64> {
+        if let Content::Live(state) = self.content() { Some(state) } else { None }
+    }
+
     /// Whether both are the same claim of the same slot.
     pub(super) fn is(&self, other: &Self) -> bool {
         std::ptr::eq(self.slot, other.slot) && self.key == other.key
