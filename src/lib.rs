@@ -16,7 +16,8 @@
 //! |---|---|
 //! | `tokio` | waiting for a turn without blocking a thread |
 //! | `policy` | named rules by address, user, endpoint or header, in code or TOML |
-//! | `tower` | a layer for axum, hyper and tonic |
+//! | `tower` | a layer for HTTP and gRPC services |
+//! | `axum`, `tonic` | that layer, reading the peer's address from these servers |
 //! | `metrics` | a policy's counts for Prometheus |
 //! | `redis` | one limit across many servers |
 //! | `cli` | the `weirgate` binary |
@@ -31,6 +32,8 @@ mod counter;
 mod engine;
 mod error;
 mod hasher;
+#[cfg(feature = "tower")]
+pub mod http;
 mod joint;
 mod limiter;
 mod log;
@@ -64,3 +67,7 @@ pub mod guide {
 #[cfg(all(doctest, feature = "policy"))]
 #[doc = include_str!("../docs/policies.md")]
 struct PoliciesDocs;
+
+#[cfg(all(doctest, feature = "axum", feature = "tonic"))]
+#[doc = include_str!("../docs/http.md")]
+struct HttpDocs;

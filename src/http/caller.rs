@@ -1,0 +1,210 @@
+//! Who sent a request: from the connection, trusted proxies and the application.
+
+use std::borrow::Cow;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Once;
+
+use http::request::Parts;
+use http::{Extensions, StatusCode, Uri};
+
+use super::forwarded::{AddressError, forwarded_address, proxy_line};
+use super::problem::Problem;
+use crate::policy::{self, Client, Snapshot};
+
+const NO_PEER: &str = "The rate limiter cannot see the peer's address. With axum, turn on \
+    weirgate's `axum` feature and serve `app.into_make_service_with_connect_info::<SocketAddr>()`. \
+    With tonic, turn on its `tonic` feature. With hyper, call `with_peer(address)` on each \
+    connection's service. Otherwise put a `SocketAddr` in the request's extensions, or give the \
+    client's address with `Identity::ip`.";
+
+/// What the application's own authentication knows about a request.
+///
+/// Put one in the request's extensions ahead of the layer, or return one from the closure of
+/// [`RateLimitLayer::identify`](super::RateLimitLayer::identify). What it states comes before
+/// what any proxy says.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Identity<'a> {
+    user: Option<Cow<'a, str>>,
+    plan: Option<Cow<'a, str>>,
+    cost: Option<u64>,
+    ip: Option<IpAddr>,
+}
+
+impl<'a> Identity<'a> {
+    /// Nobody in particular, at a cost of 1.
+    pub const fn new() -> Self {
+        Self { user: None, plan: None, cost: None, ip: None }
+    }
+
+    /// The user, for rules by `user` and for exempt users. Empty text is no user.
+    pub fn user(mut self, user: impl Into<Cow<'a, str>>) -> Self {
+        self.user = Some(user.into());
+        self
+    }
+
+    /// The plan, which chooses among a rule's limits.
+    pub fn plan(mut self, plan: impl Into<Cow<'a, str>>) -> Self {
+        self.plan = Some(plan.into());
+        self
+    }
+
+    /// How many units the request takes from each rule.
+    pub fn cost(mut self, cost: u64) -> Self {
+        self.cost = Some(cost);
+        self
+    }
+
+    /// The client's address, where the application knows better than the connection: from the
+    /// PROXY protocol, say, or behind a Unix socket.
+    pub fn ip(mut self, address: IpAddr) -> Self {
+        self.ip = Some(address);
+        self
+    }
+}
+
+/// All that is known of the sender. An empty user or plan is none.
+pub(super) struct Caller<'a> {
+    pub(super) address: Option<IpAddr>,
+    pub(super) user: &'a [u8],
+    pub(super) plan: &'a [u8],
+    cost: u64,
+}
+
+impl<'a> Caller<'a> {
+    #[inline]
+    pub(super) fn of(
+        request: &'a Parts,
+        peer: Option<IpAddr>,
+        identity: &'a Identity<'a>,
+        rules: &Snapshot,
+        warnings: &Warnings,
+    ) -> Result<Self, Problem<'static>> {
+        let client = rules.client();
+        let proxy = peer.filter(|&peer| client.trusts(peer));
+        let address = match (identity.ip, proxy) {
+            (Some(address), _) => Some(address),
+            (None, Some(proxy)) => Some(behind(proxy, request, client, warnings)?),
+            (None, None) => peer,
+        };
+        // Where proxies name the user, an unknown peer would silently switch the user rules off.
+        if address.is_none() && (rules.needs_address() || client.has_trusted_proxies()) {
+            warnings.no_peer.call_once(|| tracing::error!("{NO_PEER}"));
+            return Err(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, NO_PEER));
+        }
+
+        let stated = |own: &'a Option<Cow<'a, str>>, header: Option<&str>| match own {
+            Some(text) => text.as_bytes(),
+            None if proxy.is_some() => proxy_line(&request.headers, header),
+            None => &[],
+        };
+        Ok(Self {
+            address,
+            user: stated(&identity.user, client.user_header()),
+            plan: stated(&identity.plan, client.plan_header()),
+            cost: identity.cost.unwrap_or(1),
+        })
+    }
+
+    /// The question for a policy.
+    #[inline]
+    pub(super) fn request(&self, request: &'a Parts) -> policy::Request<'a> {
+        let question = policy::Request::new()
+            .user(self.user)
+            .plan(self.plan)
+            .cost(self.cost)
+            .method(request.method.as_str())
+            .path(sent_uri(request).path())
+            .headers(&request.headers);
+        self.address.map_or(question, |address| question.ip(address))
+    }
+}
+
+/// The client of a request that came from a trusted `proxy`.
+fn behind(proxy: IpAddr, request: &Parts, client: &Client, warnings: &Warnings) -> Result<IpAddr, Problem<'static>> {
+    let header = client.address_header();
+    match forwarded_address(&request.headers, header, |hop| client.trusts(hop)) {
+        Ok(address) => Ok(address),
+        // The proxy's own health checks look like this, so it is no error.
+        Err(AddressError::Missing) => {
+            warnings.no_header.call_once(|| {
+                tracing::warn!(
+                    "the trusted proxy {proxy} sent no {header} header, so the request counts as \
+                     its own; if it came from a client, have the proxy set that header, or name \
+                     the one that it does set in `address_header`"
+                );
+            });
+            Ok(proxy)
+        }
+        Err(error) => {
+            let detail = format!("Cannot read {header}: {error}.");
+            warnings.unreadable.call_once(|| tracing::warn!(%proxy, "{detail}"));
+            Err(Problem::new(StatusCode::BAD_REQUEST, detail))
+        }
+    }
+}
+
+/// Signs of a wrong set-up. Each is logged once, so that no client can fill the log.
+pub(super) struct Warnings {
+    no_peer: Once,
+    no_header: Once,
+    unreadable: Once,
+    untrusted: Once,
+}
+
+impl Warnings {
+    pub(super) const fn new() -> Self {
+        Self { no_peer: Once::new(), no_header: Once::new(), unreadable: Once::new(), untrusted: Once::new() }
+    }
+
+    /// Behind a proxy that the policy does not trust, all clients share one bucket. That does
+    /// harm only once it denies, so allowed requests do not pay for looking.
+    pub(super) fn on_denial(&self, request: &Parts, peer: Option<IpAddr>, client: &Client) {
+        let header = client.address_header();
+        if let Some(peer) = peer
+            && !self.untrusted.is_completed()
+            && !client.trusts(peer)
+            && request.headers.contains_key(header)
+        {
+            self.untrusted.call_once(|| {
+                tracing::warn!(
+                    "denied a request from {peer}, whose {header} header was ignored; if that is \
+                     your proxy, add it to `trusted_proxies`, or all its clients share one limit"
+                );
+            });
+        }
+    }
+}
+
+/// The other end of the connection, wherever the server left it.
+#[inline]
+pub(super) fn peer(extensions: &Extensions) -> Option<IpAddr> {
+    let mut peer = None::<SocketAddr>;
+    #[cfg(feature = "axum")]
+    {
+        use axum::extract::ConnectInfo;
+        peer = peer.or_else(|| extensions.get().map(|&ConnectInfo(peer)| peer));
+    }
+    peer = peer.or_else(|| extensions.get().copied());
+    #[cfg(feature = "tonic")]
+    {
+        use tonic::transport::server::TcpConnectInfo;
+        peer = peer.or_else(|| extensions.get().and_then(TcpConnectInfo::remote_addr));
+    }
+    #[cfg(feature = "axum")]
+    {
+        use axum::extract::connect_info::MockConnectInfo;
+        peer = peer.or_else(|| extensions.get().map(|&MockConnectInfo(peer)| peer));
+    }
+    peer.map(|peer| peer.ip())
+}
+
+/// The URI as the client sent it. A nested axum router sees it without its prefix.
+#[inline]
+pub(super) fn sent_uri(request: &Parts) -> &Uri {
+    #[cfg(feature = "axum")]
+    if let Some(axum::extract::OriginalUri(uri)) = request.extensions.get() {
+        return uri;
+    }
+    &request.uri
+}

@@ -1,0 +1,197 @@
+//! What becomes of a request. Nothing here knows the inner service or the types of the bodies.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::Response;
+use http::request::Parts;
+
+use super::caller::{self, Caller, Identity, Warnings};
+use super::degrade::{self, Handler, Limited};
+use super::headers::LimitHeaders;
+use super::problem::{Problem, grpc_content_type};
+use super::stale::{Slot, Store};
+use crate::Quota;
+use crate::policy::{Policy, Verdict};
+
+/// What a layer enforces. [`RateLimitLayer::new`](super::RateLimitLayer::new) converts to it.
+#[derive(Clone, Debug)]
+pub struct Limits(Source);
+
+#[derive(Clone, Debug)]
+enum Source {
+    Local(Policy),
+}
+
+impl Limits {
+    /// The rules, the client settings and the counters.
+    fn policy(&self) -> &Policy {
+        match &self.0 {
+            Source::Local(policy) => policy,
+        }
+    }
+}
+
+impl From<Policy> for Limits {
+    fn from(policy: Policy) -> Self {
+        Self(Source::Local(policy))
+    }
+}
+
+/// One rule named `default`, by client address.
+///
+/// # Panics
+///
+/// If no limiter can hold the quota. [`Policy::from_quota`] returns that as an error.
+impl From<Quota> for Limits {
+    #[track_caller]
+    fn from(quota: Quota) -> Self {
+        match Policy::from_quota(quota) {
+            Ok(policy) => policy.into(),
+            Err(error) => panic!("{error}"),
+        }
+    }
+}
+
+pub(super) type Identify = dyn Fn(&Parts) -> Identity<'_> + Send + Sync;
+
+/// A layer's settings and state, shared by all the services that it makes.
+#[derive(Clone)]
+pub(super) struct Gate {
+    limits: Limits,
+    pub(super) headers: LimitHeaders,
+    pub(super) identify: Option<Arc<Identify>>,
+    pub(super) degrade: Option<Arc<Handler>>,
+    pub(super) stale: Option<Arc<Store>>,
+    warnings: Arc<Warnings>,
+}
+
+/// A decision, with what is left to do about it.
+pub(super) struct Ticket {
+    pub(super) verdict: Verdict,
+    pub(super) headers: LimitHeaders,
+    pub(super) slot: Option<Box<Slot>>,
+}
+
+/// What is to be done with a request.
+pub(super) enum Step {
+    /// Call the inner service.
+    Pass(Ticket),
+    /// Answer in its place.
+    Answer(Response<Bytes>),
+    /// Give the request to [`Gate::later`].
+    Later(Ticket),
+}
+
+/// Ends with the request to pass on, or with the answer to give in its place.
+pub(super) type Later = Pin<Box<dyn Future<Output = Result<(Parts, Ticket), Response<Bytes>>> + Send>>;
+
+impl Gate {
+    pub(super) fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            headers: LimitHeaders::ALL,
+            identify: None,
+            degrade: None,
+            stale: None,
+            warnings: Arc::new(Warnings::new()),
+        }
+    }
+
+    /// All that can be done without waiting.
+    #[inline]
+    pub(super) fn step(&self, request: &Parts, peer: Option<IpAddr>) -> Step {
+        static NOBODY: Identity<'static> = Identity::new();
+        let identified;
+        let identity = match &self.identify {
+            Some(identify) => {
+                identified = identify(request);
+                &identified
+            }
+            None => request.extensions.get::<Identity<'static>>().unwrap_or(&NOBODY),
+        };
+
+        let peer = peer.or_else(|| caller::peer(&request.extensions));
+        let snapshot = self.limits.policy().snapshot();
+        let caller = match Caller::of(request, peer, identity, &snapshot, &self.warnings) {
+            Ok(caller) => caller,
+            Err(problem) => return Step::Answer(problem.answer(request)),
+        };
+        let slot = self.stale.as_ref().and_then(|store| store.slot(request, &caller));
+        let verdict = match &self.limits.0 {
+            Source::Local(_) => snapshot.rules().decide(&caller.request(request)),
+        };
+
+        let ticket = Ticket { verdict, headers: self.headers, slot };
+        if verdict.is_allowed() {
+            return if verdict.delay().is_zero() { Step::Pass(ticket) } else { Step::Later(ticket) };
+        }
+        self.warnings.on_denial(request, peer, snapshot.client());
+        match self.handler(request) {
+            Some(_) => Step::Later(ticket),
+            None => Step::Answer(self.refuse(&ticket, None, |problem| problem.answer(request))),
+        }
+    }
+
+    /// The rest, for a request that has to wait.
+    pub(super) fn later(self: &Arc<Self>, request: Parts, ticket: Ticket) -> Later {
+        Box::pin(Arc::clone(self).settle(request, ticket))
+    }
+
+    /// Acts on any verdict: holds an allowed request for its delay, and answers a denied one.
+    async fn settle(self: Arc<Self>, request: Parts, ticket: Ticket) -> Result<(Parts, Ticket), Response<Bytes>> {
+        let verdict = ticket.verdict;
+        if verdict.is_allowed() {
+            if !verdict.delay().is_zero() {
+                tokio::time::sleep(verdict.delay()).await;
+            }
+            return Ok((request, ticket));
+        }
+        Err(match self.handler(&request) {
+            Some(handler) => {
+                let handled = handler(Limited { request, verdict }).await;
+                self.refuse(&ticket, handled, |problem| problem.into_response())
+            }
+            None => self.refuse(&ticket, None, |problem| problem.answer(&request)),
+        })
+    }
+
+    /// A gRPC client would take a handler's answer for a broken server.
+    fn handler(&self, request: &Parts) -> Option<&Handler> {
+        self.degrade.as_deref().filter(|_| grpc_content_type(request).is_none())
+    }
+
+    /// Counts a denial and gives it the best answer there is: the handler's, a stale one, or the
+    /// problem as `render` puts it.
+    fn refuse(
+        &self,
+        Ticket { verdict, headers, slot }: &Ticket,
+        mut handled: Option<Response<Bytes>>,
+        render: impl FnOnce(Problem<'_>) -> Response<Bytes>,
+    ) -> Response<Bytes> {
+        // A handler that only words the refusal its own way has not served the client.
+        let served = handled.as_ref().map(|response| response.status().as_u16() < 400);
+        if let (Some(response), Some(true)) = (&mut handled, served) {
+            degrade::mark(response.headers_mut(), "handler");
+        }
+        let lesser = handled.or_else(|| slot.as_ref()?.stale());
+        self.limits.policy().count_denial(verdict, served.unwrap_or(lesser.is_some()));
+
+        let mut response = lesser.unwrap_or_else(|| render(Problem::denied(verdict).expect("the verdict is a denial")));
+        headers.write(response.headers_mut(), verdict);
+        response
+    }
+}
+
+impl fmt::Debug for Gate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gate")
+            .field("limits", &self.limits)
+            .field("headers", &self.headers)
+            .field("stale", &self.stale)
+            .finish_non_exhaustive()
+    }
+}

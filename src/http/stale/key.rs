@@ -1,0 +1,107 @@
+//! What two requests must have in common to be given the same response.
+
+use std::net::IpAddr;
+
+use bytes::Bytes;
+use http::HeaderName;
+use http::request::Parts;
+
+use crate::http::caller::{Caller, sent_uri};
+
+/// Request headers that neither identify a caller nor choose a representation. Any other header is
+/// part of the key, so that one we have never heard of costs a miss and cannot cause a leak.
+const IMPERSONAL: &[&str] = &[
+    // The connection and the client's own cache.
+    "cache-control",
+    "connection",
+    "if-modified-since",
+    "if-none-match",
+    "keep-alive",
+    "pragma",
+    "priority",
+    "te",
+    "via",
+    // The browser.
+    "dnt",
+    "referer",
+    "upgrade-insecure-requests",
+    "user-agent",
+    // The address, which the key holds once it has been read.
+    "cf-connecting-ip",
+    "true-client-ip",
+    "x-forwarded-for",
+    "x-real-ip",
+    // Tracing.
+    "b3",
+    "cf-ray",
+    "sentry-trace",
+    "traceparent",
+    "tracestate",
+    "x-amz-cf-id",
+    "x-amzn-trace-id",
+    "x-azure-ref",
+    "x-cloud-trace-context",
+    "x-correlation-id",
+    "x-request-id",
+    "x-request-start",
+];
+const IMPERSONAL_PREFIXES: &[&str] = &["sec-ch-", "sec-fetch-", "x-b3-"];
+
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    audience: Audience,
+    /// Fields in full, each behind its length: no collision or respelling can join two callers.
+    request: Bytes,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Audience {
+    Public,
+    Address(Option<IpAddr>),
+}
+
+impl Key {
+    pub(super) fn new(request: &Parts, caller: &Caller<'_>, ignored: &[HeaderName]) -> Self {
+        let mut fields = Vec::with_capacity(256);
+        let mut push = |field: &[u8]| {
+            fields.extend_from_slice(&field.len().to_ne_bytes());
+            fields.extend_from_slice(field);
+        };
+
+        let uri = sent_uri(request);
+        for field in [
+            uri.scheme_str(),
+            uri.authority().map(|authority| authority.as_str()),
+            uri.path_and_query().map(|target| target.as_str()),
+        ] {
+            push(field.unwrap_or_default().as_bytes());
+        }
+        push(caller.user);
+        push(caller.plan);
+
+        let mut headers: Vec<_> = (request.headers.iter())
+            .filter(|(name, _)| !is_impersonal(name.as_str()) && !ignored.contains(name))
+            .collect();
+        headers.sort_by_key(|(name, _)| name.as_str());
+        for (name, value) in headers {
+            push(name.as_ref());
+            push(value.as_bytes());
+        }
+
+        let request = fields.into_boxed_slice().into();
+        Self { audience: Audience::Address(caller.address), request }
+    }
+
+    /// The key of the same request from any address.
+    pub(super) fn public(&self) -> Self {
+        Self { audience: Audience::Public, request: self.request.clone() }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.request.len()
+    }
+}
+
+fn is_impersonal(name: &str) -> bool {
+    IMPERSONAL.contains(&name) || IMPERSONAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
