@@ -40,6 +40,8 @@ pub(super) struct RuleBlueprint<'a> {
 pub(super) struct BucketBlueprint<'a> {
     pub(super) plan: Option<&'a str>,
     pub(super) quota: Quota,
+    /// What the table enforces: `quota`, unless that is kept elsewhere.
+    pub(super) local_quota: Quota,
     pub(super) memory: usize,
 }
 
@@ -165,7 +167,7 @@ fn buckets<'a>(rule: &'a Rule, size: Size, at: &Setting) -> Result<Vec<BucketBlu
         let smallest = Size { max_keys: 1, ..size };
         smallest.builder(quota).memory().map_err(|why| limit.error(why))?;
         let memory = size.builder(quota).memory().map_err(|why| at.key("max_keys").error(why))?;
-        Ok(BucketBlueprint { plan, quota, memory })
+        Ok(BucketBlueprint { plan, quota, local_quota: quota, memory })
     };
     let mut buckets = vec![bucket(None, rule.quota, at.key("limit"))?];
     let mut plans = HashSet::new();

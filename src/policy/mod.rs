@@ -59,6 +59,7 @@ pub use self::rule::{By, Rule};
 pub use self::stats::{RuleStats, Stats};
 pub use self::verdict::Verdict;
 
+use self::reload::{LocalQuota, Tables};
 pub(crate) use self::select::Rules;
 #[allow(unused_imports, reason = "for stores other than the local one")]
 pub(crate) use self::{
@@ -78,7 +79,7 @@ pub struct Policy {
 
 struct Shared {
     rules: ArcSwap<Rules>,
-    clock: Clock,
+    tables: Tables,
     /// Puts reloads in order. Checks never take it.
     reloading: Mutex<()>,
 }
@@ -96,9 +97,14 @@ impl Policy {
     /// Like [`new`](Self::new), on a clock of your choice, such as a
     /// [`ManualClock`](crate::ManualClock).
     pub fn with_clock(config: Config, clock: impl Into<Clock>) -> Result<Self, Error> {
-        let clock = clock.into();
-        let (rules, _) = reload::build(&config, &clock, None)?;
-        let shared = Shared { rules: ArcSwap::from_pointee(rules), clock, reloading: Mutex::new(()) };
+        Self::with_local_quota(config, clock.into(), Box::new(|quota| Ok(*quota)))
+    }
+
+    /// A policy whose tables hold `local_quota` of each limit, but for rules that are `local`.
+    pub(crate) fn with_local_quota(config: Config, clock: Clock, local_quota: LocalQuota) -> Result<Self, Error> {
+        let tables = Tables { clock, local_quota };
+        let (rules, _) = reload::build(&config, &tables, None)?;
+        let shared = Shared { rules: ArcSwap::from_pointee(rules), tables, reloading: Mutex::new(()) };
         Ok(Self { shared: Arc::new(shared) })
     }
 
@@ -136,9 +142,9 @@ impl Policy {
     ///
     /// As for [`new`](Self::new). The old rules then stay in force, untouched.
     pub fn reload(&self, config: Config) -> Result<Reload, Error> {
-        let Shared { rules, clock, reloading } = &*self.shared;
+        let Shared { rules, tables, reloading } = &*self.shared;
         let _turn = reloading.lock().unwrap_or_else(PoisonError::into_inner);
-        let (next, report) = reload::build(&config, clock, Some(&rules.load_full()))?;
+        let (next, report) = reload::build(&config, tables, Some(&rules.load_full()))?;
         rules.store(Arc::new(next));
         Ok(report)
     }

@@ -7,6 +7,7 @@ use super::blueprint::{Blueprint, RuleBlueprint, Size, ensure_room};
 use super::counts::Tally;
 use super::pattern::Pattern;
 use super::select::{ActiveRule, Bucket, Overflows, Rules};
+use super::verdict::Name;
 use super::{By, Config, Error};
 use crate::{Clock, ManualClock, Quota};
 
@@ -62,6 +63,15 @@ impl fmt::Display for Reload {
     }
 }
 
+/// Gives the quota that a local table enforces in place of a limit that is kept elsewhere.
+pub(super) type LocalQuota = Box<dyn Fn(&Quota) -> Result<Quota, crate::Error> + Send + Sync>;
+
+/// What every version of a policy builds its tables with.
+pub(super) struct Tables {
+    pub(super) clock: Clock,
+    pub(super) local_quota: LocalQuota,
+}
+
 /// Which tables of its old version a rule takes over.
 struct Inheritance<'a> {
     old: Option<&'a ActiveRule>,
@@ -71,8 +81,13 @@ struct Inheritance<'a> {
 }
 
 /// Builds the version of a policy that follows `old`. If it fails, `old` is as it was.
-pub(super) fn build(config: &Config, clock: &Clock, old: Option<&Rules>) -> Result<(Rules, Reload), Error> {
-    let Blueprint { client, exempt, routes, needs_path, rules: wanted } = Blueprint::new(config)?;
+pub(super) fn build(config: &Config, tables: &Tables, old: Option<&Rules>) -> Result<(Rules, Reload), Error> {
+    let Blueprint { client, exempt, routes, needs_path, rules: mut wanted } = Blueprint::new(config)?;
+    for rule in wanted.iter_mut().filter(|rule| !rule.source.local) {
+        for bucket in &mut rule.buckets {
+            bucket.local_quota = (tables.local_quota)(&bucket.quota).map_err(|why| blame(&rule.name, &why))?;
+        }
+    }
     let old_rules = old.map_or(&[][..], |old| &old.rules);
     let mut unclaimed: HashMap<_, _> = old_rules.iter().map(|rule| (rule.name.as_str(), rule)).collect();
     let heirs: Vec<_> = wanted.iter().map(|rule| inherit(rule, unclaimed.remove(rule.name.as_str()))).collect();
@@ -84,12 +99,12 @@ pub(super) fn build(config: &Config, clock: &Clock, old: Option<&Rules>) -> Resu
     let mut rules = Vec::with_capacity(wanted.len());
     let mut buckets = 0;
     for (index, (rule, heir)) in wanted.iter().zip(&heirs).enumerate() {
-        rules.push(activate(rule, heir, index, buckets, clock)?);
+        rules.push(activate(rule, heir, index, buckets, &tables.clock)?);
         buckets += rule.buckets.len();
     }
     // Only now that nothing can fail is a table that the old version shares given its new quota.
-    for bucket in rules.iter().flat_map(|rule| &rule.buckets) {
-        let changed = bucket.limiter.set_quota(bucket.quota);
+    for (bucket, new) in rules.iter().zip(&wanted).flat_map(|(rule, new)| rule.buckets.iter().zip(&new.buckets)) {
+        let changed = bucket.limiter.set_quota(new.local_quota);
         debug_assert!(changed.is_ok(), "`inherit` has tried the quota: {changed:?}");
     }
 
@@ -111,6 +126,10 @@ pub(super) fn build(config: &Config, clock: &Clock, old: Option<&Rules>) -> Resu
     Ok((rules, report))
 }
 
+fn blame(rule: &Name, why: &crate::Error) -> Error {
+    Error::new(format!("rule {rule:?}: {why}"))
+}
+
 fn inherit<'a>(rule: &RuleBlueprint<'_>, old: Option<&'a ActiveRule>) -> Inheritance<'a> {
     let mut heir = Inheritance { old, buckets: vec![None; rule.buckets.len()], change: Change::Kept };
     let Some(old) = old else {
@@ -123,7 +142,7 @@ fn inherit<'a>(rule: &RuleBlueprint<'_>, old: Option<&'a ActiveRule>) -> Inherit
     for (new, kept) in rule.buckets.iter().zip(&mut heir.buckets) {
         let Some(place) = old.place_of(new.plan.unwrap_or_default().as_bytes()) else { continue };
         let bucket = &old.buckets[place];
-        match (misfit(bucket, new.quota), new.plan) {
+        match (misfit(bucket, new.local_quota), new.plan) {
             (Some(why), None) => reasons.push(why),
             (Some(why), Some(plan)) => reasons.push(format!("for the plan {plan:?}, {why}")),
             (None, _) => {
@@ -164,8 +183,8 @@ fn activate(
         let (first_quota, size, limiter) = match kept.and_then(|place| old[place].take()) {
             Some(old) => (old.first_quota, old.size, old.limiter.clone()),
             None => {
-                let built = rule.size.builder(new.quota).clock(clock.clone()).build();
-                (new.quota, rule.size, built.map_err(|why| Error::new(format!("rule {:?}: {why}", rule.name)))?)
+                let built = rule.size.builder(new.local_quota).clock(clock.clone()).build();
+                (new.local_quota, rule.size, built.map_err(|why| blame(&rule.name, &why))?)
             }
         };
         let index = first_bucket + buckets.len();
