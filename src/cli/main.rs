@@ -3,6 +3,9 @@
 // These macros panic when the reader has gone. Use `writeln!` and pass its error up.
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
+mod bench;
+mod replay;
+mod text;
 mod validate;
 
 use std::io::{self, Write};
@@ -20,23 +23,29 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show what a limit or a policy would have done to recorded traffic
+    Replay(replay::Args),
+    /// Measure checks a second and their latency on this machine
+    Bench(bench::Args),
     Validate(validate::Args),
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
+        Command::Replay(args) => replay::run(args),
+        Command::Bench(args) => bench::run(args),
         Command::Validate(args) => validate::run(args),
     }
 }
 
 fn main() -> ExitCode {
-    match Cli::try_parse() {
-        Ok(cli) => run(cli.command).map_or_else(fail, |()| ExitCode::SUCCESS),
-        Err(usage) => usage.exit(),
-    }
+    run(Cli::parse().command).map_or_else(fail, |()| ExitCode::SUCCESS)
 }
 
 fn fail(error: anyhow::Error) -> ExitCode {
+    if let Some(usage) = error.downcast_ref::<clap::Error>() {
+        usage.exit();
+    }
     // `weirgate replay --decisions | head`: the reader has all that it wants.
     let closed_pipe = error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
     if closed_pipe {

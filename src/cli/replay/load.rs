@@ -1,0 +1,198 @@
+//! From files to [`Traffic`], with a warning for whatever is left out.
+
+use std::cell::Cell;
+use std::fmt::Write;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+use super::client::Clients;
+use super::engine::Limits;
+use super::parse::{self, Parser, Request, Unreadable};
+use super::progress::{Progress, warn};
+use super::source::read_lines;
+use super::traffic::{Details, Record, Traffic};
+use crate::text::{counted, grouped, percent, printable};
+
+const EXPECTED: &str = r#"expected an access log in common or combined format, or a JSON Lines trace (plain or gzipped):
+  203.0.113.7 - - [10/Oct/2025:13:55:36 +0000] "GET / HTTP/1.1" 200 512
+  {"time": 0.5, "key": "a", "cost": 2}"#;
+
+/// How many unreadable lines and unknown fields of a file are named.
+const NAMED: usize = 3;
+
+/// What every limiter is sure to run for.
+const TEN_YEARS: u64 = 10 * 365 * 86_400 * parse::SECOND;
+
+pub fn load(paths: &[PathBuf], limits: &Limits, progress: &mut Progress) -> Result<Traffic> {
+    let mut traffic = Traffic {
+        records: Vec::new(),
+        files: paths.iter().map(|path| path.display().to_string()).collect(),
+        clients: Clients::new(limits.grouping()?),
+        details: Details::default(),
+        skipped: 0,
+    };
+    let mut spans = Vec::new();
+    for (file, path) in (0..).zip(paths) {
+        let name = match path.as_os_str().as_encoded_bytes() {
+            b"-" => "stdin".into(),
+            name => printable(name, usize::MAX),
+        };
+        let start = traffic.records.len();
+        let omitted =
+            read_file(&mut traffic, file, path, limits, progress).with_context(|| format!("cannot read {name}"))?;
+        progress.clear();
+
+        let times = traffic.records[start..].iter().map(|record| record.time);
+        match times.clone().min().zip(times.max()) {
+            Some((first, last)) => spans.push(Span { file, first, last }),
+            None if omitted.lines > 0 => {
+                bail!("{name} has no readable line{}\n{EXPECTED}", omitted.examples)
+            }
+            // A log that was just rotated is empty, which is fine beside the others.
+            None if paths.len() > 1 => warn(format_args!("{name} is empty")),
+            None => bail!("{name} is empty; {EXPECTED}"),
+        }
+        omitted.warn(&name);
+        traffic.skipped += omitted.lines;
+    }
+    if spans.is_empty() {
+        bail!("every file is empty; {EXPECTED}");
+    }
+    sort(&mut traffic, spans);
+    let (first, last) = (traffic.first(), traffic.last());
+    if last.time - first.time > TEN_YEARS {
+        let [first, last] = [first, last].map(|record| {
+            let file = printable(traffic.files[record.file as usize].as_bytes(), usize::MAX);
+            format!("line {} of {file}", record.line)
+        });
+        warn(format_args!(
+            "more than ten years lie between {first} and {last}; \
+             past ten years a limiter may stop refilling, so check those times"
+        ));
+    }
+    Ok(traffic)
+}
+
+fn read_file(
+    traffic: &mut Traffic,
+    file: u32,
+    path: &Path,
+    limits: &Limits,
+    progress: &mut Progress,
+) -> Result<Omitted> {
+    let (input, size): (Box<dyn Read>, u64) = if path == Path::new("-") {
+        (Box::new(io::stdin().lock()), 0)
+    } else {
+        let input = File::open(path)?;
+        let size = input.metadata()?.len();
+        (Box::new(input), size)
+    };
+    let (taken, files) = (Cell::new(0), traffic.files.len());
+    let mut parser = Parser::default();
+    let mut omitted = Omitted::default();
+    read_lines(input, &taken, |line, text| {
+        progress.step(|| {
+            let lines = grouped(line.into());
+            let status = format!("reading file {} of {files}: {lines} lines", file + 1);
+            match size {
+                0 => status,
+                _ => format!("{status}, {}", percent(taken.get(), size)),
+            }
+        });
+        match &parser.parse(text) {
+            Ok(Some(request)) => {
+                omitted.note_fields(request);
+                if let Limits::Policy { .. } = limits {
+                    traffic.details.push(request);
+                }
+                traffic.records.push(Record {
+                    time: request.time,
+                    cost: request.cost,
+                    file,
+                    line,
+                    client: traffic.clients.identify(request),
+                    row: u32::try_from(traffic.records.len())
+                        .context("more than 2^32 requests; replay fewer files at a time")?,
+                });
+            }
+            Ok(None) => {}
+            Err(cause) => omitted.note_line(line, text, *cause),
+        }
+        Ok(())
+    })?;
+    Ok(omitted)
+}
+
+/// The times that a file covers.
+struct Span {
+    file: u32,
+    first: u64,
+    last: u64,
+}
+
+/// Into time order, with ties in file order. Files keep the order that they were given in, except
+/// that one which ends as another begins goes before it: a log is rotated in mid-second.
+fn sort(traffic: &mut Traffic, spans: Vec<Span>) {
+    let mut ordered: Vec<Span> = Vec::new();
+    for span in spans {
+        let precedes = |other: &Span| span.last <= other.first && span.first < other.last;
+        let place = ordered.iter().position(precedes).unwrap_or(ordered.len());
+        ordered.insert(place, span);
+    }
+    let mut rank = vec![0; traffic.files.len()];
+    for (place, span) in (0..).zip(&ordered) {
+        rank[span.file as usize] = place;
+    }
+    for record in &mut traffic.records {
+        record.file = rank[record.file as usize];
+    }
+    let name = |span: &Span| traffic.files[span.file as usize].clone();
+    traffic.files = ordered.iter().map(name).collect();
+    // In place: a stable sort would take half as much memory again.
+    traffic.records.sort_unstable_by_key(|record| {
+        u128::from(record.time) << 64 | u128::from(record.file) << 32 | u128::from(record.line)
+    });
+}
+
+/// What a file holds that plays no part in the replay.
+#[derive(Default)]
+struct Omitted {
+    lines: u64,
+    examples: String,
+    fields: Vec<String>,
+}
+
+impl Omitted {
+    fn note_line(&mut self, number: u32, text: &[u8], cause: Unreadable) {
+        self.lines += 1;
+        if self.lines <= NAMED as u64 {
+            let text = printable(parse::trim(text), 72);
+            let _ = write!(self.examples, "\n  line {number}: {cause}\n    {text}");
+        }
+    }
+
+    fn note_fields(&mut self, request: &Request) {
+        for name in &request.unknown {
+            if self.fields.len() <= NAMED && !self.fields.iter().any(|known| known == name) {
+                self.fields.push(name.to_string());
+            }
+        }
+    }
+
+    fn warn(&self, file: &str) {
+        if self.lines > 0 {
+            let lines = counted(self.lines, "unreadable line");
+            warn(format_args!("{file}: skipped {lines}{}", self.examples));
+        }
+        if !self.fields.is_empty() {
+            let quote = |name: &String| format!("`{}`", printable(name.as_bytes(), 40));
+            let names: Vec<_> = self.fields.iter().take(NAMED).map(quote).collect();
+            let more = if self.fields.len() > NAMED { " and more" } else { "" };
+            let names = names.join(", ");
+            warn(format_args!("{file}: ignored unknown fields: {names}{more}"));
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The lines of a file: unpacked, decoded and split, within limits.
+
+use std::cell::Cell;
+use std::io::{self, Read};
+
+use anyhow::{Result, bail};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::read::MultiGzDecoder;
+use memchr::memchr2_iter;
+
+/// nginx and Apache accept 8 KiB for a request line or a header, and escaping at most quadruples it.
+const MAX_LINE: usize = 1 << 20;
+/// Logs unpack 10 to 50 times. Deflate's ceiling, which bombs approach, is about 1,000.
+const MAX_RATIO: u64 = 200;
+/// Up to this size, any ratio is harmless.
+const FREE_BYTES: u64 = 64 << 20;
+/// Small enough to stay in the second-level cache between reading and parsing.
+const CHUNK: usize = 128 << 10;
+
+/// Calls `each` with the number and text of every line, and keeps in `taken` the bytes read so far.
+pub fn read_lines(input: impl Read, taken: &Cell<u64>, each: impl FnMut(u32, &[u8]) -> Result<()>) -> Result<()> {
+    let mut input = Counted { input, taken };
+    let mut magic = Vec::new();
+    input.by_ref().take(2).read_to_end(&mut magic)?;
+    let input = magic.chain(input);
+    let bytes: Box<dyn Read> = match magic[..] {
+        [0x1F, 0x8B] => Box::new(Gzip { decoder: MultiGzDecoder::new(input), packed: taken, unpacked: 0 }),
+        _ => Box::new(input),
+    };
+    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
+    split(text, each)
+}
+
+/// Ends lines at LF, CRLF or CR.
+fn split(mut text: impl Read, mut each: impl FnMut(u32, &[u8]) -> Result<()>) -> Result<()> {
+    let mut buffer = vec![0; MAX_LINE + CHUNK];
+    // The length of the unfinished line at the front of the buffer.
+    let mut kept = 0;
+    let mut number = 1u32;
+    let mut after_cr = false;
+    loop {
+        let end = match text.read(&mut buffer[kept..kept + CHUNK]) {
+            Ok(0) => return each(number, &buffer[..kept]),
+            Ok(read) => kept + read,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            Err(error) => return Err(error.into()),
+        };
+        let mut start = 0;
+        for at in memchr2_iter(b'\n', b'\r', &buffer[kept..end]).map(|at| kept + at) {
+            if !(after_cr && at == start && buffer[at] == b'\n') {
+                check_length(number, &buffer[start..at])?;
+                each(number, &buffer[start..at])?;
+                let Some(next) = number.checked_add(1) else {
+                    bail!("more than {} lines", u32::MAX);
+                };
+                number = next;
+            }
+            after_cr = buffer[at] == b'\r';
+            start = at + 1;
+        }
+        check_length(number, &buffer[start..end])?;
+        buffer.copy_within(start..end, 0);
+        kept = end - start;
+    }
+}
+
+fn check_length(number: u32, line: &[u8]) -> Result<()> {
+    match line.get(MAX_LINE) {
+        None => Ok(()),
+        Some(0) => bail!(
+            "line {number} is longer than the limit of 1 MiB, and holds zero bytes; if this is a \
+             log that was truncated while open, pipe it through `tr -d '\\000'`"
+        ),
+        Some(_) => {
+            bail!("line {number} is longer than the limit of 1 MiB; expected one request a line")
+        }
+    }
+}
+
+struct Counted<'a, R> {
+    input: R,
+    taken: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Counted<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.input.read(buffer)?;
+        self.taken.set(self.taken.get() + read as u64);
+        Ok(read)
+    }
+}
+
+struct Gzip<'a, R> {
+    decoder: MultiGzDecoder<R>,
+    packed: &'a Cell<u64>,
+    unpacked: u64,
+}
+
+impl<R: Read> Read for Gzip<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.decoder.read(buffer).map_err(|error| {
+            let message = format!("the gzip data is damaged or cut off ({error})");
+            io::Error::new(error.kind(), message)
+        })?;
+        self.unpacked += read as u64;
+        if self.unpacked > FREE_BYTES && self.unpacked / MAX_RATIO > self.packed.get() {
+            return Err(io::Error::other(format!(
+                "it unpacks past the limit of {MAX_RATIO} times its size, as a gzip bomb does; \
+                 if you trust it, use `gzip -dc FILE | weirgate replay -`"
+            )));
+        }
+        Ok(read)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_end_split_over_two_reads_counts_once() {
+        let text = b"a\r\nb\rc\n\r\nd";
+        for cut in 0..=text.len() {
+            let mut lines = Vec::new();
+            split(text[..cut].chain(&text[cut..]), |number, line| {
+                lines.push(format!("{number}{}", line.escape_ascii()));
+                Ok(())
+            })
+            .unwrap();
+            assert_eq!(lines, ["1a", "2b", "3c", "4", "5d"], "cut at {cut}");
+        }
+    }
+}

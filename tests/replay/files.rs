@@ -1,0 +1,120 @@
+//! Several files, gzip, stdin, and input past the limits.
+
+use std::io::Write;
+use std::process::Stdio;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use serde_json::json;
+
+use crate::{Folder, Run, assert_fields, assert_has, log, verdicts};
+
+const LIMIT: [&str; 3] = ["in", "--limit", "1/min"];
+const CLIENT: &str = "192.0.2.1";
+
+fn gzip(content: impl AsRef<[u8]>) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+    encoder.write_all(content.as_ref()).unwrap();
+    encoder.finish().unwrap()
+}
+
+/// Writes `chunk` to stdin up to `times` times, and says how many the binary took.
+fn pipe(chunk: &[u8], times: usize) -> (Run, usize) {
+    let folder = Folder::new();
+    let mut command = folder.command(&["-", "--limit", "1/min", "--json"]);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    let mut stdin = child.stdin.take().unwrap();
+    let taken = (0..times).take_while(|_| stdin.write_all(chunk).is_ok()).count();
+    drop(stdin);
+    (child.wait_with_output().unwrap().into(), taken)
+}
+
+#[test]
+fn rotated_files_give_one_result_in_any_order() {
+    let folder = Folder::new()
+        .with("log.2.gz", gzip(log(&[(CLIENT, 0), (CLIENT, 60)])))
+        .with("log.1", log(&[(CLIENT, 60), (CLIENT, 120)]))
+        .with("log", log(&[(CLIENT, 120), (CLIENT, 180)]));
+    let mut files = ["log.2.gz", "log.1", "log"];
+    let expected = folder.decisions(&[&files[..], &LIMIT[1..]].concat());
+    assert_eq!(verdicts(&expected), "AADADA");
+    assert_fields(&expected[2], json!({"file": "log.1", "line": 1}));
+    // Alternate swaps of neighbours visit all six orders.
+    for swap in 0..5 {
+        files.swap(swap % 2, swap % 2 + 1);
+        assert_eq!(folder.decisions(&[&files[..], &LIMIT[1..]].concat()), expected, "{files:?}");
+    }
+}
+
+#[test]
+fn ties_between_overlapping_files_go_to_the_first_named() {
+    let folder = Folder::new().with("a", log(&[(CLIENT, 5), (CLIENT, 9)])).with("b", log(&[(CLIENT, 1), (CLIENT, 9)]));
+    let decisions = folder.decisions(&["a", "b", "--limit", "1/s"]);
+    assert_eq!(Vec::from_iter(decisions.iter().map(|d| &d["file"])), ["b", "a", "a", "b"]);
+}
+
+#[test]
+fn stdin_takes_plain_text_and_joined_gzip_files() {
+    let text = log(&[(CLIENT, 0)]);
+    for chunk in [gzip(&text), text.into_bytes()] {
+        assert_fields(&pipe(&chunk, 3).0.json()[0], json!({"allowed": 1, "denied": 2}));
+    }
+}
+
+#[test]
+fn a_file_with_no_readable_line_is_an_error_that_shows_the_formats() {
+    let folder = Folder::of("time,key\n0,a\n").with("good", log(&[(CLIENT, 0)])).with("empty", "\n");
+    let run = folder.replay(&["good", "in", "--limit", "1/s"]);
+    run.assert_fails(1, "in has no readable line\n  line 1:");
+    assert_has(&run.stderr, "expected an access log in common or combined format");
+    folder.replay(&["empty", "--limit", "1/s"]).assert_fails(1, "empty is empty; expected");
+    folder.replay(&["empty", "empty", "--limit", "1/s"]).assert_fails(1, "every file is empty");
+    folder.replay(&["absent", "--limit", "1/s"]).assert_fails(1, "cannot read absent");
+}
+
+#[test]
+fn a_freshly_rotated_file_may_be_empty() {
+    let folder = Folder::of(log(&[(CLIENT, 0)])).with("fresh", "");
+    let run = folder.replay(&["fresh", "in", "--limit", "1/s", "--decisions"]);
+    assert_fields(&run.json()[0], json!({"file": "in", "allowed": true}));
+    assert_eq!(run.stderr, "warning: fresh is empty\n");
+}
+
+#[test]
+fn a_cut_off_gzip_file_is_an_error() {
+    let packed = gzip(log(&[(CLIENT, 0); 100]));
+    let run = Folder::of(&packed[..packed.len() - 12]).replay(&LIMIT);
+    run.assert_fails(1, "cannot read in: the gzip data is damaged or cut off");
+}
+
+#[test]
+fn a_line_may_be_one_mebibyte_and_no_more() {
+    let line = |length| log(&[(CLIENT, 0)]).trim_end().to_owned() + &"x".repeat(length);
+    let longest = line((1 << 20) - line(0).len());
+    assert_eq!(Folder::of(format!("\n{longest}\r\n")).totals(&LIMIT)["requests"], 1);
+    let run = Folder::of(format!("\n{longest}x\n")).replay(&LIMIT);
+    run.assert_fails(1, "line 2 is longer than the limit of 1 MiB");
+}
+
+#[test]
+fn a_gigabyte_line_is_refused_near_its_start() {
+    let (run, taken) = pipe(&[b'x'; 1 << 20], 1024);
+    run.assert_fails(1, "cannot read stdin: line 1 is longer than the limit of 1 MiB");
+    assert!(taken < 4, "{taken} MiB were read");
+}
+
+#[test]
+fn a_gzip_bomb_of_short_lines_is_refused_near_its_start() {
+    let line = log(&[(CLIENT, 0)]).trim_end().to_owned() + &"x".repeat(10_000) + "\n";
+    let (run, taken) = pipe(&gzip(line.repeat(100)), 10_000);
+    run.assert_fails(1, "as a gzip bomb does");
+    assert!(taken < 2000, "{taken} MB of 10,000 were read");
+}
+
+#[test]
+fn a_stray_time_decades_away_is_pointed_out() {
+    let run = Folder::of(log(&[(CLIENT, 0)]) + "{\"time\": 0}").replay(&LIMIT);
+    assert_eq!(run.status, Some(0));
+    assert_has(&run.stderr, "more than ten years lie between line 2 of in and line 1 of in");
+}
