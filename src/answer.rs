@@ -15,7 +15,8 @@ pub struct Allowed {
 pub struct Denied {
     pub(crate) standing: Standing,
     cost: u64,
-    table_full: bool,
+    /// A reason that the figures do not show.
+    stated: Option<Reason>,
 }
 
 /// Why a request was denied.
@@ -28,6 +29,8 @@ pub enum Reason {
     NeverFits,
     /// The key is new and there is no room for it. See [`WhenFull`](crate::WhenFull).
     TableFull,
+    /// The store that holds the limit did not answer, so the request could not be checked.
+    Unavailable,
 }
 
 macro_rules! shared_figures {
@@ -80,7 +83,7 @@ impl Allowed {
 impl Denied {
     #[inline(always)]
     pub(crate) fn new(standing: Standing, cost: u64) -> Self {
-        Self { standing, cost, table_full: false }
+        Self { standing, cost, stated: None }
     }
 
     /// The denial of `cost` from plain numbers, `figures.wait` being the time until it fits.
@@ -90,8 +93,13 @@ impl Denied {
 
     /// The denial of a new key for which room comes in `wait` nanoseconds.
     pub(crate) fn table_full(capacity: u64, wait: u64) -> Self {
+        Self::because(Reason::TableFull, capacity, wait)
+    }
+
+    /// A denial that is not about what the key has used, and may end in `wait` nanoseconds.
+    pub(crate) fn because(reason: Reason, capacity: u64, wait: u64) -> Self {
         let figures = Figures { remaining: 0, capacity, wait, refill: wait, reset: wait };
-        Self { table_full: true, ..Self::from_figures(figures, 0) }
+        Self { stated: Some(reason), ..Self::from_figures(figures, 0) }
     }
 
     /// The time until the same request is admitted, if nothing else is charged; `None` if it can never fit.
@@ -108,8 +116,8 @@ impl Denied {
     /// Why the request was denied.
     #[inline]
     pub fn reason(&self) -> Reason {
-        if self.table_full {
-            Reason::TableFull
+        if let Some(reason) = self.stated {
+            reason
         } else if self.cost > self.capacity() {
             Reason::NeverFits
         } else {
@@ -165,8 +173,14 @@ impl fmt::Display for Denied {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.retry_after() {
             None => write!(f, "a cost of {} can never fit a capacity of {}", self.cost, self.capacity()),
-            Some(wait) if self.table_full => write!(f, "the limiter has no room for a new key; retry after {wait:?}"),
-            Some(wait) => write!(f, "rate limit exceeded; retry after {wait:?}"),
+            Some(wait) => {
+                let cause = match self.stated {
+                    Some(Reason::TableFull) => "the limiter has no room for a new key",
+                    Some(Reason::Unavailable) => "the rate limit could not be checked",
+                    _ => "rate limit exceeded",
+                };
+                write!(f, "{cause}; retry after {wait:?}")
+            }
         }
     }
 }

@@ -40,6 +40,8 @@ mod log;
 #[cfg(feature = "policy")]
 pub mod policy;
 mod quota;
+#[cfg(feature = "redis")]
+pub mod redis;
 mod reservation;
 mod sync;
 mod table;

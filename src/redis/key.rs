@@ -1,0 +1,53 @@
+//! The names of keys in Redis. They are a stored format: see `docs/redis.md`.
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use ring::digest::{SHA256, digest};
+
+use super::reading::Kind;
+use crate::Error;
+
+const VERSION: &str = "v1";
+const LONGEST_TEXT: usize = 64;
+/// 128 bits of SHA-256, so that nobody can find a key that shares another's bucket.
+const DIGEST_BYTES: usize = 16;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+/// What every key of a store begins with.
+pub(super) fn stem(prefix: &str) -> Result<String, Error> {
+    if prefix.contains(['{', '}']) {
+        return Err(Error::new("the Redis prefix cannot hold braces: Cluster would put every key on one shard"));
+    }
+    if prefix.contains(|c: char| c.is_control() || c.is_whitespace()) {
+        return Err(Error::new("the Redis prefix cannot hold spaces or control characters"));
+    }
+    check_length("the Redis prefix", prefix)?;
+    Ok(format!("{prefix}:{VERSION}:"))
+}
+
+pub(super) fn check_length(what: &str, text: &str) -> Result<(), Error> {
+    match text.len() {
+        1..=LONGEST_TEXT => Ok(()),
+        length => Err(Error::new(format!("{what} must have 1 to {LONGEST_TEXT} bytes, not {length}"))),
+    }
+}
+
+/// The key under which the limit called `name` counts `identity`. Hashing keeps its length fixed,
+/// API keys out of Redis, and a client's braces out of Cluster's routing.
+pub(super) fn key(stem: &str, name: &str, kind: Kind, identity: &[u8]) -> Vec<u8> {
+    let mut key = Vec::with_capacity(stem.len() + name.len() + 4 + 2 * DIGEST_BYTES);
+    key.extend_from_slice(stem.as_bytes());
+    for text in utf8_percent_encode(name, ESCAPED) {
+        key.extend_from_slice(text.as_bytes());
+    }
+    key.extend_from_slice(match kind {
+        Kind::Bucket => b":tb:",
+        Kind::Leaky => b":lb:",
+        Kind::Fixed => b":fw:",
+        Kind::Sliding => b":sw:",
+        Kind::Log => b":sl:",
+    });
+    for byte in &digest(&SHA256, identity).as_ref()[..DIGEST_BYTES] {
+        key.extend([byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]));
+    }
+    key
+}

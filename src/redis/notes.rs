@@ -1,0 +1,234 @@
+//! What this server knows about busy keys: recent denials, and leased tokens.
+//!
+//! It is a cache of fixed size in which nobody waits. Each slot is a sequence lock whose version
+//! shares a word with the lease's balance, so one CAS both validates a reading and spends from it.
+//! Whoever meets a slot that is being written does without it and asks Redis.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use crossbeam_utils::CachePadded;
+
+use super::reading::Reading;
+
+/// The slots in which one key's note can be.
+const WAYS: usize = 4;
+/// One step of the version, which is the upper half of `Slot::head` and odd during a write.
+const WRITING: u64 = 1 << 32;
+pub(super) const MAX_TOKENS: u64 = WRITING - 1;
+/// Nanoseconds after its end at which a lease that nobody has returned counts as abandoned.
+const ABANDONED: u64 = 10_000_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Subject {
+    /// Redis refused `Note::units`.
+    Denial,
+    /// Redis granted `Note::units`, of which the slot's tokens are left.
+    Lease,
+    /// Some caller is fetching the next lease.
+    Renewal,
+}
+
+/// Times are nanoseconds of the store's clock.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Note {
+    pub subject: Subject,
+    pub units: u64,
+    pub made: u64,
+    pub until: u64,
+    pub reading: Reading,
+}
+
+/// One version of one slot.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Place {
+    index: usize,
+    head: u64,
+}
+
+impl Place {
+    /// The balance when the slot was read.
+    pub fn tokens(self) -> u64 {
+        self.head & MAX_TOKENS
+    }
+}
+
+#[derive(Default)]
+struct Slot {
+    /// The version in the upper half, and the unspent tokens in the lower.
+    head: AtomicU64,
+    id: AtomicU64,
+    subject: AtomicU64,
+    units: AtomicU64,
+    made: AtomicU64,
+    until: AtomicU64,
+    reading: [AtomicU64; Reading::WORDS],
+}
+
+pub(super) struct Notes {
+    slots: Box<[CachePadded<Slot>]>,
+}
+
+impl Notes {
+    pub fn new(keys: usize) -> Self {
+        Self { slots: (0..keys.max(WAYS).next_power_of_two()).map(|_| CachePadded::default()).collect() }
+    }
+
+    #[inline]
+    fn ways(&self, id: u64) -> impl Iterator<Item = (usize, &Slot)> {
+        (0..WAYS).map(move |way| {
+            let index = (id as usize ^ way) & (self.slots.len() - 1);
+            (index, &*self.slots[index])
+        })
+    }
+
+    /// The note on `id`, however old.
+    #[inline]
+    pub fn find(&self, id: u64) -> Option<(Note, Place)> {
+        let (index, slot) = self.ways(id).find(|(_, slot)| slot.id.load(Relaxed) == id)?;
+        // Pairs with the Release store that ends `write`.
+        let head = slot.head.load(Acquire);
+        let owner = slot.id.load(Relaxed);
+        let note = Note {
+            subject: match slot.subject.load(Relaxed) {
+                0 => Subject::Denial,
+                1 => Subject::Lease,
+                _ => Subject::Renewal,
+            },
+            units: slot.units.load(Relaxed),
+            made: slot.made.load(Relaxed),
+            until: slot.until.load(Relaxed),
+            reading: Reading::from_words(std::array::from_fn(|word| slot.reading[word].load(Relaxed))),
+        };
+        // Pairs with the fence in `write`: if a field above is a later writer's, so is the version below.
+        fence(Acquire);
+        let again = slot.head.load(Relaxed);
+        let whole = head & WRITING == 0 && again >> 32 == head >> 32;
+        (whole && owner == id).then_some((note, Place { index, head: again }))
+    }
+
+    /// Changes the balance of the note at `place`, if it is still there. Returns the old balance.
+    #[inline]
+    fn adjust(&self, place: Place, change: impl Fn(u64) -> Option<u64>) -> Option<u64> {
+        let version = place.head & !MAX_TOKENS;
+        let update = |head: u64| match head & !MAX_TOKENS == version {
+            true => Some(version | change(head & MAX_TOKENS)?),
+            false => None,
+        };
+        // The balance publishes nothing, and a CAS continues the release sequence of `write`.
+        Some(self.slots[place.index].head.fetch_update(Relaxed, Relaxed, update).ok()? & MAX_TOKENS)
+    }
+
+    /// Takes `cost` from a lease, and returns what is left.
+    #[inline]
+    pub fn spend(&self, place: Place, cost: u64) -> Option<u64> {
+        Some(self.adjust(place, |tokens| tokens.checked_sub(cost))? - cost)
+    }
+
+    /// Puts back what `spend` took. Returns whether the lease was still there.
+    pub fn unspend(&self, place: Place, cost: u64) -> bool {
+        self.adjust(place, |tokens| Some(tokens + cost)).is_some()
+    }
+
+    /// Puts `note` in the place of the one read at `place`, if that is still there. Returns the
+    /// tokens that it had left, which are now the caller's.
+    pub fn replace(&self, place: Place, id: u64, note: &Note) -> Option<u64> {
+        let slot = &self.slots[place.index];
+        let lock = |head: u64| (head >> 32 == place.head >> 32).then_some(head.wrapping_add(WRITING));
+        // Acquire pairs with the Release store that ended the last `write`.
+        let head = slot.head.fetch_update(Acquire, Relaxed, lock).ok()?;
+        slot.write(head, id, note, 0);
+        Some(head & MAX_TOKENS)
+    }
+
+    /// As `replace`, leaving no note.
+    pub fn remove(&self, place: Place) -> Option<u64> {
+        let blank = Note { subject: Subject::Denial, units: 0, made: 0, until: 0, reading: Reading::default() };
+        self.replace(place, 0, &blank)
+    }
+
+    /// Keeps a note, in place of the key's own or the one that ends first. It never overwrites
+    /// tokens that are yet to be returned.
+    pub fn put(&self, id: u64, note: &Note, tokens: u64) -> Option<Place> {
+        let free = |slot: &Slot| {
+            let head = slot.head.load(Relaxed);
+            let abandoned = slot.until.load(Relaxed).saturating_add(ABANDONED) < note.made;
+            (head & WRITING == 0 && (head & MAX_TOKENS == 0 || abandoned)).then_some(head)
+        };
+        let (index, slot) = self.ways(id).find(|(_, slot)| slot.id.load(Relaxed) == id).or_else(|| {
+            self.ways(id).filter(|(_, slot)| free(slot).is_some()).min_by_key(|(_, slot)| slot.until.load(Relaxed))
+        })?;
+        let head = free(slot)?;
+        // Acquire pairs with the Release store that ended the last `write`.
+        slot.head.compare_exchange(head, head.wrapping_add(WRITING), Acquire, Relaxed).ok()?;
+        Some(Place { index, head: slot.write(head, id, note, tokens) })
+    }
+}
+
+impl Slot {
+    /// Fills a slot that the caller has locked when it showed `head`, and returns the new head.
+    fn write(&self, head: u64, id: u64, note: &Note, tokens: u64) -> u64 {
+        // Pairs with the fence in `find`.
+        fence(Release);
+        self.id.store(id, Relaxed);
+        self.subject.store(note.subject as u64, Relaxed);
+        self.units.store(note.units, Relaxed);
+        self.made.store(note.made, Relaxed);
+        self.until.store(note.until, Relaxed);
+        for (word, value) in self.reading.iter().zip(note.reading.to_words()) {
+            word.store(value, Relaxed);
+        }
+        let head = (head & !MAX_TOKENS).wrapping_add(2 * WRITING) | tokens;
+        self.head.store(head, Release);
+        head
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lease(units: u64, until: u64) -> Note {
+        Note { subject: Subject::Lease, units, made: 0, until, reading: Reading::from_words([units; 6]) }
+    }
+
+    #[test]
+    fn a_full_set_drops_the_note_that_ends_first_but_never_tokens() {
+        let notes = Notes::new(WAYS);
+        for (id, tokens) in [(1, 5), (2, 0), (3, 0), (4, 0)] {
+            notes.put(id, &lease(9, id), tokens).unwrap();
+        }
+        notes.put(5, &lease(9, 5), 0).unwrap();
+        assert_eq!([1, 2, 3, 4, 5].map(|id| notes.find(id).is_some()), [true, false, true, true, true]);
+        assert!(notes.put(1, &lease(9, 6), 0).is_none());
+    }
+
+    #[test]
+    fn racing_threads_neither_lose_nor_invent_tokens_nor_see_half_a_note() {
+        let notes = Notes::new(WAYS);
+        let work = |seed| {
+            let (mut rng, mut balance) = (fastrand::Rng::with_seed(seed), 0i64);
+            for _ in 0..100_000 {
+                let id = rng.u64(1..=6);
+                let Some((note, place)) = notes.find(id) else {
+                    let units = 100 * id + rng.u64(..100);
+                    balance += notes.put(id, &lease(units, 1), 20).map_or(0, |_| 20);
+                    continue;
+                };
+                assert_eq!((note.units / 100, note.reading.to_words()), (id, [note.units; 6]));
+                if rng.u8(..20) == 0 {
+                    balance -= notes.remove(place).unwrap_or(0) as i64;
+                } else if notes.spend(place, 3).is_some() && !(rng.bool() && notes.unspend(place, 3)) {
+                    balance -= 3;
+                }
+            }
+            balance
+        };
+        let balance: i64 = std::thread::scope(|scope| {
+            let threads: Vec<_> = (0..4).map(|seed| scope.spawn(move || work(seed))).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+        });
+        let left: u64 = notes.slots.iter().map(|slot| slot.head.load(Relaxed) & MAX_TOKENS).sum();
+        assert_eq!(balance, left as i64);
+    }
+}

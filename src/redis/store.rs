@@ -1,0 +1,259 @@
+//! The handle on Redis, and its settings.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+
+use super::connect::Connector;
+use super::key;
+use super::notes::Notes;
+use super::reading::Shape;
+use super::router::Router;
+use super::url::Target;
+use super::wire::{Op, Step};
+use crate::counter::Counters;
+use crate::{Algorithm, Clock, Error, ManualClock, Quota};
+
+const LONGEST_DEADLINE: Duration = Duration::from_secs(60);
+/// Two gibibytes of notes.
+const MOST_CACHED_KEYS: usize = 1 << 24;
+
+/// What to answer while Redis does not.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum OnOutage {
+    /// Each server enforces its [share](StoreBuilder::outage_share) of the limit by itself.
+    #[default]
+    Local,
+    /// Admit every request.
+    Allow,
+    /// Deny every request, with [`Reason::Unavailable`](crate::Reason::Unavailable).
+    Deny,
+}
+
+/// Reads `local`, `allow` or `deny`.
+impl FromStr for OnOutage {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match &*text.trim().to_ascii_lowercase() {
+            "local" => Ok(Self::Local),
+            "allow" => Ok(Self::Allow),
+            "deny" => Ok(Self::Deny),
+            _ => Err(Error::new(format!("{text:?} is not an outage setting; use local, allow or deny"))),
+        }
+    }
+}
+
+/// Connections to Redis or Valkey, for any number of limiters and policies. Clones share them.
+///
+/// It connects in the background, and again after every failure, on the tokio runtime in which it
+/// was built.
+#[derive(Clone)]
+pub struct Store(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    pub router: Arc<Router>,
+    pub notes: Notes,
+    pub clock: Clock,
+    pub on_outage: OnOutage,
+    pub seed: ahash::RandomState,
+    pub counters: Counters<2>,
+    share: f64,
+}
+
+pub(super) const REDIS_CHECKS: usize = 0;
+pub(super) const OUTAGE_ANSWERS: usize = 1;
+
+impl Store {
+    /// A store with the default settings. See [`StoreBuilder::build`].
+    pub fn new(url: &str) -> Result<Self, Error> {
+        Self::builder(url).build()
+    }
+
+    /// Starts on the settings of the store at `url`, whose forms the [module](super) lists.
+    pub fn builder(url: &str) -> StoreBuilder {
+        StoreBuilder {
+            url: url.to_owned(),
+            prefix: "weirgate".to_owned(),
+            deadline: Duration::from_millis(50),
+            on_outage: OnOutage::default(),
+            share: 1.0,
+            cached_keys: 32_768,
+            clock: None,
+        }
+    }
+
+    /// Waits until every shard answers, so that the first checks need not race the connection.
+    ///
+    /// # Errors
+    ///
+    /// With the cause, if that takes longer than `timeout`. The store goes on trying, and can be used.
+    pub async fn connected(&self, timeout: Duration) -> Result<(), Error> {
+        let router = &self.0.router;
+        let up = async {
+            while !router.is_up() {
+                tokio::time::sleep(Duration::from_millis(2)).await;
+            }
+        };
+        tokio::time::timeout(timeout, up).await.map_err(|_| self.0.unavailable())
+    }
+
+    /// The store's state and counts.
+    pub fn stats(&self) -> StoreStats {
+        StoreStats {
+            up: self.0.router.is_up(),
+            redis_checks: self.0.counters.sum(REDIS_CHECKS),
+            outage_answers: self.0.counters.sum(OUTAGE_ANSWERS),
+        }
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let connector = &self.0.router.connector;
+        f.debug_struct("Store")
+            .field("hosts", &connector.target.seeds)
+            .field("deadline", &connector.deadline)
+            .field("on_outage", &self.0.on_outage)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Shared {
+    pub fn step(&self, key: Vec<u8>, shape: &Shape, op: Op) -> Step {
+        Step::new(key, shape, op, self.clock.is_manual().then(|| self.clock.read() / 1_000))
+    }
+
+    pub fn unavailable(&self) -> Error {
+        let cause = self.router.connector.last_fault();
+        Error::new(format!("Redis is unavailable: {}", cause.as_deref().unwrap_or("it has not answered yet")))
+    }
+
+    /// What this server enforces of `quota` in an outage. Refuses a quota that Redis cannot hold.
+    pub fn outage_quota(&self, quota: &Quota) -> Result<Quota, Error> {
+        Shape::validate(quota)?;
+        if quota.count() == 0 || self.share == 1.0 {
+            return Ok(*quota);
+        }
+        // The nudge keeps 0.29 of 100 from coming out as 28.
+        let part = |whole: u64| ((whole as f64 * self.share + 1e-6) as u64).max(1);
+        let share = Quota::new(part(quota.count()), quota.period()).with_algorithm(quota.algorithm());
+        Ok(match quota.algorithm() {
+            Algorithm::TokenBucket => share.burst(part(quota.capacity())),
+            Algorithm::LeakyBucket => share.queue(part(quota.capacity()) - 1),
+            _ => share,
+        })
+    }
+}
+
+/// What [`Store::stats`] reports. The counts are of requests, however many rules each one met.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StoreStats {
+    /// Whether every shard answers.
+    pub up: bool,
+    /// Checks that Redis answered. Those that a lease or a cached denial settled are not among them.
+    pub redis_checks: u64,
+    /// Checks that the outage setting answered, in whole or in part.
+    pub outage_answers: u64,
+}
+
+/// The settings of a [`Store`].
+#[derive(Clone)]
+#[must_use]
+pub struct StoreBuilder {
+    url: String,
+    prefix: String,
+    deadline: Duration,
+    on_outage: OnOutage,
+    share: f64,
+    cached_keys: usize,
+    clock: Option<ManualClock>,
+}
+
+impl StoreBuilder {
+    /// What every key begins with: up to 64 bytes, without braces or spaces. The default is `weirgate`.
+    pub fn prefix(mut self, prefix: &str) -> Self {
+        prefix.clone_into(&mut self.prefix);
+        self
+    }
+
+    /// How long a call waits for Redis before the outage setting answers: from 1 ms to a minute.
+    /// The default is 50 ms.
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.deadline = deadline;
+        self
+    }
+
+    /// What to answer while Redis does not. The default is [`OnOutage::Local`].
+    pub fn on_outage(mut self, on_outage: OnOutage) -> Self {
+        self.on_outage = on_outage;
+        self
+    }
+
+    /// The part of each limit that this server enforces under [`OnOutage::Local`]: 0.1 for one of
+    /// ten. The count and the capacity are rounded down, but to no less than 1. The default is 1.
+    pub fn outage_share(mut self, share: f64) -> Self {
+        self.share = share;
+        self
+    }
+
+    /// How many denials and leases this server remembers, at 128 bytes each, rounded up to a power
+    /// of two. The default is 32,768.
+    pub fn cached_keys(mut self, keys: usize) -> Self {
+        self.cached_keys = keys;
+        self
+    }
+
+    /// For tests: takes the time from `clock` instead of from Redis. Keys then expire an hour late.
+    pub fn clock(mut self, clock: ManualClock) -> Self {
+        self.clock = Some(clock);
+        self
+    }
+
+    /// Starts to connect and returns at once, whether or not Redis is up.
+    ///
+    /// For a `rediss` URL it makes ring the process's rustls provider, unless one is installed.
+    ///
+    /// # Errors
+    ///
+    /// If the URL or a setting is wrong, or if it is called outside a tokio runtime.
+    pub fn build(self) -> Result<Store, Error> {
+        let (target, stem) = (Target::parse(&self.url)?, key::stem(&self.prefix)?);
+        if !(Duration::from_millis(1)..=LONGEST_DEADLINE).contains(&self.deadline) {
+            return Err(Error::new(format!(
+                "the Redis deadline must be from 1 ms to a minute, not {:?}",
+                self.deadline
+            )));
+        }
+        if !(self.share > 0.0 && self.share <= 1.0) {
+            return Err(Error::new(format!("the outage share must be above 0 and at most 1, not {}", self.share)));
+        }
+        if self.cached_keys > MOST_CACHED_KEYS {
+            return Err(Error::new(format!("cached_keys can be at most {MOST_CACHED_KEYS}")));
+        }
+        let runtime = Handle::try_current().map_err(|_| {
+            Error::new("a Redis store must be built inside a tokio runtime, which runs its connections")
+        })?;
+        Ok(Store(Arc::new(Shared {
+            notes: Notes::new(self.cached_keys),
+            clock: self.clock.map_or_else(Clock::default, Clock::from),
+            on_outage: self.on_outage,
+            seed: ahash::RandomState::new(),
+            counters: Counters::new(16),
+            share: self.share,
+            router: Router::start(Connector::new(target, stem, self.deadline)?, runtime),
+        })))
+    }
+}
+
+/// Leaves out the URL, which may hold a password.
+impl fmt::Debug for StoreBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoreBuilder").field("prefix", &self.prefix).finish_non_exhaustive()
+    }
+}
