@@ -1,0 +1,118 @@
+# Run with: promtool test rules alerts.test.yml
+
+rule_files:
+  - alerts.yml
+
+evaluation_interval: 1m
+
+tests:
+  - name: denials that jump fire, then settle; steady, rare and shadow denials never do
+    interval: 1m
+    input_series:
+      - series: weirgate_requests_total{job="gate", instance="a", rule="login", outcome="denied"}
+        values: 0+120x100 13200+1200x30 49320+120x20
+      - series: weirgate_requests_total{job="gate", instance="a", rule="steady", outcome="denied"}
+        values: 0+6000x150
+      - series: weirgate_requests_total{job="gate", instance="a", rule="rare", outcome="denied"}
+        values: 0+0x100 30+30x50
+      - series: weirgate_requests_total{job="gate", instance="a", rule="trial", outcome="shadow_denied"}
+        values: 0+0x100 6000+6000x50
+      - series: weirgate_requests_total{job="gate", instance="a", rule="rare", outcome="allowed"}
+        values: 0+0x100 6000+6000x50
+    alert_rule_test:
+      - { eval_time: 100m, alertname: WeirgateDenialSpike, exp_alerts: [] }
+      - eval_time: 110m
+        alertname: WeirgateDenialSpike
+        exp_alerts:
+          - exp_labels: { job: gate, rule: login, severity: warning }
+            exp_annotations:
+              summary: Rule login denies 20 requests a second
+              description: GET /v1/denied on weirgate serve, from a trusted peer, lists who is denied most.
+      - { eval_time: 145m, alertname: WeirgateDenialSpike, exp_alerts: [] }
+
+  - name: a rule with no history fires, adding up its servers and its degraded answers
+    interval: 1m
+    input_series:
+      - series: weirgate_requests_total{job="gate", instance="a", rule="new", outcome="denied"}
+        values: 0+45x10
+      - series: weirgate_requests_total{job="gate", instance="b", rule="new", outcome="degraded"}
+        values: 0+55x10
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: WeirgateDenialSpike
+        exp_alerts:
+          - exp_labels: { job: gate, rule: new, severity: warning }
+            exp_annotations:
+              summary: Rule new denies 2 requests a second
+              description: GET /v1/denied on weirgate serve, from a trusted peer, lists who is denied most.
+
+  - name: a table that evicts or refuses is full, for as long as it does
+    interval: 1m
+    input_series:
+      - { series: 'weirgate_evictions_total{instance="a", rule="evicts"}', values: 7+0x10 9+0x20 }
+      - { series: 'weirgate_table_full_total{instance="a", rule="evicts"}', values: 0+0x31 }
+      - { series: 'weirgate_evictions_total{instance="a", rule="refuses"}', values: 0+0x31 }
+      - { series: 'weirgate_table_full_total{instance="a", rule="refuses"}', values: 0+0x20 1+1x10 }
+    alert_rule_test:
+      - { eval_time: 10m, alertname: WeirgateTableFull, exp_alerts: [] }
+      - eval_time: 12m
+        alertname: WeirgateTableFull
+        exp_alerts:
+          - exp_labels: { instance: a, rule: evicts, severity: critical }
+            exp_annotations:
+              summary: The table of rule evicts is full on a
+              description: Keys in debt are being forgotten, or new clients denied. Raise the rule's max_keys.
+      - eval_time: 25m
+        alertname: WeirgateTableFull
+        exp_alerts:
+          - exp_labels: { instance: a, rule: refuses, severity: critical }
+            exp_annotations:
+              summary: The table of rule refuses is full on a
+              description: Keys in debt are being forgotten, or new clients denied. Raise the rule's max_keys.
+
+  - name: a table that stays nearly full warns first
+    interval: 1m
+    input_series:
+      - { series: 'weirgate_keys_in_debt{instance="a", rule="busy"}', values: 900+0x20 }
+      - { series: 'weirgate_max_keys{instance="a", rule="busy"}', values: 1000+0x20 }
+      - { series: 'weirgate_keys_in_debt{instance="a", rule="roomy"}', values: 700+0x20 }
+      - { series: 'weirgate_max_keys{instance="a", rule="roomy"}', values: 1000+0x20 }
+    alert_rule_test:
+      - { eval_time: 5m, alertname: WeirgateTableFilling, exp_alerts: [] }
+      - eval_time: 15m
+        alertname: WeirgateTableFilling
+        exp_alerts:
+          - exp_labels: { instance: a, rule: busy, severity: warning }
+            exp_annotations:
+              summary: The table of rule busy is 90% full on a
+              description: Raise the rule's max_keys before the table is full.
+
+  - name: a wrong set-up fires; one stray request and malformed bodies do not
+    interval: 1m
+    input_series:
+      - { series: 'weirgate_refused_total{instance="a", cause="untrusted_peer"}', values: 0+10x20 }
+      - { series: 'weirgate_refused_total{instance="a", cause="no_address"}', values: 0+0x5 1+0x14 }
+      - { series: 'weirgate_refused_total{instance="a", cause="malformed"}', values: 0+10x20 }
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: WeirgateChecksRefused
+        exp_alerts:
+          - exp_labels: { instance: a, cause: untrusted_peer, severity: critical }
+            exp_annotations:
+              summary: 'a cannot decide checks: untrusted_peer'
+              description: A proxy is not in trusted_proxies, or sends no client address. The log names the peer.
+
+  - name: a failed reload fires until one succeeds
+    interval: 1m
+    input_series:
+      - { series: 'weirgate_last_reload_successful{instance="a"}', values: 1+0x9 0+0x9 1+0x9 }
+    alert_rule_test:
+      - { eval_time: 9m, alertname: WeirgateReloadFailed, exp_alerts: [] }
+      - eval_time: 17m
+        alertname: WeirgateReloadFailed
+        exp_alerts:
+          - exp_labels: { instance: a, severity: warning }
+            exp_annotations:
+              summary: a runs an older policy than its file
+              description: The file has a mistake, and a restart would fail. Run weirgate validate on it.
+      - { eval_time: 21m, alertname: WeirgateReloadFailed, exp_alerts: [] }

@@ -1,0 +1,111 @@
+//! Prometheus metrics of a [`Policy`].
+//!
+//! Nothing here runs during a check: a scrape reads the counters that the policy keeps anyway.
+//! The only labels are rule names and outcomes, so no client can create a series.
+//!
+//! | Series | Type | Meaning |
+//! |---|---|---|
+//! | `weirgate_requests_total{rule, outcome}` | counter | decisions: `allowed`, `denied`, `degraded`, `shadow_denied`, `exempt` |
+//! | `weirgate_keys_in_debt{rule}` | gauge | keys whose bucket is not full |
+//! | `weirgate_max_keys{rule}` | gauge | how many of those the rule is sized for |
+//! | `weirgate_evictions_total{rule}` | counter | keys forgotten while in debt |
+//! | `weirgate_table_full_total{rule}` | counter | requests denied for lack of a slot |
+//!
+//! A request to which no rule applies is counted under `rule=""`. Counting the keys in debt reads
+//! every table, so an async application with millions of keys should scrape on a blocking thread.
+
+use std::fmt;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+
+use crate::policy::{Policy, RuleStats, Stats};
+
+/// The `Content-Type` to send with the text of [`render`].
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// The body of a `/metrics` route, for an application that has no other metrics.
+///
+/// ```
+/// use weirgate::Quota;
+/// use weirgate::policy::{Policy, Request};
+///
+/// let policy = Policy::from_quota(Quota::per_minute(10))?;
+/// policy.check(&Request::new().ip("192.0.2.1".parse()?));
+///
+/// let text = weirgate::metrics::render(&policy);
+/// assert!(text.contains(r#"weirgate_requests_total{rule="default",outcome="allowed"} 1"#));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn render(policy: &Policy) -> String {
+    let mut registry = Registry::default();
+    register(policy, &mut registry);
+    let mut body = String::new();
+    text::encode(&mut body, &registry).expect("writing to a String cannot fail");
+    body
+}
+
+/// Adds the policy's metrics to a registry of `prometheus-client` 0.26. They follow its reloads.
+pub fn register(policy: &Policy, registry: &mut Registry) {
+    registry.register_collector(Box::new(PolicyCollector(policy.clone())));
+}
+
+#[derive(Debug)]
+struct PolicyCollector(Policy);
+
+impl Collector for PolicyCollector {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let stats = self.0.stats();
+        let (encoder, rules) = (&mut encoder, &stats.rules);
+        encode_outcomes(encoder, &stats)?;
+
+        let help = "Keys whose bucket is not full.";
+        encode_by_rule(encoder, rules, "weirgate_keys_in_debt", help, |rule| {
+            ConstGauge::new(rule.keys_in_debt as u64)
+        })?;
+        let help = "Keys in debt that the rule is sized for, over all its plans.";
+        encode_by_rule(encoder, rules, "weirgate_max_keys", help, |rule| ConstGauge::new(rule.max_keys as u64))?;
+        let help = "Keys forgotten while in debt.";
+        encode_by_rule(encoder, rules, "weirgate_evictions", help, |rule| ConstCounter::new(rule.evictions))?;
+        let help = "Requests denied for lack of a slot.";
+        encode_by_rule(encoder, rules, "weirgate_table_full", help, |rule| ConstCounter::new(rule.table_full))
+    }
+}
+
+fn encode_outcomes(encoder: &mut DescriptorEncoder, stats: &Stats) -> fmt::Result {
+    // Zeros are written too: Prometheus cannot see the rise of a series that begins above zero.
+    let by_rule = stats.rules.iter().flat_map(|RuleStats { name, counts, .. }| {
+        [
+            ("allowed", counts.allowed),
+            ("denied", counts.denied),
+            ("degraded", counts.degraded),
+            ("shadow_denied", counts.shadow_denied),
+            ("exempt", counts.exempt),
+        ]
+        .map(|(outcome, count)| (name.as_str(), outcome, count))
+    });
+    let unmatched = [("", "allowed", stats.unmatched.allowed), ("", "exempt", stats.unmatched.exempt)];
+
+    let help = "Decisions, by rule and outcome.";
+    let mut family = encoder.encode_descriptor("weirgate_requests", help, None, MetricType::Counter)?;
+    by_rule.chain(unmatched).try_for_each(|(rule, outcome, count)| {
+        let labels = [("rule", rule), ("outcome", outcome)];
+        ConstCounter::new(count).encode(family.encode_family(&labels)?)
+    })
+}
+
+fn encode_by_rule<M: EncodeMetric>(
+    encoder: &mut DescriptorEncoder,
+    rules: &[RuleStats],
+    name: &str,
+    help: &str,
+    metric: impl Fn(&RuleStats) -> M,
+) -> fmt::Result {
+    let Some(first) = rules.first() else { return Ok(()) };
+    let mut family = encoder.encode_descriptor(name, help, None, metric(first).metric_type())?;
+    rules.iter().try_for_each(|rule| metric(rule).encode(family.encode_family(&[("rule", rule.name.as_str())])?))
+}
