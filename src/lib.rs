@@ -37,6 +37,8 @@ pub mod http;
 mod joint;
 mod limiter;
 mod log;
+#[cfg(feature = "metrics")]
+pub mod metrics;
 #[cfg(feature = "policy")]
 pub mod policy;
 mod quota;
@@ -69,6 +71,10 @@ pub mod guide {
 #[cfg(all(doctest, feature = "policy"))]
 #[doc = include_str!("../docs/policies.md")]
 struct PoliciesDocs;
+
+#[cfg(all(doctest, feature = "metrics"))]
+#[doc = include_str!("../docs/operating.md")]
+struct OperatingDocs;
 
 #[cfg(all(doctest, feature = "axum", feature = "tonic"))]
 #[doc = include_str!("../docs/http.md")]

@@ -5,6 +5,7 @@
 
 mod bench;
 mod replay;
+mod serve;
 mod text;
 mod validate;
 
@@ -28,6 +29,7 @@ enum Command {
     /// Measure checks a second and their latency on this machine
     Bench(bench::Args),
     Validate(validate::Args),
+    Serve(serve::Args),
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
@@ -35,6 +37,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Replay(args) => replay::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Validate(args) => validate::run(args),
+        Command::Serve(args) => serve::run(args),
     }
 }
 

@@ -1,0 +1,112 @@
+//! `/v1/check`: a service describes a request in JSON, and acts on the answer itself.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use bytes::Bytes;
+use hyper::Response;
+use hyper::header::{HeaderMap, HeaderName, HeaderValue};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use weirgate::Reason;
+use weirgate::http::{LimitHeaders, forwarded_address};
+use weirgate::policy::{Client, Request, Verdict};
+
+use super::refusal::{Cause, Refusal};
+use super::routes::ok;
+use super::server::{Question, Server, trusts};
+
+/// An unknown field is an error, because a misspelt `user` would silently skip its rules.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = r#"an object such as {"ip": "192.0.2.1"}"#)]
+struct Body {
+    ip: Option<String>,
+    /// A string or an integer.
+    user: Option<Value>,
+    plan: Option<String>,
+    method: Option<String>,
+    path: Option<String>,
+    cost: Option<u64>,
+    headers: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Serialize)]
+struct Answer<'a> {
+    allowed: bool,
+    remaining: Option<u64>,
+    delay: f64,
+    retry_after: Option<f64>,
+    rule: Option<&'a str>,
+    reason: Option<&'static str>,
+}
+
+pub async fn check(server: &Server, body: &[u8]) -> Result<Response<Bytes>, Refusal> {
+    // .NET and PowerShell begin UTF-8 with a byte-order mark.
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let body: Body = serde_json::from_slice(body)
+        .map_err(|error| Refusal::new(Cause::Malformed, format!("the body is not the JSON of a check: {error}")))?;
+
+    let snapshot = server.policy.snapshot();
+    let ip = body.ip.filter(|ip| !ip.is_empty());
+    let ip = ip.map(|ip| address(&ip, snapshot.client())).transpose()?;
+    if ip.is_none() && snapshot.needs_address() {
+        return Err(Refusal::new(Cause::NoAddress, "the policy needs the client's address in `ip`"));
+    }
+    let user = body.user.map(user_name).transpose()?;
+    let headers = Vec::from_iter(body.headers.unwrap_or_default());
+    let request = Request::new()
+        .plan(body.plan.as_deref().unwrap_or_default())
+        .method(body.method.as_deref().unwrap_or_default())
+        .path(body.path.as_deref().unwrap_or_default())
+        .cost(body.cost.unwrap_or(1))
+        .headers(&headers);
+    let user = user.as_ref().map(String::as_bytes);
+
+    let verdict = server.decide(&snapshot, Question { request, ip, user }).await;
+    let mut response = response(&Answer::of(&verdict));
+    LimitHeaders::ALL.write(response.headers_mut(), &verdict);
+    Ok(response)
+}
+
+/// Reads `ip` as a forwarded address is read, since frameworks give theirs with ports and brackets.
+fn address(text: &str, client: &Client) -> Result<IpAddr, Refusal> {
+    let unreadable = || Refusal::new(Cause::NoAddress, "`ip` is not an IP address");
+    let value = HeaderValue::try_from(text.trim()).map_err(|_| unreadable())?;
+    let headers = HeaderMap::from_iter([(HeaderName::from_static("ip"), value)]);
+    forwarded_address(&headers, "ip", |hop| trusts(client, hop)).map_err(|_| unreadable())
+}
+
+fn user_name(user: Value) -> Result<String, Refusal> {
+    match user {
+        Value::String(name) => Ok(name),
+        Value::Number(id) if !id.is_f64() => Ok(id.to_string()),
+        _ => Err(Refusal::new(Cause::Malformed, "`user` is neither a string nor a 64-bit integer")),
+    }
+}
+
+impl<'a> Answer<'a> {
+    fn of(verdict: &'a Verdict) -> Self {
+        let denied = verdict.denied();
+        Self {
+            allowed: verdict.is_allowed(),
+            remaining: verdict.answer().map(|answer| match answer {
+                Ok(allowed) => allowed.remaining(),
+                Err(denied) => denied.remaining(),
+            }),
+            delay: verdict.delay().as_secs_f64(),
+            retry_after: denied.and_then(|denied| Some(denied.retry_after()?.as_secs_f64())),
+            rule: verdict.rule(),
+            reason: denied.map(|denied| match denied.reason() {
+                Reason::NeverFits => "never_fits",
+                Reason::TableFull => "table_full",
+                _ => "too_fast",
+            }),
+        }
+    }
+}
+
+pub fn response(body: &impl Serialize) -> Response<Bytes> {
+    let mut text = serde_json::to_vec(body).expect("plain structs serialise");
+    text.push(b'\n');
+    ok("application/json", text)
+}

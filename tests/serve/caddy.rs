@@ -1,0 +1,46 @@
+//! deploy/Caddyfile under a real Caddy.
+
+use std::process::Command;
+
+use crate::proxy::{self, Proxy, replace};
+use crate::support::free_port;
+use crate::support::process::Process;
+
+fn start(weirgate: u16) -> Proxy {
+    Proxy::start(include_str!("../../deploy/Caddyfile"), weirgate, |config, directory| {
+        let config = replace(&config, ":2019\n", &format!(":{}\n", free_port()));
+        std::fs::write(directory.path().join("Caddyfile"), config).unwrap();
+        let homes = ["HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"].map(|name| (name, directory.path()));
+        Process::spawn(Command::new("caddy").arg("run").current_dir(directory).envs(homes))
+    })
+}
+
+#[test]
+fn limits_each_client_and_passes_on_the_headers() {
+    proxy::limits_each_client_and_passes_on_the_headers(start);
+}
+
+#[test]
+fn forged_headers_change_nothing() {
+    proxy::forged_headers_change_nothing(start);
+}
+
+#[test]
+fn a_rule_by_api_key_works() {
+    proxy::a_rule_by_api_key_works(start);
+}
+
+#[test]
+fn curl_retry_waits_and_then_succeeds() {
+    proxy::curl_retry_waits_and_then_succeeds(start);
+}
+
+#[test]
+fn checks_share_one_connection() {
+    proxy::checks_share_one_connection(start, |_| "HTTP/1.1 429 No\r\nContent-Length: 2\r\n\r\n{}".into());
+}
+
+#[test]
+fn without_weirgate_nothing_passes() {
+    assert_eq!(start(free_port()).curl("/").send().status, 502);
+}

@@ -1,0 +1,56 @@
+//! `weirgate serve` over real sockets, alone and behind the shipped nginx and Caddy configs.
+
+#![cfg(unix)]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod addresses;
+mod caddy;
+mod lifecycle;
+mod limits;
+mod metrics;
+mod nginx;
+mod proxy;
+mod routes;
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
+
+/// A policy of one rule, named `r`. `rest` is further lines of the rule, or further tables.
+fn rule(by: &str, limit: &str, rest: &str) -> String {
+    format!("[[rule]]\nname = 'r'\nby = ['{by}']\nlimit = '{limit}'\n{rest}\n")
+}
+
+/// The series that counts an outcome of the rule `r`.
+fn outcome(name: &str) -> String {
+    format!(r#"weirgate_requests_total{{rule="r",outcome="{name}"}}"#)
+}
+
+/// The series that counts the refusals of one cause.
+fn refused(cause: &str) -> String {
+    format!(r#"weirgate_refused_total{{cause="{cause}"}}"#)
+}
+
+/// A connection on which `bytes` have been sent.
+fn send(port: u16, bytes: &str) -> TcpStream {
+    let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
+    stream.set_read_timeout(Some(support::PATIENCE)).unwrap();
+    stream.write_all(bytes.as_bytes()).unwrap();
+    stream
+}
+
+/// The next request or response up to its blank line, or what came before the connection closed.
+fn read_head(stream: &mut TcpStream) -> String {
+    let (mut head, mut byte) = (Vec::new(), [0]);
+    while !head.ends_with(b"\r\n\r\n") {
+        match stream.read(&mut byte) {
+            Ok(1) => head.extend(byte),
+            Err(error) if error.kind() != std::io::ErrorKind::ConnectionReset => panic!("{error}"),
+            _ => break,
+        }
+    }
+    String::from_utf8(head).unwrap()
+}
+
+const CHECK: &str = "GET /check HTTP/1.1\r\nHost: a\r\nX-Forwarded-For: 192.0.2.1\r\n\r\n";

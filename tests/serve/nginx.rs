@@ -1,0 +1,130 @@
+//! deploy/nginx.conf under a real nginx.
+
+use std::fs;
+use std::process::Command;
+
+use crate::proxy::{self, Proxy, mock, replace};
+use crate::support::process::Process;
+use crate::support::serve::Serve;
+use crate::{outcome, read_head, rule, send};
+
+const SHIPPED: &str = include_str!("../../deploy/nginx.conf");
+
+/// Stands in for a distribution's nginx.conf, which includes the shipped file from conf.d.
+const MAIN: &str = "
+    daemon off;
+    master_process off;
+    pid nginx.pid;
+    error_log stderr warn;
+    events {}
+    http {
+        types { text/html html; }
+        access_log off;
+        client_body_temp_path temp;
+        proxy_temp_path temp;
+        fastcgi_temp_path temp;
+        scgi_temp_path temp;
+        uwsgi_temp_path temp;
+        include weirgate.conf;
+    }";
+
+fn start_with(config: &str, weirgate: u16) -> Proxy {
+    Proxy::start(config, weirgate, |config, directory| {
+        let root = directory.path();
+        fs::create_dir_all(root.join("static/empty")).unwrap();
+        fs::write(root.join("static/index.html"), "the index").unwrap();
+        fs::write(root.join("weirgate.conf"), replace(&config, "/var/www", root.to_str().unwrap())).unwrap();
+        fs::write(root.join("nginx.conf"), MAIN).unwrap();
+        Process::spawn(Command::new("nginx").args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(root))
+    })
+}
+
+fn start(weirgate: u16) -> Proxy {
+    start_with(SHIPPED, weirgate)
+}
+
+#[test]
+fn limits_each_client_and_passes_on_the_headers() {
+    proxy::limits_each_client_and_passes_on_the_headers(start);
+}
+
+#[test]
+fn forged_headers_change_nothing() {
+    proxy::forged_headers_change_nothing(start);
+}
+
+#[test]
+fn a_rule_by_api_key_works() {
+    proxy::a_rule_by_api_key_works(start);
+}
+
+#[test]
+fn curl_retry_waits_and_then_succeeds() {
+    proxy::curl_retry_waits_and_then_succeeds(start);
+}
+
+#[test]
+fn checks_share_one_connection() {
+    proxy::checks_share_one_connection(start, |_| "HTTP/1.1 403 No\r\nContent-Length: 0\r\n\r\n".into());
+}
+
+#[test]
+fn an_internal_redirect_is_charged_once_and_keeps_its_headers() {
+    let serve = Serve::start(&rule("ip", "1/hour", ""));
+    let nginx = start(serve.port);
+    let index = nginx.curl("/static/").send();
+    assert_eq!((index.status, &*index.body), (200, "the index"));
+    assert_eq!(index.header("x-ratelimit-limit"), Some("1"));
+    assert_eq!(nginx.curl("/static/").send().status, 429);
+    assert_eq!(["allowed", "denied"].map(|name| serve.metric(&outcome(name))), [1, 1]);
+    assert_eq!(nginx.process.output(), "");
+}
+
+#[test]
+fn a_403_of_nginx_itself_stays_one_and_the_check_is_hidden() {
+    let serve = Serve::start(&rule("ip", "9/hour", ""));
+    let nginx = start(serve.port);
+    let listing = nginx.curl("/static/empty/").send();
+    assert_eq!((listing.status, listing.header("content-type")), (403, Some("text/html")));
+    assert_eq!(nginx.curl("/_weirgate").send().status, 404);
+}
+
+#[test]
+fn without_weirgate_requests_pass_under_limit_req_alone() {
+    let mut serve = Serve::start(&rule("ip", "1/hour", ""));
+    let nginx = start(serve.port);
+    assert_eq!([(); 2].map(|()| nginx.curl("/").send().status), [200, 429]);
+
+    serve.process.signal("STOP");
+    assert_eq!(nginx.curl("/").send().status, 200);
+    serve.process.kill();
+    let unchecked = nginx.curl("/").send();
+    assert_eq!((unchecked.status, unchecked.header("ratelimit")), (200, None));
+
+    let request = "HEAD /static/index.html HTTP/1.1\r\nHost: a\r\n\r\n";
+    let refusal = (0..100).find_map(|_| {
+        let mut stream = send(nginx.port, &request.repeat(500));
+        (0..500).map(|_| read_head(&mut stream)).find(|head| !head.starts_with("HTTP/1.1 200"))
+    });
+    let refusal = refusal.expect("limit_req refuses a flood");
+    assert!(refusal.starts_with("HTTP/1.1 429") && refusal.contains("Retry-After: 1\r\n"), "{refusal}");
+}
+
+#[test]
+fn the_edit_that_the_config_describes_refuses_instead() {
+    let closed = replace(SHIPPED, "@weirgate_down {\n        return 204;", "@weirgate_down { return 403;");
+    let nginx = start_with(&closed, crate::support::free_port());
+    assert_eq!(nginx.curl("/").send().status, 503);
+}
+
+#[test]
+fn an_outage_behind_weirgate_is_503() {
+    let (port, _) = mock(|_| "HTTP/1.1 403 No\r\nWeirgate-Reason: unavailable\r\nContent-Length: 0\r\n\r\n".into());
+    assert_eq!(start(port).curl("/").send().status, 503);
+}
+
+#[test]
+fn a_wrong_set_up_lets_nothing_through() {
+    let serve = Serve::start(&rule("ip", "9/hour", "[client]\ntrusted_proxies = ['127.0.0.2']"));
+    assert_eq!(start(serve.port).curl("/").send().status, 500);
+}
