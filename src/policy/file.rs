@@ -52,10 +52,10 @@ pub(super) fn read(bytes: &[u8]) -> Result<Config, Error> {
         Error::new("this is not UTF-8 text; save the file as UTF-8").at(bytes, at..at + 1)
     })?;
     let table = DeTable::parse(text).map_err(|cause| {
-        let error = Error::new(format!("this is not valid TOML: {}", cause.message()));
+        let error = |why| Error::new(format!("this is not valid TOML: {why}"));
         match cause.span() {
-            Some(span) => error.at(bytes, span),
-            None => error,
+            Some(span) => error(lookalike(text, span.start).unwrap_or(cause.message())).at(bytes, span),
+            None => error(cause.message()),
         }
     })?;
     let document = Spanned::new(table.span(), DeValue::Table(table.into_inner()));
@@ -67,6 +67,19 @@ pub(super) fn read(bytes: &[u8]) -> Result<Config, Error> {
             None => error,
         }),
     }
+}
+
+/// Text that is copied from a page or a word processor looks right and is not, so the parser's own
+/// message about the line around `at` would mislead.
+fn lookalike(text: &str, at: usize) -> Option<&'static str> {
+    let start = text.get(..at)?.rfind('\n').map_or(0, |newline| newline + 1);
+    text[start..].chars().take_while(|c| !matches!(c, '\n' | '#')).find_map(|c| match c {
+        '“' | '”' | '„' | '‘' | '’' => Some("the line has curly quotes; type straight ones (\")"),
+        _ if c == '\u{200b}' || (c.is_whitespace() && !c.is_ascii()) => {
+            Some("the line has a no-break or other special space; type an ordinary one")
+        }
+        _ => None,
+    })
 }
 
 /// Where `setting` stands or, if the file leaves it out, the table that would hold it.
