@@ -79,7 +79,7 @@ fn measure(args: &Args) -> Result<Results> {
     let quota = Quota::per_minute(1).burst(1_000_000_000);
     let builder = Limiter::<u64>::builder(quota).max_keys(keys as usize);
     let memory = builder.memory()?;
-    let limiter = builder.build()?;
+    let limiter = builder.build().context("--keys is too large")?;
     for key in 0..u64::from(keys) {
         let _ = limiter.check(&key);
     }

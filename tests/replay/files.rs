@@ -31,6 +31,13 @@ fn pipe(chunk: &[u8], times: usize) -> (Run, usize) {
 }
 
 #[test]
+fn a_file_named_twice_is_pointed_out() {
+    let run = Folder::of(log(&[(CLIENT, 0)])).replay(&["in", "in", "--limit", "1/min", "--json"]);
+    assert_fields(&run.json()[0], json!({"requests": 2, "denied": 1}));
+    assert_has(&run.stderr, "in is named twice");
+}
+
+#[test]
 fn rotated_files_give_one_result_in_any_order() {
     let folder = Folder::new()
         .with("log.2.gz", gzip(log(&[(CLIENT, 0), (CLIENT, 60)])))

@@ -77,6 +77,8 @@ fn an_unreadable_line_is_named_with_its_cause() {
         (br#"a.log:192.0.2.1 - - [10/Mar/2026:09:00:00 +0000] "GET /""#, "no client address"),
         (br#"192.0.2.1 - - [31/Feb/2026:09:00:00 +0000] "GET /""#, "the time is not like"),
         (br#"192.0.2.1 - - [10/Mar/2026:09:00:00] "GET /""#, "the time is not like"),
+        (b"[", "a JSON array; `jq -c"),
+        (br#"[ {"time": 1}, {"time": 2} ]"#, "a JSON array"),
         (br#"{"time": 1"#, "not one complete JSON object"),
         (br#"{"time": 1}{"time": 2}"#, "not one complete JSON object"),
         (b"{\"time\": 1, \"key\": \"\xE9\"}", "a trace line must be UTF-8"),

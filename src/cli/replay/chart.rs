@@ -47,7 +47,9 @@ impl Chart {
             ..SECOND => (Some("%T%.f"), 20),
             SECOND..MINUTE => (Some("%T"), 12),
             MINUTE..HOUR => (Some("%R"), 12),
-            HOUR..DAY => (Some("%b %-d %R"), 24),
+            HOUR => (Some("%a %R"), 12),
+            // Whole days, so that each label is a midnight.
+            step @ ..DAY => (Some("%b %-d"), 12u64.next_multiple_of(DAY / step)),
             DAY.. => (Some("%F"), 14),
         };
         // Where the chart is wide enough, labels fall on round times.
@@ -109,6 +111,12 @@ pub fn utc(time: u64, format: &str) -> String {
 mod tests {
     use super::*;
     use crate::replay::parse::END_OF_TIME;
+
+    #[test]
+    fn a_log_of_some_days_has_a_label_at_each_midnight() {
+        let chart = Chart::new(400 * DAY + 10 * HOUR, 403 * DAY + 21 * HOUR);
+        assert_eq!(chart.labels(), ("       Feb 6       Feb 7       Feb 8".into(), vec![7, 19, 31]));
+    }
 
     #[test]
     fn any_span_fits_a_terminal_and_shows_both_ends() {

@@ -1,6 +1,7 @@
 //! From files to [`Traffic`], with a warning for whatever is left out.
 
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::fmt::Write;
 use std::fs::File;
 use std::io::{self, Read};
@@ -34,12 +35,15 @@ pub fn load(paths: &[PathBuf], limits: &Limits, progress: &mut Progress) -> Resu
         details: Details::default(),
         skipped: 0,
     };
-    let mut spans = Vec::new();
+    let (mut spans, mut named) = (Vec::new(), HashSet::new());
     for (file, path) in (0..).zip(paths) {
         let name = match path.as_os_str().as_encoded_bytes() {
             b"-" => "stdin".into(),
             name => printable(name, usize::MAX),
         };
+        if !named.insert(path) {
+            warn(format_args!("{name} is named twice, so its requests count twice"));
+        }
         let start = traffic.records.len();
         let omitted =
             read_file(&mut traffic, file, path, limits, progress).with_context(|| format!("cannot read {name}"))?;

@@ -39,6 +39,7 @@ pub struct Request<'a> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Unreadable {
     Shape,
+    Array,
     Client,
     LogTime,
     NotUtf8,
@@ -57,6 +58,7 @@ impl fmt::Display for Unreadable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Shape => "neither an access log line nor a JSON object",
+            Self::Array => "a JSON array; `jq -c '.[]'` turns it into one object a line",
             Self::Client => "no client address before the time",
             Self::LogTime => "the time is not like [10/Oct/2025:13:55:36 +0000]",
             Self::NotUtf8 => "a trace line must be UTF-8",
@@ -86,6 +88,7 @@ impl Parser {
         match line.first() {
             None => Ok(None),
             Some(b'{') => trace::parse(line).map(Some),
+            Some(b'[') if matches!(line[1..].trim_ascii_start(), [] | [b'{', ..]) => Err(Unreadable::Array),
             Some(_) => log::parse(line, &mut self.last_stamp).map(Some),
         }
     }
