@@ -12,6 +12,7 @@ use crate::{
     clock::nanos,
     engine::{Answer, Engine, Verb, When},
     reservation::Hold,
+    table::Seen,
 };
 
 /// A cost for one key of one limiter, made by [`Limiter::claim`](crate::Limiter::claim).
@@ -23,6 +24,8 @@ pub struct Claim<'a> {
     now: u64,
     receipt: Receipt,
     answer: Option<Answer>,
+    /// The slot in which one CAS charges `receipt`, between the two passes of a check.
+    slot: Option<Seen<'a>>,
 }
 
 /// One of several claims did not fit, so none was charged.
@@ -53,46 +56,45 @@ pub struct Refusal {
 /// The [guarantees](crate::guide::guarantees#all-or-nothing) say what a concurrent caller can see.
 pub fn check_all(claims: &mut [Claim<'_>]) -> Result<Allowed, Refusal> {
     merge_repeats(claims);
+    check_distinct(claims)?;
+    let answers = claims.iter().filter_map(|claim| claim.answer?.ok());
+    let delay = answers.clone().map(|allowed| allowed.standing.delay()).max().unwrap_or(0);
     let unlimited = crate::algorithm::Figures { remaining: u64::MAX, capacity: u64::MAX, ..Default::default() };
-    Ok(check_distinct(claims)?.map_or(Allowed::from_figures(unlimited), |(_, allowed)| allowed))
+    Ok(answers.min_by_key(Allowed::remaining).unwrap_or(Allowed::from_figures(unlimited)).with_delay(delay))
 }
 
-/// As [`check_all`], for claims that all differ in limiter or key. It also gives the index of the
-/// claim with the least remaining, and `None` if there are no claims.
-#[inline]
-pub(crate) fn check_distinct(claims: &mut [Claim<'_>]) -> Result<Option<(usize, Allowed)>, Refusal> {
+/// As [`check_all`], for claims that all differ in limiter or key. The answers stay in the claims.
+#[inline(always)]
+pub(crate) fn check_distinct(claims: &mut [Claim<'_>]) -> Result<(), Refusal> {
     read_clocks(claims);
-    if claims.len() > 1 {
-        for claim in claims.iter_mut() {
-            claim.answer = Some(claim.engine.peek(claim.hash, claim.cost, When::Since(claim.now)));
-        }
-        let refusals = claims.iter().enumerate().filter_map(|(index, claim)| {
-            let denied = *claim.answer.as_ref()?.as_ref().err()?;
-            Some(Refusal { index, denied })
-        });
-        if let Some(refusal) = refusals.reduce(Refusal::longer) {
-            return Err(refusal);
+    let alone = claims.len() == 1;
+    let mut all_fit = true;
+    for claim in claims.iter_mut() {
+        let Claim { engine, answer, receipt, .. } = claim;
+        claim.slot = engine.prepare(claim.hash, claim.cost, claim.now, answer, receipt);
+        if claim.slot.is_none() && !alone {
+            all_fit &= claim.peek();
         }
     }
-    let (mut tightest, mut delay) = (None::<(usize, u64)>, 0);
+    if !all_fit && let Some(refusal) = longest_refusal(claims) {
+        return Err(refusal);
+    }
     for index in 0..claims.len() {
         let claim = &mut claims[index];
-        let (answer, receipt) = claim.engine.take(claim.hash, claim.cost, When::Since(claim.now));
-        (claim.answer, claim.receipt) = (Some(answer), receipt);
-        match &answer {
-            Ok(allowed) => {
-                delay = delay.max(allowed.standing.delay());
-                if tightest.is_none_or(|(_, least)| allowed.remaining() < least) {
-                    tightest = Some((index, allowed.remaining()));
-                }
-            }
-            Err(denied) => {
-                undo(&claims[..index]);
-                return Err(Refusal { index, denied: *denied });
-            }
+        if !claim.slot.is_some_and(|slot| slot.set(claim.receipt.after))
+            && let Err(denied) = claim.take()
+        {
+            undo(&claims[..index]);
+            return Err(Refusal { index, denied });
         }
     }
-    Ok(tightest.and_then(|(index, _)| Some((index, claims[index].answer?.ok()?.with_delay(delay)))))
+    Ok(())
+}
+
+#[inline(never)]
+fn longest_refusal(claims: &[Claim<'_>]) -> Option<Refusal> {
+    let refusal = |(index, claim): (usize, &Claim<'_>)| Some(Refusal { index, denied: claim.answer?.err()? });
+    claims.iter().enumerate().filter_map(refusal).reduce(Refusal::longer)
 }
 
 /// Reserves every claim for the earliest time at which all of them fit, or none.
@@ -139,7 +141,7 @@ pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reser
 }
 
 /// Reads each clock once, however many of the limiters share it.
-#[inline]
+#[inline(always)]
 fn read_clocks(claims: &mut [Claim<'_>]) {
     let Some(first) = claims.first().map(|claim| claim.engine) else { return };
     claims.iter().for_each(|claim| claim.engine.prefetch(claim.hash));
@@ -172,14 +174,27 @@ pub(crate) fn undo(claims: &[Claim<'_>]) {
 impl<'a> Claim<'a> {
     #[inline]
     pub(crate) fn new(engine: &'a Arc<Engine>, hash: u64, cost: u64) -> Self {
-        Self { engine, hash, cost, now: 0, receipt: Receipt::default(), answer: None }
+        Self { engine, hash, cost, now: 0, receipt: Receipt::default(), answer: None, slot: None }
     }
 
     /// This limiter's own answer in the last call that the claim was part of. After a refusal, a
-    /// claim that would have fitted shows `Ok` and is not charged.
+    /// claim that would have fitted shows `Ok` and is not charged, though its figures may count its cost.
     #[inline]
     pub fn answer(&self) -> Option<Result<Allowed, Denied>> {
         self.answer
+    }
+
+    /// Whether the claim fits.
+    #[inline(never)]
+    fn peek(&mut self) -> bool {
+        self.answer.insert(self.engine.peek(self.hash, self.cost, When::Since(self.now))).is_ok()
+    }
+
+    #[inline(never)]
+    fn take(&mut self) -> Answer {
+        let (answer, receipt) = self.engine.take(self.hash, self.cost, When::Since(self.now));
+        self.receipt = receipt;
+        *self.answer.insert(answer)
     }
 
     /// The time until this claim can go ahead, and if that is not now, the denial that says so.

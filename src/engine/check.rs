@@ -77,6 +77,32 @@ impl Engine {
         self.apply_quickly(hash, Verb::Peek(cost), when).0
     }
 
+    /// Works out a take that fits and needs nothing unusual, and gives the slot to
+    /// [`set`](crate::table::Seen::set) to the receipt's `after`.
+    ///
+    /// The outcome is written in place: returning and then moving it stalls on store forwarding.
+    #[inline(always)]
+    pub(crate) fn prepare(
+        &self,
+        hash: u64,
+        cost: u64,
+        now: u64,
+        answer: &mut Option<Answer>,
+        receipt: &mut Receipt,
+    ) -> Option<crate::table::Seen<'_>> {
+        let (seen, state) = self.table.find(hash).filter(|_| cost > 0)?;
+        with_meter!(self.algorithm,
+            M => {
+                let meter: M = self.tuning.try_load()?;
+                let (Ok(allowed), charge) = verb::step(&meter, Verb::Take { cost, lead: 0 }, state, now) else {
+                    return None;
+                };
+                (*answer, *receipt) = (Some(Ok(allowed)), charge);
+                Some(seen)
+            },
+            log => None)
+    }
+
     /// Starts to load the key's line.
     #[inline(always)]
     pub(crate) fn prefetch(&self, hash: u64) {

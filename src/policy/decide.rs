@@ -1,5 +1,7 @@
 //! Charges the rules that apply, counts the outcomes and gives the verdict.
 
+use std::cmp::Reverse;
+
 use smallvec::SmallVec;
 
 use super::counts::{Outcome, Seat};
@@ -14,15 +16,16 @@ impl Rules {
     /// Decides `request` in the local tables, and counts the outcome.
     #[inline]
     pub(crate) fn check(&self, request: &Request<'_>) -> Verdict {
-        let verdict = self.decide(request);
-        if !verdict.is_allowed() {
-            self.count_denial(&verdict, false);
-        }
-        verdict
+        self.charge(request, true)
     }
 
     /// As [`check`](Self::check), but a denial is left for the caller to count.
+    #[cfg(feature = "tower")]
     pub(crate) fn decide(&self, request: &Request<'_>) -> Verdict {
+        self.charge(request, false)
+    }
+
+    fn charge(&self, request: &Request<'_>, count_denial: bool) -> Verdict {
         let mut enforced = SmallVec::<[Match<'_>; INLINE]>::new();
         let mut shadows = SmallVec::<[Match<'_>; INLINE]>::new();
         let mut claims = SmallVec::<[Claim<'_>; INLINE]>::new();
@@ -38,12 +41,15 @@ impl Rules {
             return verdict;
         }
         if let Err(refusal) = check_distinct(&mut claims) {
-            return enforced[refusal.index()].decides(Err(refusal.denied()));
+            let refuser = &enforced[refusal.index()];
+            if count_denial {
+                refuser.rule.tally.add(Seat::mine(), Outcome::Denied);
+            }
+            return refuser.decides(Err(refusal.denied()), false);
         }
-        let enforced = enforced.iter().zip(&claims).filter_map(|(matched, claim)| Some((*matched, claim.answer()?)));
         // A shadow rule sees what it would see if it were enforced: a denied request costs it nothing.
-        let shadows = shadows.iter().map(|m| (*m, m.bucket.limiter.check_n(&m.key, m.cost)));
-        admit(enforced.chain(shadows))
+        let shadows = shadows.iter().map(|m| (*m, m.bucket.limiter.check_n(&m.key, m.cost).is_ok()));
+        admit(&enforced, |place| claims[place].answer()?.ok(), shadows)
     }
 
     /// Counts the denial of `verdict` for its rule, unless a reload has removed that.
@@ -59,42 +65,53 @@ impl Rules {
 /// If an enforced rule denies, the other answers may be left out.
 #[allow(dead_code, reason = "for stores other than the local one")]
 pub(crate) fn settle<'a>(answers: impl Iterator<Item = (Match<'a>, Answer)> + Clone) -> Verdict {
-    let denials = answers.clone().filter_map(|(m, answer)| Some((m, answer.err().filter(|_| !m.rule.shadow)?)));
-    match denials.min_by_key(|(_, denied)| std::cmp::Reverse(denied.retry_nanos().unwrap_or(u64::MAX))) {
-        Some((matched, denied)) => matched.decides(Err(denied)),
-        None => admit(answers),
+    let enforced = answers.clone().filter(|(matched, _)| !matched.rule.shadow);
+    let denials = enforced.clone().filter_map(|(matched, answer)| Some((matched, answer.err()?)));
+    if let Some((refuser, denied)) = denials.min_by_key(|(_, denied)| Reverse(denied.retry_nanos().unwrap_or(u64::MAX)))
+    {
+        return refuser.decides(Err(denied), false);
     }
+    let (matches, allowed): (SmallVec<[_; INLINE]>, SmallVec<[_; INLINE]>) = enforced.unzip();
+    let shadows = answers.filter(|(matched, _)| matched.rule.shadow).map(|(m, answer)| (m, answer.is_ok()));
+    admit(&matches, |place| allowed[place].ok(), shadows)
 }
 
-/// Counts a request that no enforced rule denied, and finds the tightest of them.
+/// Counts a request that every enforced rule has admitted, and finds the tightest of them.
+///
+/// Answers are large, so they are read where they lie and only the tightest is copied.
 #[inline(always)]
-fn admit<'a>(answers: impl Iterator<Item = (Match<'a>, Answer)>) -> Verdict {
+fn admit<'a>(
+    enforced: &[Match<'a>],
+    answer: impl Fn(usize) -> Option<Allowed>,
+    shadows: impl Iterator<Item = (Match<'a>, bool)>,
+) -> Verdict {
     let seat = Seat::mine();
-    let (mut tightest, mut delay, mut shadow_denied) = (None::<(Match<'_>, Allowed)>, 0, false);
-    for (matched, answer) in answers {
-        matched.rule.tally.add(seat, if answer.is_ok() { Outcome::Allowed } else { Outcome::ShadowDenied });
-        match answer {
-            Ok(_) if matched.rule.shadow => {}
-            Ok(allowed) => {
-                delay = delay.max(allowed.standing.delay());
-                // Compares remaining / cost without dividing.
-                let scaled =
-                    |allowed: &Allowed, by: &Match<'_>| u128::from(allowed.remaining()) * u128::from(by.rule.cost);
-                if tightest.as_ref().is_none_or(|(best, least)| scaled(&allowed, best) < scaled(least, &matched)) {
-                    tightest = Some((matched, allowed));
-                }
-            }
-            Err(_) => shadow_denied = true,
+    let mut shadow_denied = false;
+    for (matched, fits) in shadows {
+        matched.rule.tally.add(seat, if fits { Outcome::Allowed } else { Outcome::ShadowDenied });
+        shadow_denied |= !fits;
+    }
+    // The least of remaining / cost, kept as a fraction. It starts out infinite.
+    let (mut tightest, mut least, mut delay) = (0, (1, 0), 0);
+    for (place, Match { rule, .. }) in enforced.iter().enumerate() {
+        rule.tally.add(seat, Outcome::Allowed);
+        let Some(allowed) = answer(place) else { continue };
+        delay = delay.max(allowed.standing.delay());
+        let room = (u128::from(allowed.remaining()), u128::from(rule.cost));
+        if room.0 * least.1 < least.0 * room.1 {
+            (tightest, least) = (place, room);
         }
     }
-    let verdict = tightest.map_or(Verdict::UNLIMITED, |(rule, allowed)| rule.decides(Ok(allowed.with_delay(delay))));
-    Verdict { shadow_denied, ..verdict }
+    match enforced.get(tightest).and_then(|matched| Some((matched, answer(tightest)?))) {
+        Some((matched, allowed)) => matched.decides(Ok(allowed.with_delay(delay)), shadow_denied),
+        None => Verdict { shadow_denied, ..Verdict::UNLIMITED },
+    }
 }
 
 impl Match<'_> {
     #[inline(always)]
-    fn decides(&self, answer: Answer) -> Verdict {
+    fn decides(&self, answer: Answer, shadow_denied: bool) -> Verdict {
         let decision = Decision { name: self.rule.name, index: self.rule.index, quota: self.bucket.quota, answer };
-        Verdict { decision: Some(decision), ..Verdict::UNLIMITED }
+        Verdict { decision: Some(decision), shadow_denied, ..Verdict::UNLIMITED }
     }
 }
