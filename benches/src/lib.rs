@@ -1,1 +1,5 @@
-//! A lock-free rate limiter.
+//! What the benchmarks share: keys, the limiters that are compared, and interleaved timing.
+
+pub mod keys;
+pub mod rivals;
+pub mod timing;

@@ -1,0 +1,44 @@
+//! The slowest single checks while ten million new keys arrive.
+
+use hdrhistogram::Histogram;
+use weirgate_benches::{
+    keys,
+    rivals::{self, Checks, Limit},
+    timing::median,
+};
+
+use crate::Options;
+
+const KEYS: usize = 10_000_000;
+
+/// Times each check by itself. The times include one read of the clock.
+fn histogram(checks: &Checks<u64>, keys: &[u64]) -> Histogram<u64> {
+    let (clock, mut histogram) = (quanta::Clock::new(), Histogram::new_with_max(100_000_000_000, 3).unwrap());
+    for key in keys.chunks(1) {
+        let start = clock.raw();
+        std::hint::black_box(checks(key));
+        histogram.saturating_record(clock.delta_as_nanos(start, clock.raw()));
+    }
+    histogram
+}
+
+pub fn print(options: &Options) {
+    let (keys, limit) = (keys::distinct(KEYS), Limit::IN_DEBT);
+    let field: [(&str, &dyn Fn() -> Checks<u64>); 5] = [
+        ("weirgate", &|| rivals::weirgate(limit.quota(), KEYS)),
+        ("governor", &|| rivals::governor(limit)),
+        ("the floor, which shows the machine's own pauses", &rivals::floor),
+        ("pingora-limits", &|| rivals::pingora(limit)),
+        ("throttlecrab", &|| rivals::throttlecrab(limit)),
+    ];
+    let field = &field[..if options.governor_only { 3 } else { 5 }];
+    let rounds: Vec<Vec<_>> =
+        (0..options.rounds).map(|_| field.iter().map(|(_, build)| histogram(&build(), &keys)).collect()).collect();
+
+    println!("\n| While 10M keys arrive | p50, ns | p99.99, µs | Worst, µs | Worst beside weirgate's |\n|---|--:|--:|--:|--:|");
+    for (at, (name, _)) in field.iter().enumerate() {
+        let quantile = |share| median(rounds.iter().map(|round| round[at].value_at_quantile(share) as f64));
+        let ratio = median(rounds.iter().map(|round| round[at].max() as f64 / round[0].max() as f64));
+        println!("| {name} | {:.0} | {:.1} | {:.0} | {ratio:.1} |", quantile(0.5), quantile(0.9999) / 1e3, quantile(1.0) / 1e3);
+    }
+}

@@ -1,0 +1,76 @@
+//! Prints weirgate beside governor, throttlecrab and pingora-limits, as Markdown tables.
+
+mod latency;
+mod plot;
+mod throughput;
+
+use std::path::PathBuf;
+
+use clap::{Parser, ValueEnum};
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Part {
+    /// Random u64 keys, from 1k to 1M.
+    Keys,
+    /// The same for 10M keys.
+    Large,
+    /// Strings, Zipf, a log's addresses, and one key.
+    Shapes,
+    /// New keys.
+    Flood,
+    /// Each algorithm beside the token bucket, and one key beside the floor.
+    Algorithms,
+    /// The slowest checks while 10M keys arrive.
+    Latency,
+}
+
+#[derive(Debug, Parser)]
+struct Options {
+    /// The parts to run; all of them if none is named.
+    parts: Vec<Part>,
+    /// Interleaved rounds for each row.
+    #[arg(long, default_value_t = 7)]
+    rounds: usize,
+    /// The most threads. Rows are run on one, two, four and so on.
+    #[arg(long, default_value_t = 2)]
+    threads: usize,
+    /// Compare with governor alone, which is quicker.
+    #[arg(long)]
+    governor_only: bool,
+    /// An access log whose client addresses are used as keys.
+    #[arg(long, default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/access.log"))]
+    log: PathBuf,
+    /// Also draw the one-thread rows into this SVG file.
+    #[arg(long)]
+    plot: Option<PathBuf>,
+}
+
+fn main() -> std::io::Result<()> {
+    let options = Options::parse();
+    let wanted = |part| options.parts.is_empty() || options.parts.contains(&part);
+    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let processor = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let cores = std::thread::available_parallelism()?;
+    println!("{}, {cores} cores. Median of {} rounds.", processor.map_or("Unknown processor", |it| it.1), options.rounds);
+
+    let mut table = throughput::Table::new(&options);
+    if wanted(Part::Keys) {
+        [1_000, 100_000, 1_000_000].into_iter().for_each(|keys| table.random_keys(keys));
+    }
+    if wanted(Part::Large) {
+        table.random_keys(10_000_000);
+    }
+    if wanted(Part::Shapes) {
+        table.shapes(&std::fs::read(&options.log)?);
+    }
+    if wanted(Part::Flood) {
+        table.floods();
+    }
+    if wanted(Part::Algorithms) {
+        throughput::algorithms(&options);
+    }
+    if wanted(Part::Latency) {
+        latency::print(&options);
+    }
+    options.plot.as_ref().map_or(Ok(()), |path| std::fs::write(path, plot::bars(&table.bars)))
+}
