@@ -9,7 +9,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use weirgate::{Limiter, Quota};
+use weirgate::{Algorithm, Limiter, Quota};
 
 use crate::keys::Key;
 
@@ -35,6 +35,15 @@ impl Limit {
 
     pub fn quota(self) -> Quota {
         Quota::new(1, self.interval).burst(self.burst.into())
+    }
+
+    /// A quota of `algorithm` that admits every check of a benchmark, with every key in debt.
+    pub fn roomy(algorithm: Algorithm) -> Quota {
+        match algorithm {
+            Algorithm::TokenBucket => Self::DEEP.quota(),
+            Algorithm::LeakyBucket => Quota::per_second(1).queue(1_000_000_000),
+            _ => Quota::per_day(30_000_000).with_algorithm(algorithm),
+        }
     }
 
     fn for_governor(self) -> governor::Quota {

@@ -82,7 +82,13 @@ impl<'a, K> Dealer<'a, K> {
 
 /// Times each contender on the same `count` keys in each of `rounds`, after as many untimed ones
 /// that bring its own data back into the caches.
-pub fn interleave<K: Key>(contenders: &[&Checks<K>], keys: &[K], threads: usize, count: usize, rounds: usize) -> Vec<Rounds> {
+pub fn interleave<K: Key>(
+    contenders: &[&Checks<K>],
+    keys: &[K],
+    threads: usize,
+    count: usize,
+    rounds: usize,
+) -> Vec<Rounds> {
     let (mut dealer, mut results) = (Dealer::new(keys), vec![Rounds::default(); contenders.len()]);
     for _ in 0..rounds {
         let (warm_up, timed) = (dealer.deal(count, threads), dealer.deal(count, threads));

@@ -35,10 +35,17 @@ pub fn print(options: &Options) {
     let rounds: Vec<Vec<_>> =
         (0..options.rounds).map(|_| field.iter().map(|(_, build)| histogram(&build(), &keys)).collect()).collect();
 
-    println!("\n| While 10M keys arrive | p50, ns | p99.99, µs | Worst, µs | Worst beside weirgate's |\n|---|--:|--:|--:|--:|");
+    println!(
+        "\n| While 10M keys arrive | p50, ns | p99.99, µs | Worst, µs | Worst beside weirgate's |\n|---|--:|--:|--:|--:|"
+    );
     for (at, (name, _)) in field.iter().enumerate() {
         let quantile = |share| median(rounds.iter().map(|round| round[at].value_at_quantile(share) as f64));
         let ratio = median(rounds.iter().map(|round| round[at].max() as f64 / round[0].max() as f64));
-        println!("| {name} | {:.0} | {:.1} | {:.0} | {ratio:.1} |", quantile(0.5), quantile(0.9999) / 1e3, quantile(1.0) / 1e3);
+        println!(
+            "| {name} | {:.0} | {:.1} | {:.0} | {ratio:.1} |",
+            quantile(0.5),
+            quantile(0.9999) / 1e3,
+            quantile(1.0) / 1e3
+        );
     }
 }

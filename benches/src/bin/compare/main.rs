@@ -51,7 +51,11 @@ fn main() -> std::io::Result<()> {
     let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let processor = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
     let cores = std::thread::available_parallelism()?;
-    println!("{}, {cores} cores. Median of {} rounds.", processor.map_or("Unknown processor", |it| it.1), options.rounds);
+    println!(
+        "{}, {cores} cores. Median of {} rounds.",
+        processor.map_or("Unknown processor", |it| it.1),
+        options.rounds
+    );
 
     let mut table = throughput::Table::new(&options);
     if wanted(Part::Keys) {

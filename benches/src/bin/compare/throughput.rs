@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, net::IpAddr};
 
-use weirgate::{Algorithm, Quota};
+use weirgate::Algorithm;
 use weirgate_benches::{
     keys::{self, Key},
     rivals::{self, Checks, Limit},
@@ -56,7 +56,9 @@ impl<'a> Table<'a> {
 
     fn print(&mut self, work: &str, threads: usize, results: &[Rounds]) {
         if self.bars.is_empty() {
-            println!("\n| Work | Threads | Admitted | weirgate, ns | governor, ns | Times faster | governor with aHash, ns | pingora-limits, ns | throttlecrab, ns |");
+            println!(
+                "\n| Work | Threads | Admitted | weirgate, ns | governor, ns | Times faster | governor with aHash, ns | pingora-limits, ns | throttlecrab, ns |"
+            );
             println!("|---|--:|--:|--:|--:|--:|--:|--:|--:|");
         }
         let (ours, governor) = (&results[0], &results[1]);
@@ -117,7 +119,9 @@ impl<'a> Table<'a> {
     pub fn floods(&mut self) {
         let all = keys::distinct(CHECKS + 300_000);
         let (fresh, earlier) = all.split_at(CHECKS);
-        for (work, max_keys, known) in [("1M new keys", CHECKS, &[][..]), ("1M new keys, table for 100k overfull", 100_000, earlier)] {
+        for (work, max_keys, known) in
+            [("1M new keys", CHECKS, &[][..]), ("1M new keys, table for 100k overfull", 100_000, earlier)]
+        {
             let mut results = Vec::new();
             for _ in 0..self.options.rounds {
                 let field = self.field(Limit::IN_DEBT, max_keys, known);
@@ -131,19 +135,11 @@ impl<'a> Table<'a> {
     }
 }
 
-/// A quota that admits every check of these rounds, with every key in debt.
-fn roomy(algorithm: Algorithm) -> Quota {
-    match algorithm {
-        Algorithm::TokenBucket => Limit::DEEP.quota(),
-        Algorithm::LeakyBucket => Quota::per_second(1).queue(1_000_000_000),
-        _ => Quota::per_day(30_000_000).with_algorithm(algorithm),
-    }
-}
-
 pub fn algorithms(options: &Options) {
     println!("\n| Algorithm | Keys | Admitted | ns | Beside the token bucket |\n|---|--:|--:|--:|--:|");
     for count in [1_000, 1_000_000] {
-        let field: Vec<_> = Algorithm::ALL.iter().map(|algorithm| rivals::weirgate(roomy(*algorithm), count)).collect();
+        let field: Vec<_> =
+            Algorithm::ALL.iter().map(|algorithm| rivals::weirgate(Limit::roomy(*algorithm), count)).collect();
         let known = keys::distinct(count);
         assert!(field.iter().all(|checks| checks(&known) == count));
         let results = interleave(&field.iter().collect::<Vec<_>>(), &keys::uniform(count), 1, CHECKS, options.rounds);

@@ -1,0 +1,114 @@
+//! Counts the instructions of a check with callgrind, and fails when a count has grown by over 5%.
+//!
+//! The counts to compare with are in `benches/instructions.txt`; `--record` rewrites it.
+
+use std::{error::Error, fmt::Write, hint::black_box, process::Command};
+
+use clap::Parser;
+use weirgate::{Algorithm, Clock, Limiter, Quota};
+use weirgate_benches::{keys, rivals::Limit};
+
+const RECORD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/instructions.txt");
+const ALLOWED_GROWTH: f64 = 1.05;
+const KEYS: usize = 10_000;
+
+const WORKS: [&str; 9] = [
+    "one-key",
+    "denied",
+    "token-bucket",
+    "leaky-bucket",
+    "fixed-window",
+    "sliding-window",
+    "batch",
+    "new-keys",
+    "evictions",
+];
+
+#[derive(Debug, Parser)]
+struct Options {
+    /// Keep these counts as the ones to compare with.
+    #[arg(long)]
+    record: bool,
+    /// Do one work and count nothing: this is what runs under callgrind.
+    #[arg(long, value_parser = WORKS)]
+    work: Option<String>,
+}
+
+/// The default hash function with a fixed seed, so that each key has the same slot in every run.
+type Seeded = Limiter<u64, ahash::RandomState>;
+
+fn limiter(quota: Quota, known: &[u64]) -> Seeded {
+    let hasher = ahash::RandomState::with_seeds(keys::nth(1), keys::nth(2), keys::nth(3), keys::nth(4));
+    let limiter = Limiter::builder(quota).max_keys(KEYS).clock(Clock::tsc()).hasher(hasher).build().unwrap();
+    limiter.check_batch(known, |_, _| ());
+    limiter
+}
+
+#[inline(never)]
+fn counted_singly(limiter: &Seeded, keys: &[u64]) -> usize {
+    keys.iter().filter(|key| black_box(limiter).check(key).is_ok()).count()
+}
+
+#[inline(never)]
+fn counted_in_batches(limiter: &Seeded, keys: &[u64]) -> usize {
+    let mut admitted = 0;
+    for batch in keys.chunks(32) {
+        limiter.check_batch(batch, |_, answer| admitted += usize::from(answer.is_ok()));
+    }
+    admitted
+}
+
+/// Makes `KEYS` counted checks.
+fn run(work: &str) {
+    let (all, one, in_debt) = (keys::distinct(5 * KEYS), vec![keys::nth(0); KEYS], Limit::IN_DEBT.quota());
+    let (some, others) = all.split_at(KEYS);
+    let admitted = match work {
+        "one-key" => counted_singly(&limiter(in_debt, &one), &one),
+        "denied" => counted_singly(&limiter(Limit::STRICT.quota(), &one), &one),
+        "batch" => counted_in_batches(&limiter(in_debt, some), some),
+        "new-keys" => counted_singly(&limiter(in_debt, &[]), some),
+        "evictions" => counted_singly(&limiter(in_debt, others), some),
+        algorithm => counted_singly(&limiter(Limit::roomy(algorithm.parse::<Algorithm>().unwrap()), some), some),
+    };
+    assert_eq!(admitted, if work == "denied" { 0 } else { KEYS });
+}
+
+fn count(work: &str) -> Result<f64, Box<dyn Error>> {
+    let output = Command::new("valgrind")
+        .args(["--tool=callgrind", "--callgrind-out-file=/dev/null", "--toggle-collect=*counted_*"])
+        .arg(std::env::current_exe()?)
+        .args(["--work", work])
+        .output()
+        .map_err(|error| format!("cannot run valgrind: {error}"))?;
+    let report = String::from_utf8_lossy(&output.stderr);
+    match report.lines().find_map(|line| line.split_once("Collected : ")) {
+        Some((_, total)) if output.status.success() && total != "0" => Ok(total.parse::<f64>()? / KEYS as f64),
+        _ => Err(format!("callgrind counted nothing for {work}:\n{report}").into()),
+    }
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let options = Options::parse();
+    if let Some(work) = options.work {
+        run(&work);
+        return Ok(());
+    }
+    let recorded = std::fs::read_to_string(RECORD)?;
+    let (mut counts, mut grown) = (String::new(), Vec::new());
+    println!("{:<16}{:>14}{:>10}", "work", "instructions", "recorded");
+    for work in WORKS {
+        let now = count(work)?;
+        let before = recorded.lines().find_map(|line| line.strip_prefix(work)?.trim().parse().ok()).unwrap_or(0.0);
+        println!("{work:<16}{now:>14.1}{before:>10.1}");
+        writeln!(counts, "{work} {now:.1}")?;
+        if now > before * ALLOWED_GROWTH {
+            grown.push(work);
+        }
+    }
+    if options.record {
+        std::fs::write(RECORD, counts)?;
+    } else if !grown.is_empty() {
+        return Err(format!("over 5% more instructions than recorded: {}", grown.join(", ")).into());
+    }
+    Ok(())
+}
