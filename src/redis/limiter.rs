@@ -208,7 +208,10 @@ pub struct SharedLimiterBuilder {
 
 impl SharedLimiterBuilder {
     /// Whether this server takes a busy key's tokens in batches and spends them without Redis.
-    /// Off by default. The [module](super) states the error that this brings.
+    /// Off by default.
+    ///
+    /// Each server then holds up to a tenth of the capacity for up to half a second, which it may
+    /// spend that much later than it was charged, and which other servers are denied meanwhile.
     pub fn lease(mut self, lease: bool) -> Self {
         self.lease = lease;
         self

@@ -21,7 +21,7 @@ const INLINE: usize = 4;
 pub struct SharedPolicy {
     /// Matches requests and counts outcomes. Its tables hold the local rules, and this server's
     /// share of the others for outages.
-    pub(crate) local: Policy,
+    local: Policy,
     store: Store,
 }
 
@@ -102,6 +102,12 @@ impl SharedPolicy {
     /// rule's table is used only in outages.
     pub fn stats(&self) -> Stats {
         self.local.stats()
+    }
+
+    /// This server's side of the policy: its client settings, its counters and its own tables. It
+    /// follows every reload. A check made through it never reaches Redis.
+    pub fn local(&self) -> &Policy {
+        &self.local
     }
 
     /// The store that holds the shared rules.

@@ -101,7 +101,7 @@ impl Shared {
         if tokens == 0 {
             return;
         }
-        let store = self.clone();
+        let (store, outstanding) = (self.clone(), self.leases.subscribe());
         self.router.runtime.spawn(async move {
             let mut units = tokens;
             if let Some(place) = place {
@@ -111,6 +111,7 @@ impl Shared {
             if units > 0 {
                 store.router.call(vec![store.step(key, &shape, Op::Undo { units, after })]).await;
             }
+            drop(outstanding);
         });
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 
 use super::connect::Connector;
 use super::key;
@@ -62,6 +63,8 @@ pub(super) struct Shared {
     pub on_outage: OnOutage,
     pub seed: ahash::RandomState,
     pub counters: Counters<2>,
+    /// The task that returns a lease holds a receiver until it has done so.
+    pub leases: watch::Sender<()>,
     share: f64,
 }
 
@@ -74,7 +77,14 @@ impl Store {
         Self::builder(url).build()
     }
 
-    /// Starts on the settings of the store at `url`, whose forms the [module](super) lists.
+    /// Starts on the settings of the store at `url`.
+    ///
+    /// | Layout | URL |
+    /// |---|---|
+    /// | one server | `redis://user:password@host:6379/0` |
+    /// | Cluster | `redis+cluster://host,host` |
+    /// | Sentinel | `redis+sentinel://host,host/master/0?sentinel_password=secret` |
+    /// | any, over TLS | `rediss` for `redis`, and optionally `?ca=FILE&cert=FILE&key=FILE` |
     pub fn builder(url: &str) -> StoreBuilder {
         StoreBuilder {
             url: url.to_owned(),
@@ -100,6 +110,12 @@ impl Store {
             }
         };
         tokio::time::timeout(timeout, up).await.map_err(|_| self.0.unavailable())
+    }
+
+    /// Waits until this server holds no leased tokens, which takes half a second and one call at
+    /// most once its checks have ended. A process that exits sooner leaves those tokens charged.
+    pub async fn drain(&self) {
+        self.0.leases.closed().await;
     }
 
     /// The store's state and counts.
@@ -245,6 +261,7 @@ impl StoreBuilder {
             on_outage: self.on_outage,
             seed: ahash::RandomState::new(),
             counters: Counters::new(16),
+            leases: watch::Sender::new(()),
             share: self.share,
             router: Router::start(Connector::new(target, stem, self.deadline)?, runtime),
         })))

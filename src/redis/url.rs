@@ -109,7 +109,9 @@ impl Target {
     }
 
     /// `text` without any password, for what a server says may quote the command it was sent.
-    pub fn scrub(&self, text: String) -> String {
+    pub fn scrub(&self, mut text: String) -> String {
+        // Redis cuts the arguments that it quotes, and the front of a password would match nothing.
+        text.truncate(text.find(", with args beginning with").unwrap_or(text.len()));
         let sentinel = match &self.layout {
             Layout::Sentinel { login, .. } => login.password(),
             _ => None,

@@ -41,7 +41,10 @@ async fn users_passwords_and_databases_come_from_the_url() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_server_that_quotes_the_password_does_not_get_it_logged() {
     let server = Server::start(REDIS, "rename-command AUTH \"\"");
-    assert_unusable(&format!("redis://:hunter2@127.0.0.1:{}", server.port), &server.port.to_string()).await;
+    // It quotes only the front of a long one, and a line break as a space.
+    for password in ["hunter2", &"hunter2".repeat(40), "hunter2%0Ax"] {
+        assert_unusable(&format!("redis://:{password}@127.0.0.1:{}", server.port), &server.port.to_string()).await;
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -1,10 +1,9 @@
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weirgate::redis::{SharedLimiter, Source, Store};
 use weirgate::{Algorithm, ManualClock, Quota};
 
 use crate::servers::Server;
-use crate::support::PATIENCE;
 use crate::{connected, patient};
 
 const LEASABLE: [Algorithm; 4] =
@@ -36,11 +35,8 @@ async fn a_busy_key_seldom_asks_redis_and_gives_back_what_it_does_not_spend() {
         // Charges on top of the lease, which a sliding log must keep as they are.
         let other = SharedLimiter::builder(&store, "test", limiter.quota()).max_keys(10).build().unwrap();
         assert!(other.check_n("k", 7).await.is_allowed());
-        let start = Instant::now();
-        while used(&limiter).await != 15_007 {
-            assert!(start.elapsed() < PATIENCE, "{algorithm}: {} are used", used(&limiter).await);
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
+        store.drain().await;
+        assert_eq!(used(&limiter).await, 15_007, "{algorithm}");
     }
 }
 
