@@ -41,6 +41,8 @@ mod log;
 pub mod metrics;
 #[cfg(feature = "policy")]
 pub mod policy;
+#[cfg(all(test, not(weirgate_loom)))]
+mod progress;
 mod quota;
 #[cfg(feature = "redis")]
 pub mod redis;
