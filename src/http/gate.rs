@@ -6,16 +6,16 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::Response;
 use http::request::Parts;
+use http::{Extensions, Response};
 
 use super::caller::{self, Caller, Identity, Warnings};
 use super::degrade::{self, Handler, Limited};
-use super::headers::LimitHeaders;
+use super::headers::{LimitHeaders, Report};
 use super::problem::{Problem, grpc_content_type};
 use super::stale::{Slot, Store};
-use crate::Quota;
-use crate::policy::{Policy, Verdict};
+use crate::policy::{self, Policy, Rules, Verdict};
+use crate::{Algorithm, Quota};
 
 /// What a layer enforces. [`RateLimitLayer::new`](super::RateLimitLayer::new) converts to it.
 #[derive(Clone, Debug)]
@@ -24,13 +24,15 @@ pub struct Limits(Source);
 #[derive(Clone, Debug)]
 enum Source {
     Local(Policy),
+    /// A policy made from a lone quota, and its rules, which nobody can reload.
+    Quota(Policy, Arc<Rules>),
 }
 
 impl Limits {
     /// The rules, the client settings and the counters.
     fn policy(&self) -> &Policy {
         match &self.0 {
-            Source::Local(policy) => policy,
+            Source::Local(policy) | Source::Quota(policy, _) => policy,
         }
     }
 }
@@ -50,7 +52,7 @@ impl From<Quota> for Limits {
     #[track_caller]
     fn from(quota: Quota) -> Self {
         match Policy::from_quota(quota) {
-            Ok(policy) => policy.into(),
+            Ok(policy) => Self(Source::Quota(policy.clone(), Arc::clone(policy.snapshot().rules()))),
             Err(error) => panic!("{error}"),
         }
     }
@@ -101,6 +103,29 @@ impl Gate {
         }
     }
 
+    /// Admits a request to a layer that has only a quota, without what a policy needs: a snapshot,
+    /// counters that nobody could read, and a verdict. `None` has charged nothing.
+    #[inline]
+    pub(super) fn admit_plainly(&self, extensions: &Extensions, peer: Option<IpAddr>) -> Option<Report> {
+        let (Source::Quota(_, rules), None, None) = (&self.limits.0, &self.identify, &self.stale) else {
+            return None;
+        };
+        if extensions.get::<Identity<'static>>().is_some() {
+            return None;
+        }
+        let request = policy::Request::new().ip(peer.or_else(|| caller::peer(extensions))?);
+        let mut report = None;
+        let _ = rules.select(&request, |matched, _| {
+            let bucket = matched.bucket;
+            if bucket.quota.algorithm() != Algorithm::LeakyBucket
+                && let Ok(allowed) = bucket.limiter.check(&matched.key)
+            {
+                report = Some(self.headers.report(|| matched.rule.name.as_str(), bucket.quota, &allowed));
+            }
+        });
+        report
+    }
+
     /// All that can be done without waiting.
     #[inline]
     pub(super) fn step(&self, request: &Parts, peer: Option<IpAddr>) -> Step {
@@ -122,7 +147,7 @@ impl Gate {
         };
         let slot = self.stale.as_ref().and_then(|store| store.slot(request, &caller));
         let verdict = match &self.limits.0 {
-            Source::Local(_) => snapshot.rules().decide(&caller.request(request)),
+            Source::Local(_) | Source::Quota(..) => snapshot.rules().decide(&caller.request(request)),
         };
 
         let ticket = Ticket { verdict, headers: self.headers, slot };

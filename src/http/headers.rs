@@ -3,11 +3,11 @@
 use std::ops::BitOr;
 use std::time::Duration;
 
-use http::header::{Entry, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
+use http::header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use smallvec::SmallVec;
 
-use crate::Quota;
 use crate::policy::Verdict;
+use crate::{Allowed, Quota};
 
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 const STATE: HeaderName = HeaderName::from_static("ratelimit");
@@ -42,39 +42,46 @@ impl LimitHeaders {
     /// If the request was allowed and `headers` already tell of a tighter limit, such as that of
     /// an inner layer, they stay as they are.
     pub fn write(self, headers: &mut HeaderMap, verdict: &Verdict) {
-        let Some(answer) = verdict.answer() else { return };
-        let (capacity, remaining, reset) = match answer {
-            Ok(allowed) => (allowed.capacity(), allowed.remaining(), allowed.reset_after()),
-            Err(denied) => (denied.capacity(), denied.remaining(), denied.reset_after()),
+        let Some(denied) = verdict.denied() else { return self.allowed(verdict).write(headers) };
+        let wait = denied.retry_after().map(retry_seconds);
+        let (rule, remaining) = (verdict.rule().zip(verdict.quota()), denied.remaining());
+        let mut report = Report {
+            chosen: self,
+            capacity: denied.capacity(),
+            remaining,
+            reset: seconds(denied.reset_after()),
+            ietf: rule.filter(|_| self.has(Self::IETF)).map(|(rule, quota)| ietf(rule, quota, remaining, wait)),
         };
-        let retry_after = answer.err().and_then(|denied| denied.retry_after()).map(retry_seconds);
-
-        if self.has(Self::X_REMAINING) {
-            match headers.entry(REMAINING) {
-                Entry::Vacant(entry) => _ = entry.insert(number(remaining)),
-                Entry::Occupied(entry) if answer.is_ok() && at_most(entry.get(), remaining) => return,
-                Entry::Occupied(mut entry) => _ = entry.insert(number(remaining)),
-            }
-        }
-        if self.has(Self::X_LIMIT) {
-            headers.insert(LIMIT, number(capacity));
-        }
-        if self.has(Self::X_RESET) {
-            headers.insert(RESET, number(seconds(reset)));
-        }
-        if self.has(Self::IETF)
-            && let (Some(rule), Some(quota)) = (verdict.rule(), verdict.quota())
-        {
-            let more = answer.map_or(retry_after, |allowed| Some(seconds(allowed.refill_after())));
-            let (count, window) = per_whole_seconds(quota);
-            headers.insert(POLICY, item(rule, [(b'q', Some(count)), (b'w', Some(window))]));
-            headers.insert(STATE, item(rule, [(b'r', Some(remaining)), (b't', more)]));
-        }
-        if let Some(wait) = retry_after {
+        headers.remove(REMAINING);
+        report.write(headers);
+        if let Some(wait) = wait {
             headers.insert(RETRY_AFTER, number(wait));
         }
     }
 
+    /// The headers of an allowed request, for a response that does not exist yet.
+    #[inline]
+    pub(super) fn allowed(self, verdict: &Verdict) -> Report {
+        match (verdict.answer(), verdict.quota()) {
+            (Some(Ok(allowed)), Some(quota)) => self.report(|| verdict.rule().unwrap_or_default(), quota, &allowed),
+            _ => Report { chosen: Self::NONE, capacity: 0, remaining: 0, reset: 0, ietf: None },
+        }
+    }
+
+    /// Times take a division each, so only those that will be sent are worked out.
+    #[inline(always)]
+    pub(super) fn report<'a>(self, rule: impl FnOnce() -> &'a str, quota: Quota, allowed: &Allowed) -> Report {
+        let remaining = if self == Self::NONE { 0 } else { allowed.remaining() };
+        Report {
+            chosen: self,
+            capacity: allowed.capacity(),
+            remaining,
+            reset: if self.has(Self::X_RESET) { seconds(allowed.reset_after()) } else { 0 },
+            ietf: self.has(Self::IETF).then(|| ietf(rule(), quota, remaining, Some(seconds(allowed.refill_after())))),
+        }
+    }
+
+    #[inline]
     fn has(self, other: Self) -> bool {
         self.0 & other.0 != 0
     }
@@ -85,6 +92,39 @@ impl BitOr for LimitHeaders {
 
     fn bitor(self, other: Self) -> Self {
         Self(self.0 | other.0)
+    }
+}
+
+/// The limit headers of one decision.
+pub(super) struct Report {
+    chosen: LimitHeaders,
+    capacity: u64,
+    remaining: u64,
+    reset: u64,
+    ietf: Option<[HeaderValue; 2]>,
+}
+
+impl Report {
+    /// Writes them, unless `headers` already tell of a limit with no more left.
+    #[inline]
+    pub(super) fn write(&mut self, headers: &mut HeaderMap) {
+        if self.chosen.has(LimitHeaders::X_REMAINING)
+            && let Some(theirs) = headers.insert(REMAINING, number(self.remaining))
+            && at_most(&theirs, self.remaining)
+        {
+            headers.insert(REMAINING, theirs);
+            return;
+        }
+        if self.chosen.has(LimitHeaders::X_LIMIT) {
+            headers.insert(LIMIT, number(self.capacity));
+        }
+        if self.chosen.has(LimitHeaders::X_RESET) {
+            headers.insert(RESET, number(self.reset));
+        }
+        if let Some([policy, state]) = self.ietf.take() {
+            headers.insert(POLICY, policy);
+            headers.insert(STATE, state);
+        }
     }
 }
 
@@ -102,8 +142,38 @@ pub(super) fn retry_seconds(wait: Duration) -> u64 {
     seconds(wait).max(1)
 }
 
+/// Most numbers here are small, and those need no allocation.
+#[inline]
 fn number(value: u64) -> HeaderValue {
-    value.into()
+    const SMALL: usize = 10_000;
+    /// `0000`, `0001` and so on, end to end.
+    static DIGITS: &str = match str::from_utf8(
+        &const {
+            let mut digits = [0; 4 * SMALL];
+            let mut at = 0;
+            while at < digits.len() {
+                digits[at] = b'0' + (at / 4 / [1000, 100, 10, 1][at % 4] % 10) as u8;
+                at += 1;
+            }
+            digits
+        },
+    ) {
+        Ok(digits) => digits,
+        Err(_) => unreachable!(),
+    };
+
+    if value >= SMALL as u64 {
+        return value.into();
+    }
+    let end = 4 * (value as usize + 1);
+    let length = 1 + usize::from(value >= 10) + usize::from(value >= 100) + usize::from(value >= 1000);
+    HeaderValue::from_static(&DIGITS[end - length..end])
+}
+
+/// `RateLimit-Policy` and `RateLimit`, with `more` as the seconds until there is more.
+fn ietf(rule: &str, quota: Quota, remaining: u64, more: Option<u64>) -> [HeaderValue; 2] {
+    let (count, window) = per_whole_seconds(quota);
+    [item(rule, [(b'q', Some(count)), (b'w', Some(window))]), item(rule, [(b'r', Some(remaining)), (b't', more)])]
 }
 
 fn at_most(value: &HeaderValue, bound: u64) -> bool {

@@ -15,6 +15,8 @@ use tower_service::Service;
 
 use super::body::ResponseBody;
 use super::gate::{Gate, Later, Step, Ticket};
+use super::headers::Report;
+use super::stale::Slot;
 
 /// A service behind a [`RateLimitLayer`](super::RateLimitLayer).
 #[derive(Clone, Debug)]
@@ -52,9 +54,22 @@ where
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
+        let state = match self.gate.admit_plainly(request.extensions(), self.peer) {
+            Some(report) => State::Called { future: self.inner.call(request), report, slot: None },
+            None => self.decide(request),
+        };
+        ResponseFuture { state }
+    }
+}
+
+impl<S: Clone> RateLimit<S> {
+    fn decide<In>(&mut self, request: Request<In>) -> State<S, In>
+    where
+        S: Service<Request<In>>,
+    {
         let (head, body) = request.into_parts();
-        let state = match self.gate.step(&head, self.peer) {
-            Step::Pass(ticket) => State::Called { future: self.inner.call(Request::from_parts(head, body)), ticket },
+        match self.gate.step(&head, self.peer) {
+            Step::Pass(ticket) => State::called(self.inner.call(Request::from_parts(head, body)), ticket),
             Step::Answer(response) => State::Answered { response },
             Step::Later(ticket) => {
                 // Being ready may hold a place, under a concurrency limit say, which a waiting
@@ -67,8 +82,7 @@ where
                 };
                 State::Held { held: Box::new(held) }
             }
-        };
-        ResponseFuture { state }
+        }
     }
 }
 
@@ -89,10 +103,17 @@ pin_project! {
     where
         S: Service<Request<In>>,
     {
-        Called { #[pin] future: S::Future, ticket: Ticket },
+        Called { #[pin] future: S::Future, report: Report, slot: Option<Box<Slot>> },
         Answered { response: Response<Bytes> },
         // Boxed, so that requests that never wait do not move its bytes around.
         Held { held: Box<Held<S, In>> },
+    }
+}
+
+impl<S: Service<Request<In>>, In> State<S, In> {
+    #[inline]
+    fn called(future: S::Future, ticket: Ticket) -> Self {
+        Self::Called { future, report: ticket.headers.allowed(&ticket.verdict), slot: ticket.slot }
     }
 }
 
@@ -121,7 +142,7 @@ impl<S: Service<Request<In>>, In> Held<S, In> {
                     let (passed, body) = passed.take().zip(self.body.take()).expect("called once");
                     let (head, ticket) = *passed;
                     let future = self.inner.call(Request::from_parts(head, body));
-                    return Poll::Ready(Ok(State::Called { future, ticket }));
+                    return Poll::Ready(Ok(State::called(future, ticket)));
                 }
             }
         }
@@ -139,11 +160,11 @@ where
         let mut state = self.project().state;
         loop {
             match state.as_mut().project() {
-                StateProjection::Called { future, ticket } => {
+                StateProjection::Called { future, report, slot } => {
                     let mut response = ready!(future.poll(cx))?;
                     let recording =
-                        ticket.slot.take().and_then(|slot| slot.record(&response, response.body().size_hint().exact()));
-                    ticket.headers.write(response.headers_mut(), &ticket.verdict);
+                        slot.take().and_then(|slot| slot.record(&response, response.body().size_hint().exact()));
+                    report.write(response.headers_mut());
                     return Poll::Ready(Ok(response.map(|body| ResponseBody::inner(body, recording))));
                 }
                 StateProjection::Answered { response } => {

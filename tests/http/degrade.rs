@@ -34,4 +34,6 @@ async fn handler_then_stale_then_refusal() {
     }
     let counts = &policy.stats().rules[0].counts;
     assert_eq!((counts.allowed, counts.degraded, counts.denied), (2, 2, 2));
+    #[cfg(feature = "metrics")]
+    assert!(weirgate::metrics::render(&policy).contains("{rule=\"r\",outcome=\"degraded\"} 2\n"));
 }

@@ -12,5 +12,6 @@ mod harness;
 mod headers;
 mod identity;
 mod pacing;
+mod quota;
 mod servers;
 mod stale;

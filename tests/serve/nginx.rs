@@ -128,3 +128,15 @@ fn a_wrong_set_up_lets_nothing_through() {
     let serve = Serve::start(&rule("ip", "9/hour", "[client]\ntrusted_proxies = ['127.0.0.2']"));
     assert_eq!(start(serve.port).curl("/").send().status, 500);
 }
+
+#[test]
+fn limit_req_admits_what_its_translation_in_the_docs_does() {
+    for (settings, limit) in [("", "1/min burst 1"), ("burst=4 nodelay", "1/min burst 5")] {
+        let config = replace(&replace(SHIPPED, "rate=100r/s", "rate=1r/m"), "burst=200 nodelay", settings);
+        let unlimited = Serve::start(&rule("ip", "1000/s", ""));
+        let (nginx, serve) = (start_with(&config, unlimited.port), Serve::start(&rule("ip", limit, "")));
+        let theirs = [(); 7].map(|()| nginx.curl("/").send().status);
+        assert_eq!([(); 7].map(|()| serve.check("192.0.2.1").status), theirs);
+        assert_eq!((theirs[0], theirs[6]), (200, 429));
+    }
+}

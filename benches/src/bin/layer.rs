@@ -24,17 +24,20 @@ use tower::{Layer, Service, service_fn};
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
 use weirgate::Quota;
-use weirgate::http::{LimitHeaders, RateLimitLayer};
+use weirgate::http::{LimitHeaders, Limits, RateLimitLayer};
+use weirgate::policy::Policy;
 
 const CLIENTS: u32 = 10_000;
-const REQUESTS: u32 = 20_000;
-const ROUNDS: usize = 41;
+const REQUESTS: u32 = 2_000;
+const ROUNDS: usize = 101;
 
 struct Row {
     name: &'static str,
     ours: LimitHeaders,
     their_headers: bool,
     admitted: bool,
+    /// A policy of one rule, which can be reloaded and keeps counts, in place of a lone quota.
+    as_policy: bool,
 }
 
 /// Times one round, in nanoseconds a request, and counts the requests that were admitted.
@@ -67,7 +70,9 @@ where
 fn subjects(row: &Row, in_router: bool) -> [Subject; 3] {
     let (interval, burst) =
         if row.admitted { (Duration::from_millis(1), 2_000) } else { (Duration::from_secs(3_600), 1) };
-    let ours = RateLimitLayer::new(Quota::new(1, interval).burst(burst.into())).headers(row.ours);
+    let quota = Quota::new(1, interval).burst(burst.into());
+    let limits: Limits = if row.as_policy { Policy::from_quota(quota).unwrap().into() } else { quota.into() };
+    let ours = RateLimitLayer::new(limits).headers(row.ours);
     let mut builder = GovernorConfigBuilder::default();
     builder.period(interval).burst_size(burst);
 
@@ -98,7 +103,7 @@ fn median(mut values: Vec<f64>) -> f64 {
 fn measure(name: &str, mut subjects: [Subject; 3]) {
     // Until every client has been seen, so that tables have grown and small buckets are empty.
     for subject in &mut subjects {
-        (0..8).for_each(|_| _ = subject());
+        (0..80).for_each(|_| _ = subject());
     }
     let rounds: Vec<[(f64, u32); 3]> = (0..ROUNDS).map(|_| subjects.each_mut().map(|subject| subject())).collect();
 
@@ -118,11 +123,12 @@ fn main() {
     let filter = std::env::args().nth(1).unwrap_or_default();
     // The two that tower_governor's `use_headers` puts on an allowed response.
     let same = LimitHeaders::X_LIMIT | LimitHeaders::X_REMAINING;
-    let row = |name, ours, their_headers, admitted| Row { name, ours, their_headers, admitted };
+    let row = |name, ours, their_headers, admitted| Row { name, ours, their_headers, admitted, as_policy: false };
     let rows = [
         row("the same two headers", same, true, true),
         row("no headers", LimitHeaders::NONE, false, true),
         row("our five headers, their two", LimitHeaders::ALL, true, true),
+        Row { as_policy: true, ..row("a policy, the same two headers", same, true, true) },
         row("denied, the same headers", same | LimitHeaders::X_RESET, true, false),
     ];
 
