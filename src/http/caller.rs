@@ -68,7 +68,7 @@ pub(super) struct Caller<'a> {
     pub(super) address: Option<IpAddr>,
     pub(super) user: &'a [u8],
     pub(super) plan: &'a [u8],
-    cost: u64,
+    pub(super) cost: u64,
 }
 
 impl<'a> Caller<'a> {

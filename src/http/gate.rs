@@ -12,9 +12,10 @@ use http::{Extensions, Response};
 use super::caller::{self, Caller, Identity, Warnings};
 use super::degrade::{self, Handler, Limited};
 use super::headers::{LimitHeaders, Report};
+use super::lone::Lone;
 use super::problem::{Problem, grpc_content_type};
 use super::stale::{Slot, Store};
-use crate::policy::{self, Policy, Rules, Verdict};
+use crate::policy::{Policy, Verdict};
 use crate::{Algorithm, Quota};
 
 /// What a layer enforces. [`RateLimitLayer::new`](super::RateLimitLayer::new) converts to it.
@@ -24,15 +25,14 @@ pub struct Limits(Source);
 #[derive(Clone, Debug)]
 enum Source {
     Local(Policy),
-    /// A policy made from a lone quota, and its rules, which nobody can reload.
-    Quota(Policy, Arc<Rules>),
+    Quota(Lone),
 }
 
 impl Limits {
     /// The rules, the client settings and the counters.
     fn policy(&self) -> &Policy {
         match &self.0 {
-            Source::Local(policy) | Source::Quota(policy, _) => policy,
+            Source::Local(policy) | Source::Quota(Lone { policy, .. }) => policy,
         }
     }
 }
@@ -51,10 +51,7 @@ impl From<Policy> for Limits {
 impl From<Quota> for Limits {
     #[track_caller]
     fn from(quota: Quota) -> Self {
-        match Policy::from_quota(quota) {
-            Ok(policy) => Self(Source::Quota(policy.clone(), Arc::clone(policy.snapshot().rules()))),
-            Err(error) => panic!("{error}"),
-        }
+        Self(Source::Quota(Lone::new(quota)))
     }
 }
 
@@ -103,27 +100,18 @@ impl Gate {
         }
     }
 
-    /// Admits a request to a layer that has only a quota, without what a policy needs: a snapshot,
-    /// counters that nobody could read, and a verdict. `None` has charged nothing.
-    #[inline]
+    /// Admits a request that only a lone quota has a say in. `None` has charged nothing, and leaves
+    /// the request to [`step`](Self::step).
+    #[inline(always)]
     pub(super) fn admit_plainly(&self, extensions: &Extensions, peer: Option<IpAddr>) -> Option<Report> {
-        let (Source::Quota(_, rules), None, None) = (&self.limits.0, &self.identify, &self.stale) else {
+        let (Source::Quota(lone), None, None) = (&self.limits.0, &self.identify, &self.stale) else {
             return None;
         };
-        if extensions.get::<Identity<'static>>().is_some() {
+        if lone.quota.algorithm() == Algorithm::LeakyBucket || extensions.get::<Identity<'static>>().is_some() {
             return None;
         }
-        let request = policy::Request::new().ip(peer.or_else(|| caller::peer(extensions))?);
-        let mut report = None;
-        let _ = rules.select(&request, |matched, _| {
-            let bucket = matched.bucket;
-            if bucket.quota.algorithm() != Algorithm::LeakyBucket
-                && let Ok(allowed) = bucket.limiter.check(&matched.key)
-            {
-                report = Some(self.headers.report(|| matched.rule.name.as_str(), bucket.quota, &allowed));
-            }
-        });
-        report
+        let allowed = lone.check(peer.or_else(|| caller::peer(extensions))?, 1).ok()?;
+        Some(self.headers.report(|| (lone.name(), lone.quota), allowed))
     }
 
     /// All that can be done without waiting.
@@ -147,7 +135,8 @@ impl Gate {
         };
         let slot = self.stale.as_ref().and_then(|store| store.slot(request, &caller));
         let verdict = match &self.limits.0 {
-            Source::Local(_) | Source::Quota(..) => snapshot.rules().decide(&caller.request(request)),
+            Source::Local(_) => snapshot.rules().decide(&caller.request(request)),
+            Source::Quota(lone) => lone.decide(caller.address.expect("its rule needs one"), caller.cost),
         };
 
         let ticket = Ticket { verdict, headers: self.headers, slot };

@@ -3,6 +3,7 @@
 use std::ops::BitOr;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use smallvec::SmallVec;
 
@@ -44,15 +45,19 @@ impl LimitHeaders {
     pub fn write(self, headers: &mut HeaderMap, verdict: &Verdict) {
         let Some(denied) = verdict.denied() else { return self.allowed(verdict).write(headers) };
         let wait = denied.retry_after().map(retry_seconds);
-        let (rule, remaining) = (verdict.rule().zip(verdict.quota()), denied.remaining());
+        let rule = verdict.rule().zip(verdict.quota()).filter(|_| self.has(Self::IETF));
         let mut report = Report {
             chosen: self,
             capacity: denied.capacity(),
-            remaining,
+            remaining: denied.remaining(),
             reset: seconds(denied.reset_after()),
-            ietf: rule.filter(|_| self.has(Self::IETF)).map(|(rule, quota)| ietf(rule, quota, remaining, wait)),
+            more: wait,
+            policy: rule.map(|(rule, quota)| policy(rule, quota)),
         };
-        headers.remove(REMAINING);
+        // A denial speaks, whatever is there.
+        if self.has(Self::X_REMAINING) {
+            headers.remove(REMAINING);
+        }
         report.write(headers);
         if let Some(wait) = wait {
             headers.insert(RETRY_AFTER, number(wait));
@@ -63,22 +68,24 @@ impl LimitHeaders {
     #[inline]
     pub(super) fn allowed(self, verdict: &Verdict) -> Report {
         match (verdict.answer(), verdict.quota()) {
-            (Some(Ok(allowed)), Some(quota)) => self.report(|| verdict.rule().unwrap_or_default(), quota, &allowed),
-            _ => Report { chosen: Self::NONE, capacity: 0, remaining: 0, reset: 0, ietf: None },
+            (Some(Ok(allowed)), Some(quota)) => self.report(|| (verdict.rule().unwrap_or_default(), quota), allowed),
+            _ => Report { chosen: Self::NONE, capacity: 0, remaining: 0, reset: 0, more: None, policy: None },
         }
     }
 
     /// Times take a division each, so only those that will be sent are worked out.
     #[inline(always)]
-    pub(super) fn report<'a>(self, rule: impl FnOnce() -> &'a str, quota: Quota, allowed: &Allowed) -> Report {
-        let remaining = if self == Self::NONE { 0 } else { allowed.remaining() };
-        Report {
-            chosen: self,
-            capacity: allowed.capacity(),
-            remaining,
-            reset: if self.has(Self::X_RESET) { seconds(allowed.reset_after()) } else { 0 },
-            ietf: self.has(Self::IETF).then(|| ietf(rule(), quota, remaining, Some(seconds(allowed.refill_after())))),
+    pub(super) fn report<'a>(self, rule: impl FnOnce() -> (&'a str, Quota), allowed: Allowed) -> Report {
+        let (capacity, remaining) = (allowed.capacity(), allowed.remaining());
+        let (mut reset, mut more, mut described) = (0, None, None);
+        if self.has(Self::X_RESET) {
+            reset = seconds(allowed.reset_after());
         }
+        if self.has(Self::IETF) {
+            let (name, quota) = rule();
+            (more, described) = (Some(seconds(allowed.refill_after())), Some(policy(name, quota)));
+        }
+        Report { chosen: self, capacity, remaining, reset, more, policy: described }
     }
 
     #[inline]
@@ -95,18 +102,21 @@ impl BitOr for LimitHeaders {
     }
 }
 
-/// The limit headers of one decision.
+/// The limit headers of one decision. It is kept small, since it moves with the response's future.
 pub(super) struct Report {
     chosen: LimitHeaders,
     capacity: u64,
     remaining: u64,
     reset: u64,
-    ietf: Option<[HeaderValue; 2]>,
+    /// The seconds until there is more.
+    more: Option<u64>,
+    /// The text of `RateLimit-Policy`, if the IETF's headers are chosen.
+    policy: Option<Box<[u8]>>,
 }
 
 impl Report {
     /// Writes them, unless `headers` already tell of a limit with no more left.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(&mut self, headers: &mut HeaderMap) {
         if self.chosen.has(LimitHeaders::X_REMAINING)
             && let Some(theirs) = headers.insert(REMAINING, number(self.remaining))
@@ -121,10 +131,17 @@ impl Report {
         if self.chosen.has(LimitHeaders::X_RESET) {
             headers.insert(RESET, number(self.reset));
         }
-        if let Some([policy, state]) = self.ietf.take() {
-            headers.insert(POLICY, policy);
-            headers.insert(STATE, state);
+        if let Some(policy) = self.policy.take() {
+            self.write_ietf(headers, policy);
         }
+    }
+
+    fn write_ietf(&self, headers: &mut HeaderMap, policy: Box<[u8]>) {
+        let name_end = policy.iter().rposition(|&byte| byte == b'"').unwrap_or(1);
+        let state = item(&policy[1..name_end], [(b'r', Some(self.remaining)), (b't', self.more)]);
+        let value = |text| HeaderValue::from_maybe_shared(Bytes::from(text)).expect("rule names are printable ASCII");
+        headers.insert(POLICY, value(policy));
+        headers.insert(STATE, value(state));
     }
 }
 
@@ -143,7 +160,7 @@ pub(super) fn retry_seconds(wait: Duration) -> u64 {
 }
 
 /// Most numbers here are small, and those need no allocation.
-#[inline]
+#[inline(always)]
 fn number(value: u64) -> HeaderValue {
     const SMALL: usize = 10_000;
     /// `0000`, `0001` and so on, end to end.
@@ -170,10 +187,9 @@ fn number(value: u64) -> HeaderValue {
     HeaderValue::from_static(&DIGITS[end - length..end])
 }
 
-/// `RateLimit-Policy` and `RateLimit`, with `more` as the seconds until there is more.
-fn ietf(rule: &str, quota: Quota, remaining: u64, more: Option<u64>) -> [HeaderValue; 2] {
+fn policy(rule: &str, quota: Quota) -> Box<[u8]> {
     let (count, window) = per_whole_seconds(quota);
-    [item(rule, [(b'q', Some(count)), (b'w', Some(window))]), item(rule, [(b'r', Some(remaining)), (b't', more)])]
+    item(rule.as_bytes(), [(b'q', Some(count)), (b'w', Some(window))])
 }
 
 fn at_most(value: &HeaderValue, bound: u64) -> bool {
@@ -192,10 +208,10 @@ fn per_whole_seconds(quota: Quota) -> (u64, u64) {
 }
 
 /// A structured-field item: `"rule";a=1;b=2`. A policy allows no name that would need escapes.
-fn item(rule: &str, parameters: [(u8, Option<u64>); 2]) -> HeaderValue {
+fn item(rule: &[u8], parameters: [(u8, Option<u64>); 2]) -> Box<[u8]> {
     let mut text = SmallVec::<[u8; 128]>::new();
     text.push(b'"');
-    text.extend_from_slice(rule.as_bytes());
+    text.extend_from_slice(rule);
     text.push(b'"');
     for (name, value) in parameters {
         if let Some(value) = value {
@@ -203,5 +219,5 @@ fn item(rule: &str, parameters: [(u8, Option<u64>); 2]) -> HeaderValue {
             text.extend_from_slice(itoa::Buffer::new().format(value.min(MAX_INTEGER)).as_bytes());
         }
     }
-    HeaderValue::from_bytes(&text).expect("rule names are printable ASCII")
+    text[..].into()
 }

@@ -11,6 +11,7 @@ mod forwarded;
 mod gate;
 mod headers;
 mod layer;
+mod lone;
 mod problem;
 mod service;
 mod stale;

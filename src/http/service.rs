@@ -53,16 +53,17 @@ where
         self.inner.poll_ready(cx)
     }
 
+    #[inline]
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let state = match self.gate.admit_plainly(request.extensions(), self.peer) {
-            Some(report) => State::Called { future: self.inner.call(request), report, slot: None },
-            None => self.decide(request),
+        let Some(report) = self.gate.admit_plainly(request.extensions(), self.peer) else {
+            return ResponseFuture { state: self.decide(request) };
         };
-        ResponseFuture { state }
+        ResponseFuture { state: State::Called { future: self.inner.call(request), report, slot: None } }
     }
 }
 
 impl<S: Clone> RateLimit<S> {
+    #[inline(never)]
     fn decide<In>(&mut self, request: Request<In>) -> State<S, In>
     where
         S: Service<Request<In>>,
@@ -156,6 +157,7 @@ where
 {
     type Output = Result<Response<ResponseBody<Out>>, S::Error>;
 
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = self.project().state;
         loop {

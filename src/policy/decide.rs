@@ -110,7 +110,7 @@ fn admit<'a>(
 
 impl Match<'_> {
     #[inline(always)]
-    fn decides(&self, answer: Answer, shadow_denied: bool) -> Verdict {
+    pub(crate) fn decides(&self, answer: Answer, shadow_denied: bool) -> Verdict {
         let decision = Decision { name: self.rule.name, index: self.rule.index, quota: self.bucket.quota, answer };
         Verdict { decision: Some(decision), shadow_denied, ..Verdict::UNLIMITED }
     }
