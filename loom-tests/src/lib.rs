@@ -1,1 +1,15 @@
-//! A lock-free rate limiter.
+//! loom models of weirgate's concurrent protocols. Run them with `scripts/loom`.
+//!
+//! They drive the production code through its public interface. Under `cfg(weirgate_loom)` its
+//! atomics are loom's and its smallest table has four slots, all of which any key can use.
+
+#![cfg(all(test, weirgate_loom))]
+
+mod charges;
+mod joint;
+mod log;
+mod newcomers;
+mod quotas;
+mod reservations;
+mod reuse;
+mod rig;

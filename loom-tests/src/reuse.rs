@@ -1,0 +1,109 @@
+//! A slot changes hands while another thread is at work on its old key.
+
+use crate::rig::*;
+
+/// A full table in which key 1 has the least debt, so that its slot goes first.
+fn full(rig: Rig) -> Rig {
+    rig.spend([1], 1).spend(2..=4, 4)
+}
+
+#[test]
+fn reuse_loses_no_charge() {
+    model(3, || {
+        let rig = full(Rig::new(burst(4)));
+        rig.set_time(10);
+        assert_eq!(race(&rig, [|rig| rig.admits(1), |rig| rig.admits(5)]), [true; 2]);
+        assert_eq!([1, 5].map(|key| rig.remaining(key)), [3, 3]);
+        assert_eq!(rig.free_slots(), SLOTS - 2);
+    });
+}
+
+/// A newcomer also vacates refilled slots beside the one that it takes.
+#[test]
+fn vacating_loses_no_charge() {
+    for key in 2..=4 {
+        model(3, move || {
+            let rig = full(Rig::new(burst(4)));
+            rig.set_time(10);
+            let verdicts = race(&(rig.clone(), key), [|(rig, key)| rig.admits(*key), |(rig, _)| rig.admits(5)]);
+            assert_eq!(verdicts, [true; 2]);
+            assert_eq!([key, 5].map(|key| rig.remaining(key)), [3, 3]);
+        });
+    }
+}
+
+/// On a frozen clock the newcomer's state is the very number that it displaced.
+#[test]
+fn a_charge_does_not_land_on_the_key_that_evicted_it() {
+    model(3, || {
+        let rig = full(Rig::evicting(burst(4)));
+        assert_eq!(race(&rig, [|rig| rig.admits(1), |rig| rig.admits(5)]), [true; 2]);
+        let (old, new) = (rig.remaining(1), rig.remaining(5));
+        assert!(old >= 2 && new >= 3, "{old}, {new}");
+        assert_eq!(rig.keys_in_debt() as u64 + rig.stats().evictions, 5 + u64::from(old == 3));
+    });
+}
+
+#[test]
+fn a_refund_does_not_land_on_the_key_that_evicted_it() {
+    model(4, || {
+        let rig = full(Rig::evicting(burst(4)));
+        race(&rig, [|rig| rig.refund(&1, 1), |rig| assert!(rig.admits(5))]);
+        assert_eq!([1, 5].map(|key| rig.remaining(key)), [4, 3]);
+    });
+}
+
+#[test]
+fn a_slot_that_goes_to_another_key_and_back_is_not_misread() {
+    model(3, || {
+        let rig = full(Rig::evicting(burst(4)));
+        race(&rig, [|rig| assert!(rig.remaining(1) >= 3), |rig| assert!(rig.admits(5) && rig.admits(1))]);
+    });
+}
+
+/// Key 1 has two units up to second 10: the one that it has spent, and one more.
+#[test]
+fn an_old_time_does_not_refill_a_key_that_lost_its_slot() {
+    for key in 1..=4 {
+        model(3, move || {
+            let rig = Rig::new(burst(1)).spend(1..=4, 1);
+            let jobs: [fn(&(Rig, u64)) -> bool; 2] =
+                [|(rig, key)| rig.admits_at(*key, 0), |(rig, _)| rig.admits_at(5, 10)];
+            let [early, newcomer] = race(&(rig.clone(), key), jobs);
+            assert!(newcomer);
+            assert_eq!(count([early, rig.admits_at(key, 10)]), 1);
+        });
+    }
+}
+
+/// The second newcomer leaves the watermark alone, trusting the first to have raised it.
+#[test]
+fn the_watermark_covers_a_slot_that_another_thread_reuses() {
+    model(1, || {
+        let rig = Rig::new(burst(1)).spend(1..=4, 1);
+        rig.set_time(10);
+        let second = |rig: &Rig| {
+            rig.charges(6);
+            if let Some(key) = (1..=4).find(|key| rig.admits_at(*key, 0)) {
+                assert!(!rig.admits(key));
+            }
+        };
+        race(&rig, [|rig| rig.charges(5), second]);
+    });
+}
+
+/// No two keys are ever in debt together, but at the paused thread's time all four seem to be.
+#[test]
+fn a_paused_newcomer_is_not_told_that_the_table_is_full() {
+    model(2, || {
+        let rig = Rig::new(burst(1)).spend(1..=4, 1);
+        rig.set_time(1);
+        let in_turn = |rig: &Rig| {
+            for key in 1..=4 {
+                rig.set_time(10 * key);
+                assert!(rig.admits(key));
+            }
+        };
+        race(&rig, [|rig| assert_eq!(rig.check(&5).err(), None), in_turn]);
+    });
+}
