@@ -15,8 +15,8 @@ use super::headers::{LimitHeaders, Report};
 use super::lone::Lone;
 use super::problem::{Problem, grpc_content_type};
 use super::stale::{Slot, Store};
+use crate::Quota;
 use crate::policy::{Policy, Verdict};
-use crate::{Algorithm, Quota};
 
 /// What a layer enforces. [`RateLimitLayer::new`](super::RateLimitLayer::new) converts to it.
 #[derive(Clone, Debug)]
@@ -107,11 +107,10 @@ impl Gate {
         let (Source::Quota(lone), None, None) = (&self.limits.0, &self.identify, &self.stale) else {
             return None;
         };
-        if lone.quota.algorithm() == Algorithm::LeakyBucket || extensions.get::<Identity<'static>>().is_some() {
+        if extensions.get::<Identity<'static>>().is_some() {
             return None;
         }
-        let allowed = lone.check(peer.or_else(|| caller::peer(extensions))?, 1).ok()?;
-        Some(self.headers.report(|| (lone.name(), lone.quota), allowed))
+        lone.admit(peer.or_else(|| caller::peer(extensions))?, self.headers)
     }
 
     /// All that can be done without waiting.

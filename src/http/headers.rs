@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
-use smallvec::SmallVec;
 
 use crate::policy::Verdict;
 use crate::{Allowed, Quota};
@@ -68,24 +67,24 @@ impl LimitHeaders {
     #[inline]
     pub(super) fn allowed(self, verdict: &Verdict) -> Report {
         match (verdict.answer(), verdict.quota()) {
-            (Some(Ok(allowed)), Some(quota)) => self.report(|| (verdict.rule().unwrap_or_default(), quota), allowed),
+            (Some(Ok(allowed)), Some(quota)) => {
+                self.report(|| policy(verdict.rule().unwrap_or_default(), quota), allowed)
+            }
             _ => Report { chosen: Self::NONE, capacity: 0, remaining: 0, reset: 0, more: None, policy: None },
         }
     }
 
     /// Times take a division each, so only those that will be sent are worked out.
     #[inline(always)]
-    pub(super) fn report<'a>(self, rule: impl FnOnce() -> (&'a str, Quota), allowed: Allowed) -> Report {
-        let (capacity, remaining) = (allowed.capacity(), allowed.remaining());
-        let (mut reset, mut more, mut described) = (0, None, None);
-        if self.has(Self::X_RESET) {
-            reset = seconds(allowed.reset_after());
+    pub(super) fn report(self, policy: impl FnOnce() -> Box<[u8]>, allowed: Allowed) -> Report {
+        Report {
+            chosen: self,
+            capacity: allowed.capacity(),
+            remaining: allowed.remaining(),
+            reset: if self.has(Self::X_RESET) { seconds(allowed.reset_after()) } else { 0 },
+            more: self.has(Self::IETF).then(|| seconds(allowed.refill_after())),
+            policy: self.has(Self::IETF).then(policy),
         }
-        if self.has(Self::IETF) {
-            let (name, quota) = rule();
-            (more, described) = (Some(seconds(allowed.refill_after())), Some(policy(name, quota)));
-        }
-        Report { chosen: self, capacity, remaining, reset, more, policy: described }
     }
 
     #[inline]
@@ -138,7 +137,7 @@ impl Report {
 
     fn write_ietf(&self, headers: &mut HeaderMap, policy: Box<[u8]>) {
         let name_end = policy.iter().rposition(|&byte| byte == b'"').unwrap_or(1);
-        let state = item(&policy[1..name_end], [(b'r', Some(self.remaining)), (b't', self.more)]);
+        let state = item(&policy[1..name_end], (b'r', self.remaining), (b't', self.more));
         let value = |text| HeaderValue::from_maybe_shared(Bytes::from(text)).expect("rule names are printable ASCII");
         headers.insert(POLICY, value(policy));
         headers.insert(STATE, value(state));
@@ -187,9 +186,10 @@ fn number(value: u64) -> HeaderValue {
     HeaderValue::from_static(&DIGITS[end - length..end])
 }
 
-fn policy(rule: &str, quota: Quota) -> Box<[u8]> {
+/// The text of `RateLimit-Policy`.
+pub(super) fn policy(rule: &str, quota: Quota) -> Box<[u8]> {
     let (count, window) = per_whole_seconds(quota);
-    item(rule.as_bytes(), [(b'q', Some(count)), (b'w', Some(window))])
+    item(rule.as_bytes(), (b'q', count), (b'w', Some(window)))
 }
 
 fn at_most(value: &HeaderValue, bound: u64) -> bool {
@@ -208,16 +208,18 @@ fn per_whole_seconds(quota: Quota) -> (u64, u64) {
 }
 
 /// A structured-field item: `"rule";a=1;b=2`. A policy allows no name that would need escapes.
-fn item(rule: &[u8], parameters: [(u8, Option<u64>); 2]) -> Box<[u8]> {
-    let mut text = SmallVec::<[u8; 128]>::new();
+fn item(rule: &[u8], first: (u8, u64), second: (u8, Option<u64>)) -> Box<[u8]> {
+    let [mut a, mut b] = [itoa::Buffer::new(); 2];
+    let (a, b) = (a.format(first.1.min(MAX_INTEGER)), second.1.map(|value| b.format(value.min(MAX_INTEGER))));
+    // The exact length, so that it becomes a header value without a second allocation.
+    let mut text = Vec::with_capacity(rule.len() + 5 + a.len() + b.map_or(0, |b| 3 + b.len()));
     text.push(b'"');
     text.extend_from_slice(rule);
-    text.push(b'"');
-    for (name, value) in parameters {
-        if let Some(value) = value {
-            text.extend_from_slice(&[b';', name, b'=']);
-            text.extend_from_slice(itoa::Buffer::new().format(value.min(MAX_INTEGER)).as_bytes());
-        }
+    text.extend_from_slice(&[b'"', b';', first.0, b'=']);
+    text.extend_from_slice(a.as_bytes());
+    if let Some(b) = b {
+        text.extend_from_slice(&[b';', second.0, b'=']);
+        text.extend_from_slice(b.as_bytes());
     }
-    text[..].into()
+    text.into()
 }

@@ -4,9 +4,9 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::engine::Answer;
+use super::headers::{self, LimitHeaders, Report};
 use crate::policy::{Match, Policy, Rules, Verdict};
-use crate::{Limiter, Quota};
+use crate::{Algorithm, Limiter, Quota};
 
 #[derive(Clone, Debug)]
 pub(super) struct Lone {
@@ -14,7 +14,9 @@ pub(super) struct Lone {
     pub(super) policy: Policy,
     rules: Arc<Rules>,
     limiter: Limiter<u64>,
-    pub(super) quota: Quota,
+    may_delay: bool,
+    /// The text of `RateLimit-Policy`.
+    described: Box<[u8]>,
 }
 
 impl Lone {
@@ -28,23 +30,30 @@ impl Lone {
             Err(error) => panic!("{error}"),
         };
         let rules = Arc::clone(policy.snapshot().rules());
-        Self { limiter: rules.rules[0].buckets[0].limiter.clone(), policy, rules, quota }
+        Self {
+            limiter: rules.rules[0].buckets[0].limiter.clone(),
+            may_delay: quota.algorithm() == Algorithm::LeakyBucket,
+            described: headers::policy(rules.rules[0].name.as_str(), quota),
+            policy,
+            rules,
+        }
     }
 
-    pub(super) fn name(&self) -> &str {
-        self.rules.rules[0].name.as_str()
-    }
-
+    /// Admits a request of cost 1 that need not wait. `None` has charged nothing.
     #[inline(always)]
-    pub(super) fn check(&self, address: IpAddr, cost: u64) -> Answer {
-        self.limiter.check_n(&self.key(address), cost)
+    pub(super) fn admit(&self, address: IpAddr, headers: LimitHeaders) -> Option<Report> {
+        if self.may_delay {
+            return None;
+        }
+        let allowed = self.limiter.check(&self.key(address)).ok()?;
+        Some(headers.report(|| self.described.clone(), allowed))
     }
 
-    /// [`check`](Self::check), as the verdict that the policy would have given.
+    /// Decides any request, with the verdict that the policy would have given.
     pub(super) fn decide(&self, address: IpAddr, cost: u64) -> Verdict {
         let rule = &self.rules.rules[0];
         let matched = Match { rule, bucket: &rule.buckets[0], key: self.key(address), cost };
-        matched.decides(self.check(address, cost), false)
+        matched.decides(self.limiter.check_n(&matched.key, cost), false)
     }
 
     /// An IPv6 client's /64. IPv4 takes the place of `ffff:ffff::/32`, from which nothing is sent.
