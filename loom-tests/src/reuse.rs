@@ -7,27 +7,17 @@ fn full(rig: Rig) -> Rig {
     rig.spend([1], 1).spend(2..=4, 4)
 }
 
+/// A newcomer takes one refilled slot, and vacates others beside it.
 #[test]
 fn reuse_loses_no_charge() {
-    model(3, || {
-        let rig = full(Rig::new(burst(4)));
-        rig.set_time(10);
-        assert_eq!(race(&rig, [|rig| rig.admits(1), |rig| rig.admits(5)]), [true; 2]);
-        assert_eq!([1, 5].map(|key| rig.remaining(key)), [3, 3]);
-        assert_eq!(rig.free_slots(), SLOTS - 2);
-    });
-}
-
-/// A newcomer also vacates refilled slots beside the one that it takes.
-#[test]
-fn vacating_loses_no_charge() {
-    for key in 2..=4 {
+    for key in 1..=4 {
         model(3, move || {
             let rig = full(Rig::new(burst(4)));
             rig.set_time(10);
             let verdicts = race(&(rig.clone(), key), [|(rig, key)| rig.admits(*key), |(rig, _)| rig.admits(5)]);
             assert_eq!(verdicts, [true; 2]);
             assert_eq!([key, 5].map(|key| rig.remaining(key)), [3, 3]);
+            assert_eq!(rig.free_slots(), SLOTS - 2);
         });
     }
 }
