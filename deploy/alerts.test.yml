@@ -116,3 +116,41 @@ tests:
               summary: a runs an older policy than its file
               description: The file has a mistake, and a restart would fail. Run weirgate validate on it.
       - { eval_time: 21m, alertname: WeirgateReloadFailed, exp_alerts: [] }
+
+  - name: a Redis that stays down fires until it is back; one bad scrape does not
+    interval: 1m
+    input_series:
+      - { series: 'weirgate_redis_up{instance="a"}', values: 1+0x4 0+0x4 1+0x4 }
+      - { series: 'weirgate_redis_up{instance="b"}', values: 1+0x6 0 1+0x6 }
+    alert_rule_test:
+      - { eval_time: 4m, alertname: WeirgateRedisDown, exp_alerts: [] }
+      - eval_time: 7m
+        alertname: WeirgateRedisDown
+        exp_alerts:
+          - exp_labels: { instance: a, severity: critical }
+            exp_annotations:
+              summary: a cannot use Redis
+              description: The outage setting answers in place of the fleet's limits. The log names the cause.
+      - { eval_time: 10m, alertname: WeirgateRedisDown, exp_alerts: [] }
+
+  - name: lasting outage answers fire; a failover, a rare late reply and an idle server do not
+    interval: 1m
+    input_series:
+      - { series: 'weirgate_outage_answers_total{instance="flaps"}', values: 0+100x15 1500+0x10 }
+      - { series: 'weirgate_redis_checks_total{instance="flaps"}', values: 0+900x26 }
+      - { series: 'weirgate_outage_answers_total{instance="failover"}', values: 0+0x7 500+0x18 }
+      - { series: 'weirgate_redis_checks_total{instance="failover"}', values: 0+900x26 }
+      - { series: 'weirgate_outage_answers_total{instance="rare"}', values: 0+1x26 }
+      - { series: 'weirgate_redis_checks_total{instance="rare"}', values: 0+900x26 }
+      - { series: 'weirgate_outage_answers_total{instance="idle"}', values: 0+0x26 }
+      - { series: 'weirgate_redis_checks_total{instance="idle"}', values: 0+0x26 }
+    alert_rule_test:
+      - { eval_time: 4m, alertname: WeirgateOutageAnswers, exp_alerts: [] }
+      - eval_time: 9m
+        alertname: WeirgateOutageAnswers
+        exp_alerts:
+          - exp_labels: { instance: flaps, severity: warning }
+            exp_annotations:
+              summary: flaps answers 10% of its Redis checks by the outage setting
+              description: Redis is down, overloaded or too far away for the deadline. The log names the cause.
+      - { eval_time: 20m, alertname: WeirgateOutageAnswers, exp_alerts: [] }

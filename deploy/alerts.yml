@@ -54,3 +54,25 @@ groups:
         annotations:
           summary: '{{ $labels.instance }} runs an older policy than its file'
           description: The file has a mistake, and a restart would fail. Run weirgate validate on it.
+
+      # These two have series only where weirgate counts in Redis.
+      - alert: WeirgateRedisDown
+        expr: weirgate_redis_up == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.instance }} cannot use Redis'
+          description: The outage setting answers in place of the fleet's limits. The log names the cause.
+
+      # A Redis that is often late, or a link that flaps, can be up at every scrape.
+      - alert: WeirgateOutageAnswers
+        expr: |
+          rate(weirgate_outage_answers_total[2m])
+            / (rate(weirgate_outage_answers_total[2m]) + rate(weirgate_redis_checks_total[2m])) > 0.01
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $labels.instance }} answers {{ $value | humanizePercentage }} of its Redis checks by the outage setting'
+          description: Redis is down, overloaded or too far away for the deadline. The log names the cause.

@@ -78,6 +78,10 @@ struct PoliciesDocs;
 #[doc = include_str!("../docs/operating.md")]
 struct OperatingDocs;
 
+#[cfg(all(doctest, feature = "redis", feature = "tower"))]
+#[doc = include_str!("../docs/redis.md")]
+struct RedisDocs;
+
 #[cfg(all(doctest, feature = "axum", feature = "tonic"))]
 #[doc = include_str!("../docs/http.md")]
 struct HttpDocs;

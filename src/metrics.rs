@@ -11,6 +11,14 @@
 //! | `weirgate_evictions_total{rule}` | counter | keys forgotten while in debt |
 //! | `weirgate_table_full_total{rule}` | counter | requests denied for lack of a slot |
 //!
+//! A `SharedPolicy` (feature `redis`) adds those of its store:
+//!
+//! | Series | Type | Meaning |
+//! |---|---|---|
+//! | `weirgate_redis_up` | gauge | 1 while every shard answers |
+//! | `weirgate_redis_checks_total` | counter | requests that Redis answered |
+//! | `weirgate_outage_answers_total` | counter | requests that the outage setting answered |
+//!
 //! A request to which no rule applies is counted under `rule=""`. Counting the keys in debt reads
 //! every table, so an async application with millions of keys should scrape on a blocking thread.
 
@@ -28,6 +36,23 @@ use crate::policy::{Policy, RuleStats, Stats};
 /// The `Content-Type` to send with the text of [`render`].
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
+/// What has metrics: a [`Policy`] and, with the feature `redis`, a `SharedPolicy`.
+pub trait Source: sealed::Register {}
+
+mod sealed {
+    pub trait Register {
+        fn register(&self, registry: &mut super::Registry);
+    }
+}
+
+impl Source for Policy {}
+
+impl sealed::Register for Policy {
+    fn register(&self, registry: &mut Registry) {
+        registry.register_collector(Box::new(PolicyCollector(self.clone())));
+    }
+}
+
 /// The body of a `/metrics` route, for an application that has no other metrics.
 ///
 /// ```
@@ -41,7 +66,7 @@ pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; cha
 /// assert!(text.contains(r#"weirgate_requests_total{rule="default",outcome="allowed"} 1"#));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-pub fn render(policy: &Policy) -> String {
+pub fn render(policy: &impl Source) -> String {
     let mut registry = Registry::default();
     register(policy, &mut registry);
     let mut body = String::new();
@@ -50,8 +75,8 @@ pub fn render(policy: &Policy) -> String {
 }
 
 /// Adds the policy's metrics to a registry of `prometheus-client` 0.26. They follow its reloads.
-pub fn register(policy: &Policy, registry: &mut Registry) {
-    registry.register_collector(Box::new(PolicyCollector(policy.clone())));
+pub fn register(policy: &impl Source, registry: &mut Registry) {
+    policy.register(registry);
 }
 
 #[derive(Debug)]
@@ -108,4 +133,35 @@ fn encode_by_rule<M: EncodeMetric>(
     let Some(first) = rules.first() else { return Ok(()) };
     let mut family = encoder.encode_descriptor(name, help, None, metric(first).metric_type())?;
     rules.iter().try_for_each(|rule| metric(rule).encode(family.encode_family(&[("rule", rule.name.as_str())])?))
+}
+
+#[cfg(feature = "redis")]
+mod shared {
+    use super::*;
+    use crate::redis::{SharedPolicy, Store};
+
+    impl Source for SharedPolicy {}
+
+    impl sealed::Register for SharedPolicy {
+        fn register(&self, registry: &mut Registry) {
+            register(self.local(), registry);
+            registry.register_collector(Box::new(StoreCollector(self.store().clone())));
+        }
+    }
+
+    #[derive(Debug)]
+    struct StoreCollector(Store);
+
+    impl Collector for StoreCollector {
+        fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+            let mut encode = |name, help, metric: &dyn EncodeMetric| {
+                metric.encode(encoder.encode_descriptor(name, help, None, metric.metric_type())?)
+            };
+            let stats = self.0.stats();
+            encode("weirgate_redis_up", "1 while every shard answers.", &ConstGauge::new(u64::from(stats.up)))?;
+            encode("weirgate_redis_checks", "Requests that Redis answered.", &ConstCounter::new(stats.redis_checks))?;
+            let help = "Requests that the outage setting answered.";
+            encode("weirgate_outage_answers", help, &ConstCounter::new(stats.outage_answers))
+        }
+    }
 }

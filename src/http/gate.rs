@@ -14,9 +14,13 @@ use super::degrade::{self, Handler, Limited};
 use super::headers::{LimitHeaders, Report};
 use super::lone::Lone;
 use super::problem::{Problem, grpc_content_type};
+#[cfg(feature = "redis")]
+use super::shared::Question;
 use super::stale::{Slot, Store};
 use crate::Quota;
 use crate::policy::{Policy, Verdict};
+#[cfg(feature = "redis")]
+use crate::redis::SharedPolicy;
 
 /// What a layer enforces. [`RateLimitLayer::new`](super::RateLimitLayer::new) converts to it.
 #[derive(Clone, Debug)]
@@ -26,6 +30,8 @@ pub struct Limits(Source);
 enum Source {
     Local(Policy),
     Quota(Lone),
+    #[cfg(feature = "redis")]
+    Shared(SharedPolicy),
 }
 
 impl Limits {
@@ -33,6 +39,8 @@ impl Limits {
     fn policy(&self) -> &Policy {
         match &self.0 {
             Source::Local(policy) | Source::Quota(Lone { policy, .. }) => policy,
+            #[cfg(feature = "redis")]
+            Source::Shared(policy) => policy.local(),
         }
     }
 }
@@ -40,6 +48,13 @@ impl Limits {
 impl From<Policy> for Limits {
     fn from(policy: Policy) -> Self {
         Self(Source::Local(policy))
+    }
+}
+
+#[cfg(feature = "redis")]
+impl From<SharedPolicy> for Limits {
+    fn from(policy: SharedPolicy) -> Self {
+        Self(Source::Shared(policy))
     }
 }
 
@@ -82,7 +97,17 @@ pub(super) enum Step {
     /// Answer in its place.
     Answer(Response<Bytes>),
     /// Give the request to [`Gate::later`].
-    Later(Ticket),
+    Later(Pending),
+}
+
+/// What a request has to wait for.
+#[allow(clippy::large_enum_variant, reason = "it moves into a boxed future at once")]
+pub(super) enum Pending {
+    /// Its delay, or the handler of its denial.
+    Decided(Ticket),
+    /// Its verdict, before those.
+    #[cfg(feature = "redis")]
+    Asking(Question, Option<Box<Slot>>),
 }
 
 /// Ends with the request to pass on, or with the answer to give in its place.
@@ -136,22 +161,33 @@ impl Gate {
         let verdict = match &self.limits.0 {
             Source::Local(_) => snapshot.rules().decide(&caller.request(request)),
             Source::Quota(lone) => lone.decide(caller.address.expect("its rule needs one"), caller.cost),
+            #[cfg(feature = "redis")]
+            Source::Shared(policy) => return Step::Later(Pending::Asking(Question::new(policy, &caller, peer), slot)),
         };
 
         let ticket = Ticket { verdict, headers: self.headers, slot };
         if verdict.is_allowed() {
-            return if verdict.delay().is_zero() { Step::Pass(ticket) } else { Step::Later(ticket) };
+            return if verdict.delay().is_zero() { Step::Pass(ticket) } else { Step::Later(Pending::Decided(ticket)) };
         }
         self.warnings.on_denial(request, peer, snapshot.client());
         match self.handler(request) {
-            Some(_) => Step::Later(ticket),
+            Some(_) => Step::Later(Pending::Decided(ticket)),
             None => Step::Answer(self.refuse(&ticket, None, |problem| problem.answer(request))),
         }
     }
 
     /// The rest, for a request that has to wait.
-    pub(super) fn later(self: &Arc<Self>, request: Parts, ticket: Ticket) -> Later {
-        Box::pin(Arc::clone(self).settle(request, ticket))
+    pub(super) fn later(self: &Arc<Self>, request: Parts, pending: Pending) -> Later {
+        let gate = Arc::clone(self);
+        match pending {
+            Pending::Decided(ticket) => Box::pin(gate.settle(request, ticket)),
+            #[cfg(feature = "redis")]
+            Pending::Asking(question, slot) => Box::pin(async move {
+                let verdict = question.ask(&request, &gate.warnings).await;
+                let ticket = Ticket { verdict, headers: gate.headers, slot };
+                gate.settle(request, ticket).await
+            }),
+        }
     }
 
     /// Acts on any verdict: holds an allowed request for its delay, and answers a denied one.

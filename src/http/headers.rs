@@ -7,18 +7,22 @@ use bytes::Bytes;
 use http::header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 
 use crate::policy::Verdict;
-use crate::{Allowed, Quota};
+use crate::{Allowed, Quota, Reason};
 
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 const STATE: HeaderName = HeaderName::from_static("ratelimit");
 const LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 const REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
 const RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+const OUTAGE: HeaderName = HeaderName::from_static("weirgate-outage");
 
 /// The largest integer of a structured field (RFC 9651).
 const MAX_INTEGER: u64 = 999_999_999_999_999;
 
 /// A choice of limit headers, joined with `|`. A denial carries `Retry-After` whatever the choice.
+///
+/// With any but [`NONE`](Self::NONE), an [outage's](Verdict::is_outage) answer carries
+/// `Weirgate-Outage: true`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LimitHeaders(u8);
 
@@ -44,9 +48,12 @@ impl LimitHeaders {
     pub fn write(self, headers: &mut HeaderMap, verdict: &Verdict) {
         let Some(denied) = verdict.denied() else { return self.allowed(verdict).write(headers) };
         let wait = denied.retry_after().map(retry_seconds);
-        let rule = verdict.rule().zip(verdict.quota()).filter(|_| self.has(Self::IETF));
+        // Where a limit could not be checked, nobody knows what remains of it.
+        let chosen = if denied.reason() == Reason::Unavailable { Self::NONE } else { self };
+        let rule = verdict.rule().zip(verdict.quota()).filter(|_| chosen.has(Self::IETF));
         let mut report = Report {
-            chosen: self,
+            chosen,
+            outage: self.marks_outage(verdict),
             capacity: denied.capacity(),
             remaining: denied.remaining(),
             reset: seconds(denied.reset_after()),
@@ -54,7 +61,7 @@ impl LimitHeaders {
             policy: rule.map(|(rule, quota)| policy(rule, quota)),
         };
         // A denial speaks, whatever is there.
-        if self.has(Self::X_REMAINING) {
+        if chosen.has(Self::X_REMAINING) {
             headers.remove(REMAINING);
         }
         report.write(headers);
@@ -66,12 +73,18 @@ impl LimitHeaders {
     /// The headers of an allowed request, for a response that does not exist yet.
     #[inline]
     pub(super) fn allowed(self, verdict: &Verdict) -> Report {
+        let outage = self.marks_outage(verdict);
         match (verdict.answer(), verdict.quota()) {
             (Some(Ok(allowed)), Some(quota)) => {
-                self.report(|| policy(verdict.rule().unwrap_or_default(), quota), allowed)
+                Report { outage, ..self.report(|| policy(verdict.rule().unwrap_or_default(), quota), allowed) }
             }
-            _ => Report { chosen: Self::NONE, capacity: 0, remaining: 0, reset: 0, more: None, policy: None },
+            _ => Report { chosen: Self::NONE, outage, capacity: 0, remaining: 0, reset: 0, more: None, policy: None },
         }
+    }
+
+    #[inline]
+    fn marks_outage(self, verdict: &Verdict) -> bool {
+        verdict.is_outage() && self != Self::NONE
     }
 
     /// Times take a division each, so only those that will be sent are worked out.
@@ -79,6 +92,7 @@ impl LimitHeaders {
     pub(super) fn report(self, policy: impl FnOnce() -> Box<[u8]>, allowed: Allowed) -> Report {
         Report {
             chosen: self,
+            outage: false,
             capacity: allowed.capacity(),
             remaining: allowed.remaining(),
             reset: if self.has(Self::X_RESET) { seconds(allowed.reset_after()) } else { 0 },
@@ -104,6 +118,7 @@ impl BitOr for LimitHeaders {
 /// The limit headers of one decision. It is kept small, since it moves with the response's future.
 pub(super) struct Report {
     chosen: LimitHeaders,
+    outage: bool,
     capacity: u64,
     remaining: u64,
     reset: u64,
@@ -117,6 +132,9 @@ impl Report {
     /// Writes them, unless `headers` already tell of a limit with no more left.
     #[inline(always)]
     pub(super) fn write(&mut self, headers: &mut HeaderMap) {
+        if self.outage {
+            headers.insert(OUTAGE, const { HeaderValue::from_static("true") });
+        }
         if self.chosen.has(LimitHeaders::X_REMAINING)
             && let Some(theirs) = headers.insert(REMAINING, number(self.remaining))
             && at_most(&theirs, self.remaining)
@@ -146,7 +164,7 @@ impl Report {
 
 /// Whether `name` says where one client stood at one moment.
 pub(super) fn is_limit_header(name: &HeaderName) -> bool {
-    [POLICY, STATE, LIMIT, REMAINING, RESET, RETRY_AFTER].contains(name)
+    [POLICY, STATE, LIMIT, REMAINING, RESET, RETRY_AFTER, OUTAGE].contains(name)
 }
 
 fn seconds(duration: Duration) -> u64 {

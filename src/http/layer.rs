@@ -34,8 +34,8 @@ pub struct RateLimitLayer {
 
 impl RateLimitLayer {
     /// Enforces a [`Quota`](crate::Quota) for each client address, or a whole
-    /// [`Policy`](crate::policy::Policy). Keep a clone of the policy to reload it or to read its
-    /// counts.
+    /// [`Policy`](crate::policy::Policy), or with the feature `redis` a `SharedPolicy`. Keep a
+    /// clone of the policy to reload it or to read its counts.
     ///
     /// # Panics
     ///

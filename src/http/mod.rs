@@ -14,6 +14,8 @@ mod layer;
 mod lone;
 mod problem;
 mod service;
+#[cfg(feature = "redis")]
+mod shared;
 mod stale;
 
 pub use self::body::ResponseBody;

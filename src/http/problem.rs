@@ -61,6 +61,7 @@ impl<'a> Problem<'a> {
 
     pub(super) fn limited(rule: &'a str, denied: Denied) -> Self {
         let detail = match (denied.reason(), denied.retry_after().map(retry_seconds)) {
+            (Reason::Unavailable, _) => return Self::unavailable(),
             (_, None) => "This request costs more than the limit allows at one time.".into(),
             (Reason::TableFull, Some(wait)) => format!("Too many clients are being tracked. Retry in {wait} s.").into(),
             (_, Some(wait)) => format!("Too many requests. Retry in {wait} s.").into(),
@@ -69,7 +70,6 @@ impl<'a> Problem<'a> {
         Self { status: StatusCode::TOO_MANY_REQUESTS, detail, cause }
     }
 
-    #[allow(dead_code, reason = "for stores other than the local one")]
     fn unavailable() -> Self {
         Self {
             status: StatusCode::SERVICE_UNAVAILABLE,

@@ -72,13 +72,13 @@ impl<S: Clone> RateLimit<S> {
         match self.gate.step(&head, self.peer) {
             Step::Pass(ticket) => State::called(self.inner.call(Request::from_parts(head, body)), ticket),
             Step::Answer(response) => State::Answered { response },
-            Step::Later(ticket) => {
+            Step::Later(pending) => {
                 // Being ready may hold a place, under a concurrency limit say, which a waiting
                 // request must not keep from others. It asks again when its wait is over.
                 self.inner = self.inner.clone();
                 let held = Held {
                     inner: self.inner.clone(),
-                    wait: Wait::Gate(self.gate.later(head, ticket)),
+                    wait: Wait::Gate(self.gate.later(head, pending)),
                     body: Some(body),
                 };
                 State::Held { held: Box::new(held) }

@@ -7,9 +7,13 @@ mod cases;
 mod connections;
 mod fleet;
 mod format;
+#[cfg(feature = "tower")]
+mod layer;
 mod leases;
 mod outages;
 mod policies;
+#[cfg(feature = "cli")]
+mod serve;
 mod servers;
 mod verdicts;
 

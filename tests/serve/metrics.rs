@@ -73,7 +73,8 @@ fn the_alert_rules_pass_their_tests_under_promtool() {
 
 #[test]
 fn the_alert_rules_use_only_series_that_the_server_has() {
-    let serve = Serve::start(&rule("ip", "1/day", ""));
+    let down = format!("redis://127.0.0.1:{}", crate::support::free_port());
+    let serve = Serve::start_with(&rule("ip", "1/day", ""), &["--redis", &down]);
     let text = serve.curl("/metrics").send().body;
     let words = include_str!("../../deploy/alerts.yml").split(|c: char| !c.is_alphanumeric() && c != '_');
     let names: Vec<_> = words.filter(|word| word.starts_with("weirgate_")).collect();

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use crate::proxy::{self, Proxy, mock, replace};
+use crate::proxy::{self, Proxy, replace};
 use crate::support::process::Process;
 use crate::support::serve::Serve;
 use crate::{outcome, read_head, rule, send};
@@ -119,8 +119,10 @@ fn the_edit_that_the_config_describes_refuses_instead() {
 
 #[test]
 fn an_outage_behind_weirgate_is_503() {
-    let (port, _) = mock(|_| "HTTP/1.1 403 No\r\nWeirgate-Reason: unavailable\r\nContent-Length: 0\r\n\r\n".into());
-    assert_eq!(start(port).curl("/").send().status, 503);
+    let down = format!("redis://127.0.0.1:{}", crate::support::free_port());
+    let serve = Serve::start_with(&rule("ip", "9/hour", ""), &["--redis", &down, "--on-outage", "deny"]);
+    let reply = start(serve.port).curl("/").send();
+    assert_eq!((reply.status, reply.header("retry-after")), (503, Some("1")));
 }
 
 #[test]

@@ -9,7 +9,8 @@ use weirgate::http::{LimitHeaders, Problem, forwarded_address, forwarded_identit
 use weirgate::policy::{Client, Verdict};
 
 use super::refusal::{Cause, Refusal};
-use super::server::{Question, Server, require_trust, trusts};
+use super::routes::state_reason;
+use super::server::{Question, Server, is_unavailable, require_trust, trusts};
 
 const FORWARDED_METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
 const FORWARDED_URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
@@ -66,5 +67,8 @@ fn last_line(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&[u8]> {
 fn nginx_response(verdict: &Verdict) -> Response<Bytes> {
     let mut response = Response::default();
     *response.status_mut() = if verdict.is_allowed() { StatusCode::NO_CONTENT } else { StatusCode::FORBIDDEN };
+    if is_unavailable(verdict) {
+        state_reason(&mut response, "unavailable");
+    }
     response
 }

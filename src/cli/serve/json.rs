@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use bytes::Bytes;
-use hyper::Response;
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
+use hyper::{Response, StatusCode};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use weirgate::Reason;
@@ -13,8 +13,8 @@ use weirgate::http::{LimitHeaders, forwarded_address};
 use weirgate::policy::{Client, Request, Verdict};
 
 use super::refusal::{Cause, Refusal};
-use super::routes::ok;
-use super::server::{Question, Server, trusts};
+use super::routes::{ok, state_reason};
+use super::server::{Question, Server, is_unavailable, trusts};
 
 /// An unknown field is an error, because a misspelt `user` would silently skip its rules.
 #[derive(Deserialize)]
@@ -38,6 +38,8 @@ struct Answer<'a> {
     retry_after: Option<f64>,
     rule: Option<&'a str>,
     reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    outage: bool,
 }
 
 pub async fn check(server: &Server, body: &[u8]) -> Result<Response<Bytes>, Refusal> {
@@ -64,6 +66,10 @@ pub async fn check(server: &Server, body: &[u8]) -> Result<Response<Bytes>, Refu
 
     let verdict = server.decide(&snapshot, Question { request, ip, user }).await;
     let mut response = response(&Answer::of(&verdict));
+    if is_unavailable(&verdict) {
+        *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
+        state_reason(&mut response, "unavailable");
+    }
     LimitHeaders::ALL.write(response.headers_mut(), &verdict);
     Ok(response)
 }
@@ -99,8 +105,10 @@ impl<'a> Answer<'a> {
             reason: denied.map(|denied| match denied.reason() {
                 Reason::NeverFits => "never_fits",
                 Reason::TableFull => "table_full",
+                Reason::Unavailable => "unavailable",
                 _ => "too_fast",
             }),
+            outage: verdict.is_outage(),
         }
     }
 }

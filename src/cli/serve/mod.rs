@@ -4,6 +4,7 @@ mod check;
 mod connection;
 mod json;
 mod most_denied;
+mod redis;
 mod refusal;
 mod routes;
 mod server;
@@ -20,7 +21,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tracing::level_filters::LevelFilter;
 use tracing::{info, warn};
-use weirgate::policy::Policy;
+use weirgate::policy::Config;
 
 use self::refusal::{Cause, Refusal};
 use self::server::Server;
@@ -56,6 +57,9 @@ pub struct Args {
     /// The least severe messages to log: off, error, warn, info or debug
     #[arg(long, env = "WEIRGATE_LOG", value_name = "LEVEL", default_value = "info")]
     log: LevelFilter,
+
+    #[command(flatten)]
+    redis: redis::Args,
 }
 
 /// Takes host names too, and of their addresses an IPv4 one.
@@ -83,7 +87,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 async fn serve(args: Args) -> anyhow::Result<()> {
     // First, so that a SIGHUP during a long start does not kill the process.
     let (hangups, mut stops) = signals::listen()?;
-    let server = Arc::new(Server::new(Policy::load(&args.policy)?));
+    let store = args.redis.store()?;
+    let server = Arc::new(Server::new(Config::load(&args.policy)?, store.as_ref())?);
+    if let Some(store) = &store {
+        redis::await_connection(store).await;
+    }
     let listener = TcpListener::bind(args.listen)
         .await
         .with_context(|| format!("cannot listen on {}; choose with --listen", args.listen))?;
@@ -103,8 +111,14 @@ async fn serve(args: Args) -> anyhow::Result<()> {
 
     info!(connections = draining.receiver_count(), "draining");
     draining.send_replace(());
+    let drained = async {
+        draining.closed().await;
+        if let Some(store) = &store {
+            redis::return_leases(store).await;
+        }
+    };
     tokio::select! {
-        () = draining.closed() => info!("stopped"),
+        () = drained => info!("stopped"),
         () = stops.next() => warn!("stopped at once by a second signal"),
         () = tokio::time::sleep(DRAIN_LIMIT) => {
             warn!(connections = draining.receiver_count(), "stopped with requests under way");

@@ -19,7 +19,7 @@ use super::server::{Server, require_trust};
 const BODY_LIMIT: usize = 64 * 1024;
 
 /// Says why a request was not decided, for proxies that see no body.
-pub const REASON: HeaderName = HeaderName::from_static("weirgate-reason");
+const REASON: HeaderName = HeaderName::from_static("weirgate-reason");
 
 pub async fn answer(
     server: &Server,
@@ -30,7 +30,7 @@ pub async fn answer(
     let response = route(server, peer, request, deadline).await.unwrap_or_else(|refusal| {
         server.telemetry.report(peer, &refusal);
         let mut response = Problem::new(refusal.cause.status(), refusal.detail).into_response();
-        response.headers_mut().insert(REASON, HeaderValue::from_static(refusal.cause.label()));
+        state_reason(&mut response, refusal.cause.label());
         response
     });
     response.map(Full::new)
@@ -88,6 +88,10 @@ pub fn ok(content_type: &'static str, body: impl Into<Bytes>) -> Response<Bytes>
     let mut response = Response::new(body.into());
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
+}
+
+pub fn state_reason(response: &mut Response<Bytes>, reason: &'static str) {
+    response.headers_mut().insert(REASON, HeaderValue::from_static(reason));
 }
 
 fn wrong_method(allowed: &'static str) -> Response<Bytes> {

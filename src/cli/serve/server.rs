@@ -4,14 +4,18 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use tracing::{error, info};
-use weirgate::policy::{Client, Config, Policy, Request, Snapshot, Verdict};
+use weirgate::Reason;
+use weirgate::policy::{Client, Config, Error, Policy, Request, Snapshot, Verdict};
+use weirgate::redis::{SharedPolicy, Store};
 
 use super::most_denied::MostDenied;
 use super::refusal::Refusal;
 use super::telemetry::Telemetry;
 
 pub struct Server {
+    /// With Redis, this server's side of `shared`.
     pub policy: Policy,
+    shared: Option<SharedPolicy>,
     pub telemetry: Telemetry,
     pub most_denied: MostDenied,
 }
@@ -25,8 +29,18 @@ pub struct Question<'a> {
 }
 
 impl Server {
-    pub fn new(policy: Policy) -> Self {
-        Self { telemetry: Telemetry::new(&policy), most_denied: MostDenied::new(), policy }
+    pub fn new(config: Config, store: Option<&Store>) -> Result<Self, Error> {
+        let (telemetry, policy, shared) = match store {
+            Some(store) => {
+                let shared = SharedPolicy::new(store, config)?;
+                (Telemetry::new(&shared), shared.local().clone(), Some(shared))
+            }
+            None => {
+                let policy = Policy::new(config)?;
+                (Telemetry::new(&policy), policy, None)
+            }
+        };
+        Ok(Self { policy, shared, telemetry, most_denied: MostDenied::new() })
     }
 
     /// Decides a request and charges for it. Every check route comes through here.
@@ -39,9 +53,14 @@ impl Server {
             request = request.user(user);
         }
 
-        let verdict = snapshot.check(&request);
+        let verdict = match &self.shared {
+            // Boxed, so that a server without Redis does not move a large future for each request.
+            Some(shared) => Box::pin(shared.check(&request)).await,
+            None => snapshot.check(&request),
+        };
 
         if !verdict.is_allowed()
+            && !is_unavailable(&verdict)
             && let Some(rule) = verdict.rule()
         {
             self.most_denied.record(rule, snapshot.client(), ip, user);
@@ -63,6 +82,11 @@ impl Server {
         }
         self.telemetry.count_reload(result.is_ok());
     }
+}
+
+/// Whether a request was denied because Redis did not answer, and not for anything its client did.
+pub fn is_unavailable(verdict: &Verdict) -> bool {
+    verdict.denied().is_some_and(|denied| denied.reason() == Reason::Unavailable)
 }
 
 /// Whether this is one of the policy's trusted proxies, or loopback if it names none.

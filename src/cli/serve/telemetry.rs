@@ -9,7 +9,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use tokio::sync::Mutex;
 use tracing::warn;
-use weirgate::policy::Policy;
+use weirgate::metrics::Source;
 use weirgate::{Limiter, Quota};
 
 use super::refusal::{Cause, Refusal};
@@ -31,7 +31,7 @@ pub struct Telemetry {
 }
 
 impl Telemetry {
-    pub fn new(policy: &Policy) -> Self {
+    pub fn new(policy: &impl Source) -> Self {
         let mut registry = Registry::default();
         weirgate::metrics::register(policy, &mut registry);
 
