@@ -138,6 +138,8 @@ pub fn forged_headers_change_nothing(start: Start) {
     for path in ["//login", "/%6cogin", "/open/../login", "/login?x=1"] {
         assert_eq!(login(path).send().status, 429, "{path}");
     }
+    // A header that weirgate cannot read must not look like an outage, in which requests may pass.
+    assert!(matches!(login("/login").header("X-Api-Key: a\x01b").send().status, 400 | 500));
     assert_eq!(proxy.curl("/login").send().status, 200);
 }
 
