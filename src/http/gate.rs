@@ -83,17 +83,22 @@ pub(super) struct Gate {
     warnings: Arc<Warnings>,
 }
 
-/// A decision, with what is left to do about it.
+/// A decision that has yet to be acted on.
 pub(super) struct Ticket {
-    pub(super) verdict: Verdict,
-    pub(super) headers: LimitHeaders,
+    verdict: Verdict,
+    slot: Option<Box<Slot>>,
+}
+
+/// What is left to do once an admitted request has its response.
+pub(super) struct Pass {
+    pub(super) report: Report,
     pub(super) slot: Option<Box<Slot>>,
 }
 
 /// What is to be done with a request.
 pub(super) enum Step {
     /// Call the inner service.
-    Pass(Ticket),
+    Pass(Pass),
     /// Answer in its place.
     Answer(Response<Bytes>),
     /// Give the request to [`Gate::later`].
@@ -111,7 +116,7 @@ pub(super) enum Pending {
 }
 
 /// Ends with the request to pass on, or with the answer to give in its place.
-pub(super) type Later = Pin<Box<dyn Future<Output = Result<(Parts, Ticket), Response<Bytes>>> + Send>>;
+pub(super) type Later = Pin<Box<dyn Future<Output = Result<(Parts, Pass), Response<Bytes>>> + Send>>;
 
 impl Gate {
     pub(super) fn new(limits: Limits) -> Self {
@@ -128,14 +133,15 @@ impl Gate {
     /// Admits a request that only a lone quota has a say in. `None` has charged nothing, and leaves
     /// the request to [`step`](Self::step).
     #[inline(always)]
-    pub(super) fn admit_plainly(&self, extensions: &Extensions, peer: Option<IpAddr>) -> Option<Report> {
+    pub(super) fn admit_plainly(&self, extensions: &Extensions, peer: Option<IpAddr>) -> Option<Pass> {
         let (Source::Quota(lone), None, None) = (&self.limits.0, &self.identify, &self.stale) else {
             return None;
         };
         if extensions.get::<Identity<'static>>().is_some() {
             return None;
         }
-        lone.admit(peer.or_else(|| caller::peer(extensions))?, self.headers)
+        let report = lone.admit(peer.or_else(|| caller::peer(extensions))?, self.headers)?;
+        Some(Pass { report, slot: None })
     }
 
     /// All that can be done without waiting.
@@ -165,9 +171,12 @@ impl Gate {
             Source::Shared(policy) => return Step::Later(Pending::Asking(Question::new(policy, &caller, peer), slot)),
         };
 
-        let ticket = Ticket { verdict, headers: self.headers, slot };
+        if verdict.is_allowed() && verdict.delay().is_zero() {
+            return Step::Pass(Pass { report: self.headers.allowed(&verdict), slot });
+        }
+        let ticket = Ticket { verdict, slot };
         if verdict.is_allowed() {
-            return if verdict.delay().is_zero() { Step::Pass(ticket) } else { Step::Later(Pending::Decided(ticket)) };
+            return Step::Later(Pending::Decided(ticket));
         }
         self.warnings.on_denial(request, peer, snapshot.client());
         match self.handler(request) {
@@ -184,20 +193,19 @@ impl Gate {
             #[cfg(feature = "redis")]
             Pending::Asking(question, slot) => Box::pin(async move {
                 let verdict = question.ask(&request, &gate.warnings).await;
-                let ticket = Ticket { verdict, headers: gate.headers, slot };
-                gate.settle(request, ticket).await
+                gate.settle(request, Ticket { verdict, slot }).await
             }),
         }
     }
 
     /// Acts on any verdict: holds an allowed request for its delay, and answers a denied one.
-    async fn settle(self: Arc<Self>, request: Parts, ticket: Ticket) -> Result<(Parts, Ticket), Response<Bytes>> {
+    async fn settle(self: Arc<Self>, request: Parts, ticket: Ticket) -> Result<(Parts, Pass), Response<Bytes>> {
         let verdict = ticket.verdict;
         if verdict.is_allowed() {
             if !verdict.delay().is_zero() {
                 tokio::time::sleep(verdict.delay()).await;
             }
-            return Ok((request, ticket));
+            return Ok((request, Pass { report: self.headers.allowed(&verdict), slot: ticket.slot }));
         }
         Err(match self.handler(&request) {
             Some(handler) => {
@@ -217,7 +225,7 @@ impl Gate {
     /// problem as `render` puts it.
     fn refuse(
         &self,
-        Ticket { verdict, headers, slot }: &Ticket,
+        Ticket { verdict, slot }: &Ticket,
         mut handled: Option<Response<Bytes>>,
         render: impl FnOnce(Problem<'_>) -> Response<Bytes>,
     ) -> Response<Bytes> {
@@ -230,7 +238,7 @@ impl Gate {
         self.limits.policy().count_denial(verdict, served.unwrap_or(lesser.is_some()));
 
         let mut response = lesser.unwrap_or_else(|| render(Problem::denied(verdict).expect("the verdict is a denial")));
-        headers.write(response.headers_mut(), verdict);
+        self.headers.write(response.headers_mut(), verdict);
         response
     }
 }

@@ -14,9 +14,7 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::body::ResponseBody;
-use super::gate::{Gate, Later, Step, Ticket};
-use super::headers::Report;
-use super::stale::Slot;
+use super::gate::{Gate, Later, Pass, Step};
 
 /// A service behind a [`RateLimitLayer`](super::RateLimitLayer).
 #[derive(Clone, Debug)]
@@ -55,22 +53,22 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let Some(report) = self.gate.admit_plainly(request.extensions(), self.peer) else {
-            return ResponseFuture { state: self.decide(request) };
-        };
-        ResponseFuture { state: State::Called { future: self.inner.call(request), report, slot: None } }
+        match self.gate.admit_plainly(request.extensions(), self.peer) {
+            Some(pass) => ResponseFuture { state: State::Called { future: self.inner.call(request), pass } },
+            None => self.decide(request),
+        }
     }
 }
 
 impl<S: Clone> RateLimit<S> {
     #[inline(never)]
-    fn decide<In>(&mut self, request: Request<In>) -> State<S, In>
+    fn decide<In>(&mut self, request: Request<In>) -> ResponseFuture<S, In>
     where
         S: Service<Request<In>>,
     {
         let (head, body) = request.into_parts();
-        match self.gate.step(&head, self.peer) {
-            Step::Pass(ticket) => State::called(self.inner.call(Request::from_parts(head, body)), ticket),
+        let state = match self.gate.step(&head, self.peer) {
+            Step::Pass(pass) => State::Called { future: self.inner.call(Request::from_parts(head, body)), pass },
             Step::Answer(response) => State::Answered { response },
             Step::Later(pending) => {
                 // Being ready may hold a place, under a concurrency limit say, which a waiting
@@ -83,7 +81,8 @@ impl<S: Clone> RateLimit<S> {
                 };
                 State::Held { held: Box::new(held) }
             }
-        }
+        };
+        ResponseFuture { state }
     }
 }
 
@@ -104,17 +103,10 @@ pin_project! {
     where
         S: Service<Request<In>>,
     {
-        Called { #[pin] future: S::Future, report: Report, slot: Option<Box<Slot>> },
+        Called { #[pin] future: S::Future, pass: Pass },
         Answered { response: Response<Bytes> },
         // Boxed, so that requests that never wait do not move its bytes around.
         Held { held: Box<Held<S, In>> },
-    }
-}
-
-impl<S: Service<Request<In>>, In> State<S, In> {
-    #[inline]
-    fn called(future: S::Future, ticket: Ticket) -> Self {
-        Self::Called { future, report: ticket.headers.allowed(&ticket.verdict), slot: ticket.slot }
     }
 }
 
@@ -126,7 +118,7 @@ struct Held<S, In> {
 
 enum Wait {
     Gate(Later),
-    Inner(Option<Box<(Parts, Ticket)>>),
+    Inner(Option<Box<(Parts, Pass)>>),
 }
 
 impl<S: Service<Request<In>>, In> Held<S, In> {
@@ -141,9 +133,9 @@ impl<S: Service<Request<In>>, In> Held<S, In> {
                 Wait::Inner(passed) => {
                     ready!(self.inner.poll_ready(cx))?;
                     let (passed, body) = passed.take().zip(self.body.take()).expect("called once");
-                    let (head, ticket) = *passed;
+                    let (head, pass) = *passed;
                     let future = self.inner.call(Request::from_parts(head, body));
-                    return Poll::Ready(Ok(State::called(future, ticket)));
+                    return Poll::Ready(Ok(State::Called { future, pass }));
                 }
             }
         }
@@ -162,7 +154,7 @@ where
         let mut state = self.project().state;
         loop {
             match state.as_mut().project() {
-                StateProjection::Called { future, report, slot } => {
+                StateProjection::Called { future, pass: Pass { report, slot } } => {
                     let mut response = ready!(future.poll(cx))?;
                     let recording =
                         slot.take().and_then(|slot| slot.record(&response, response.body().size_hint().exact()));
