@@ -4,9 +4,12 @@
 //! being a power of two of ticks. A state is the reading at which the key's bucket is full again.
 //! Costs and capacities are whole ticks, so they are exact and no error builds up.
 
-use super::{CLOCK_END, CLOSE_BITS, HEADROOM, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, saturate};
+use std::hint::select_unpredictable;
+
+use super::{CLOCK_END, CLOSE_BITS, HEADROOM, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, rarely, saturate};
 use crate::{
     Error, Quota,
+    clock::END_OF_TIME,
     quota::{MAX_CAPACITY, TEN_YEARS},
 };
 
@@ -25,12 +28,12 @@ const EXACT_COUNT: u64 = 1_000;
 pub(crate) struct Bucket<const PACED: bool> {
     /// When this rate began.
     origin: u64,
-    /// When the token clock reaches its end and stops.
-    end: u64,
+    /// How long after that the token clock reaches its end and stops.
+    span: u64,
     /// Ticks a nanosecond, rounded up.
     speed: u64,
-    /// The token clock less `time * speed`, wrapping.
-    offset: u128,
+    /// The token clock at the origin.
+    base: u128,
     /// Ticks in a token.
     token: u64,
     /// The capacity in ticks.
@@ -64,21 +67,25 @@ impl<const PACED: bool> Bucket<PACED> {
     fn with_token(quota: &Quota, token: u64) -> Self {
         let ticks = u128::from(quota.count()) * u128::from(token);
         let speed = (ticks << SPEED_BITS).div_ceil(u128::from(quota.period_nanos())) as u64;
-        Self { origin: 0, end: 0, speed, offset: 0, token, room: quota.capacity() * token }
+        Self { origin: 0, span: 0, speed, base: 0, token, room: quota.capacity() * token }
     }
 
     /// Sets the token clock to `reading` at the time `origin`.
     fn starting(self, origin: u64, reading: u128) -> Self {
         let speed = u128::from(self.speed);
         let span = saturate(((u128::from(CLOCK_END) << SPEED_BITS) - reading) / speed.max(1));
-        let offset = reading.wrapping_sub(u128::from(origin) * speed);
-        Self { origin, end: origin.saturating_add(span), offset, ..self }
+        Self { origin, span: span.min(END_OF_TIME), base: reading, ..self }
     }
 
     /// The token clock, with `SPEED_BITS` fraction bits.
     #[inline(always)]
     fn reading(&self, now: u64) -> u128 {
-        (u128::from(now.max(self.origin).min(self.end)) * u128::from(self.speed)).wrapping_add(self.offset)
+        let mut elapsed = now.wrapping_sub(self.origin);
+        if elapsed > self.span {
+            rarely();
+            elapsed = if now < self.origin { 0 } else { self.span };
+        }
+        u128::from(elapsed) * u128::from(self.speed) + self.base
     }
 
     #[inline(always)]
@@ -110,17 +117,19 @@ impl<const PACED: bool> Settings for Bucket<PACED> {
     }
 
     fn to_words(&self) -> [u64; WORDS] {
-        [self.origin, self.end, self.speed, self.offset as u64, (self.offset >> 64) as u64, self.token, self.room]
+        [self.origin, self.span, self.speed, self.base as u64, (self.base >> 64) as u64, self.token, self.room]
     }
 
     #[inline(always)]
     fn from_words(word: impl Fn(usize) -> u64) -> Self {
-        let offset = u128::from(word(3)) | (u128::from(word(4)) << 64);
-        Self { origin: word(0), end: word(1), speed: word(2), offset, token: word(5), room: word(6) }
+        let base = u128::from(word(3)) | (u128::from(word(4)) << 64);
+        Self { origin: word(0), span: word(1), speed: word(2), base, token: word(5), room: word(6) }
     }
 }
 
 impl<const PACED: bool> Meter for Bucket<PACED> {
+    const IS_ALIGNED: bool = false;
+
     #[inline(always)]
     fn floor(&self, now: u64) -> u64 {
         (self.reading(now) >> SPEED_BITS) as u64
@@ -129,7 +138,7 @@ impl<const PACED: bool> Meter for Bucket<PACED> {
     #[inline(always)]
     fn take(&self, state: u64, now: u64, cost: u64) -> Option<u64> {
         let (floor, ticks) = (self.floor(now), self.ticks(cost));
-        let start = state.max(floor);
+        let start = select_unpredictable(state > floor, state, floor);
         (start - floor <= self.room.checked_sub(ticks)?).then(|| start + ticks)
     }
 
@@ -172,7 +181,7 @@ impl<const PACED: bool> Meter for Bucket<PACED> {
     }
 
     fn end(&self) -> u64 {
-        self.end
+        self.origin.saturating_add(self.span)
     }
 }
 

@@ -3,6 +3,8 @@
 //! A state is that staircase's height when the key was charged, plus what it has used. Use beyond
 //! the count, from a reservation or a late charge, falls into the following windows.
 
+use std::hint::select_unpredictable;
+
 use super::{CLOCK_END, CLOSE_BITS, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, Windows};
 use crate::{Error, Quota};
 
@@ -70,7 +72,7 @@ impl Meter for Fixed {
     #[inline(always)]
     fn take(&self, state: u64, now: u64, cost: u64) -> Option<u64> {
         let floor = self.floor(now);
-        let start = state.max(floor);
+        let start = select_unpredictable(state > floor, state, floor);
         (start - floor <= self.count.checked_sub(cost)?).then(|| start + cost)
     }
 

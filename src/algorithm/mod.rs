@@ -47,6 +47,9 @@ pub(crate) trait Settings: Copy {
 
 /// An algorithm whose state is one word.
 pub(crate) trait Meter: Settings {
+    /// Whether times must be Unix time.
+    const IS_ALIGNED: bool = true;
+
     /// The highest state that is free of debt at `now`.
     fn floor(&self, now: u64) -> u64;
 
@@ -106,6 +109,11 @@ impl Receipt {
 pub(crate) fn mul_high(a: u64, b: u64) -> u64 {
     ((u128::from(a) * u128::from(b)) >> 64) as u64
 }
+
+/// Tells the compiler to lay the calling branch out of the way.
+#[cold]
+#[inline(always)]
+fn rarely() {}
 
 fn saturate(value: u128) -> u64 {
     u64::try_from(value).unwrap_or(u64::MAX)

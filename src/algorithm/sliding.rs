@@ -17,6 +17,8 @@ pub(crate) struct Sliding {
     /// The number of `windows`' window 0.
     base: u64,
     bits: u32,
+    /// The highest number that a state can hold.
+    last_number: u64,
 }
 
 /// A state, unpacked.
@@ -27,6 +29,23 @@ struct Counters {
     previous: u64,
 }
 
+impl Counters {
+    #[inline(always)]
+    fn unpack(state: u64, bits: u32) -> Self {
+        let (upper, max) = (state >> bits, (1 << bits) - 1);
+        Self { number: upper >> bits, current: upper & max, previous: state & max }
+    }
+
+    /// The counters as of the window `number`. Those of a later window stay: windows never roll back.
+    #[inline(always)]
+    fn rolled_to(self, number: u64) -> Self {
+        if self.number >= number {
+            return self;
+        }
+        Self { number, current: 0, previous: if self.number + 1 == number { self.current } else { 0 } }
+    }
+}
+
 /// The widest counters that leave room for the window numbers of ten years.
 fn widest_counters(period: u64) -> u32 {
     let last = FIRST + TEN_YEARS.div_ceil(period);
@@ -35,7 +54,8 @@ fn widest_counters(period: u64) -> u32 {
 
 impl Sliding {
     fn with_bits(quota: &Quota, bits: u32, now: u64) -> Self {
-        Self { windows: Windows::new(quota.period_nanos(), now), count: quota.count(), base: FIRST, bits }
+        let windows = Windows::new(quota.period_nanos(), now);
+        Self { windows, count: quota.count(), base: FIRST, bits, last_number: MAX_STATE >> (2 * bits) }
     }
 
     #[inline(always)]
@@ -43,24 +63,10 @@ impl Sliding {
         (1 << self.bits) - 1
     }
 
-    #[inline(always)]
-    fn last_number(&self) -> u64 {
-        MAX_STATE >> (2 * self.bits)
-    }
-
     /// The number of the window that holds `now`. It stops at the highest that a state can hold.
     #[inline(always)]
     fn number(&self, now: u64) -> u64 {
-        (self.base + self.windows.locate(now).0).min(self.last_number())
-    }
-
-    #[inline(always)]
-    fn unpack(&self, state: u64) -> Counters {
-        Counters {
-            number: state >> (2 * self.bits),
-            current: (state >> self.bits) & self.counter_max(),
-            previous: state & self.counter_max(),
-        }
+        (self.base + self.windows.locate(now).0).min(self.last_number)
     }
 
     #[inline(always)]
@@ -68,15 +74,9 @@ impl Sliding {
         (((counters.number << self.bits) + counters.current) << self.bits) + counters.previous
     }
 
-    /// The counters as of `now`. A state from a later window stays there: windows never roll back.
     #[inline(always)]
     fn rolled(&self, state: u64, now: u64) -> Counters {
-        let (stored, number) = (self.unpack(state), self.number(now));
-        if stored.number >= number {
-            return stored;
-        }
-        let previous = if stored.number + 1 == number { stored.current } else { 0 };
-        Counters { number, current: 0, previous }
+        Counters::unpack(state, self.bits).rolled_to(self.number(now))
     }
 
     /// Takes from each counter. A key that is left with nothing holds no slot.
@@ -102,7 +102,7 @@ impl Settings for Sliding {
 
     fn changed(&self, quota: &Quota) -> Result<Self, Error> {
         if quota.count() > self.counter_max() || widest_counters(quota.period_nanos()) < self.bits {
-            let windows = self.last_number() - FIRST;
+            let windows = self.last_number - FIRST;
             return Err(quota.refusal(&format!(
                 "this limiter can change to counts from 0 to {} and periods from {} ms; build a new one for more",
                 self.counter_max(),
@@ -119,7 +119,7 @@ impl Settings for Sliding {
 
     fn to_words(&self) -> [u64; WORDS] {
         let Windows { start, period, reciprocal } = self.windows;
-        [start, period, reciprocal, self.count, self.base, self.bits.into(), 0]
+        [start, period, reciprocal, self.count, self.base, self.bits.into(), self.last_number]
     }
 
     #[inline(always)]
@@ -129,6 +129,7 @@ impl Settings for Sliding {
             count: word(3),
             base: word(4),
             bits: word(5) as u32,
+            last_number: word(6),
         }
     }
 }
@@ -159,8 +160,8 @@ impl Meter for Sliding {
     }
 
     fn undo(&self, state: u64, _now: u64, receipt: &Receipt) -> u64 {
-        let counters = self.unpack(state);
-        match counters.number.checked_sub(self.unpack(receipt.after).number) {
+        let counters = Counters::unpack(state, self.bits);
+        match counters.number.checked_sub(Counters::unpack(receipt.after, self.bits).number) {
             _ if receipt.reserved => receipt.leave_queue(state),
             Some(0) => self.less(counters, receipt.cost, 0),
             Some(1) => self.less(counters, 0, receipt.cost),
@@ -170,15 +171,9 @@ impl Meter for Sliding {
 
     #[inline(always)]
     fn standing(&self, _found: u64, state: u64, now: u64) -> Standing {
-        let counters = self.rolled(state, now);
-        Standing::Sliding(Weights {
-            current: counters.current,
-            previous: counters.previous,
-            ahead: counters.number - self.number(now),
-            count: self.count,
-            left: self.windows.locate(now).1,
-            period: self.windows.period,
-        })
+        let Self { count, bits, windows, .. } = *self;
+        let (number, left) = (self.number(now), windows.locate(now).1);
+        Standing::Sliding(Weights { state, bits, number, count, left, period: windows.period })
     }
 
     #[inline(always)]
@@ -187,42 +182,50 @@ impl Meter for Sliding {
     }
 
     fn end(&self) -> u64 {
-        self.windows.end_of(self.last_number() - self.base)
+        self.windows.end_of(self.last_number - self.base)
     }
 
+    #[inline(always)]
     fn rank(&self, state: u64, now: u64) -> u64 {
         let counters = self.rolled(state, now);
         counters.current + counters.previous
     }
 }
 
-/// One key's two counters at one moment.
+/// One key's state at one moment, in the window `number`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Weights {
-    current: u64,
-    previous: u64,
-    /// How many windows from now the counters belong to: above zero after a reservation.
-    ahead: u64,
+    state: u64,
+    bits: u32,
+    number: u64,
     pub(super) count: u64,
     left: u64,
     period: u64,
 }
 
 impl Weights {
+    /// The counters belong to a later window after a reservation.
+    fn counters(&self) -> Counters {
+        Counters::unpack(self.state, self.bits).rolled_to(self.number)
+    }
+
     pub(super) fn remaining(&self) -> u64 {
-        if self.ahead > 0 {
+        let Counters { number, current, previous } = self.counters();
+        if number > self.number {
             return 0;
         }
-        let carried = (u128::from(self.previous) * u128::from(self.left)).div_ceil(u128::from(self.period));
-        self.count.saturating_sub(self.current + carried as u64)
+        let carried = (u128::from(previous) * u128::from(self.left)).div_ceil(u128::from(self.period));
+        self.count.saturating_sub(current + carried as u64)
     }
 
     /// `cost` is at most the count.
     pub(super) fn wait_for(&self, cost: u64) -> u64 {
+        let Counters { number, current, previous } = self.counters();
+        let ahead = number - self.number;
         // The request fits when so little of a window is left that the fading counter fits the room.
-        let (windows, fading, room) = match (self.count - cost).checked_sub(self.current) {
-            Some(room) => (self.ahead, self.previous, room),
-            None => (self.ahead + 1, self.current, self.count - cost),
+        let (windows, fading, room) = match (self.count - cost).checked_sub(current) {
+            Some(room) => (ahead, previous, room),
+            None => (ahead + 1, current, self.count - cost),
         };
         let period = u128::from(self.period);
         let left_then = (u128::from(room) * period).checked_div(fading.into()).map_or(period, |left| left.min(period));

@@ -7,6 +7,7 @@ use super::{Answer, Engine, Verb, When, verb, with_meter};
 use crate::{
     Algorithm,
     algorithm::{Bucket, Fixed, Meter, Receipt, Sliding},
+    table::{Guess, Seen},
 };
 
 /// How many keys of a batch are fetched from memory together.
@@ -16,29 +17,35 @@ impl Engine {
     /// Takes `cost` now. The token bucket's hot path is inlined into the caller.
     #[inline(always)]
     pub(crate) fn check(&self, hash: u64, cost: u64) -> Answer {
-        if self.algorithm != Algorithm::TokenBucket {
-            return self.check_other(hash, cost);
-        }
-        let found = self.table.find(hash);
-        let now = self.timeline.clock.read();
-        match self.quick::<Bucket<false>>(found, Verb::Take { cost, lead: 0 }, When::Since(now)) {
-            Some((answer, _)) => answer,
-            None => self.take_slowly::<Bucket<false>>(hash, cost, When::Since(now)),
+        match self.algorithm {
+            Algorithm::TokenBucket => self.check_in_table::<Bucket<false>>(hash, cost),
+            _ => (self.check_other)(self, hash, cost),
         }
     }
 
-    #[inline(never)]
-    fn check_other(&self, hash: u64, cost: u64) -> Answer {
-        with_meter!(self.algorithm,
-            M => {
-                let found = self.table.find(hash);
-                let when = When::Since(self.timeline.at(self.timeline.clock.read()));
-                match self.quick::<M>(found, Verb::Take { cost, lead: 0 }, when) {
-                    Some((answer, _)) => answer,
-                    None => self.take_slowly::<M>(hash, cost, when),
-                }
-            },
-            log => self.apply_in_log(hash, Verb::Take { cost, lead: 0 }, When::Now).0)
+    /// What [`check`](Self::check) does for `algorithm`, to be called in one jump.
+    pub(super) fn check_of(algorithm: Algorithm) -> fn(&Self, u64, u64) -> Answer {
+        with_meter!(algorithm,
+            M => Self::check_in_table::<M>,
+            log => |engine, hash, cost| engine.apply_in_log(hash, Verb::Take { cost, lead: 0 }, When::Now).0)
+    }
+
+    #[inline(always)]
+    fn check_in_table<M: Meter>(&self, hash: u64, cost: u64) -> Answer {
+        if let Some(found) = self.table.find(hash)
+            && let now = self.read_clock::<M>()
+            && let Some(meter) = self.tuning.try_load::<M>()
+            && let Some((answer, _)) = quick(&meter, found, Verb::Take { cost, lead: 0 }, When::Since(now))
+        {
+            return answer;
+        }
+        self.take_slowly::<M>(hash, cost)
+    }
+
+    #[inline(always)]
+    fn read_clock<M: Meter>(&self) -> u64 {
+        let reading = self.timeline.clock.read();
+        if M::IS_ALIGNED { self.timeline.at(reading) } else { reading }
     }
 
     /// Takes 1 for each hash in turn, all at one time.
@@ -52,17 +59,37 @@ impl Engine {
                 (*place, len) = (hash, len + 1);
             }
             let when = When::At(*time.get_or_insert_with(|| self.timeline.at(self.timeline.clock.read())));
+            let guesses = self.guess_all(&chunk[..len]);
             let is_bucket = self.algorithm == Algorithm::TokenBucket;
-            for (at, &hash) in chunk[..len].iter().enumerate() {
-                let verb = Verb::Take { cost: 1, lead: 0 };
-                let quick = is_bucket.then(|| self.quick::<Bucket<false>>(self.table.find(hash), verb, when)).flatten();
-                each(done + at, quick.map_or_else(|| self.take(hash, 1, when).0, |(answer, _)| answer));
+            let bucket = is_bucket.then(|| self.tuning.try_load::<Bucket<false>>()).flatten();
+            for (at, (&hash, guess)) in chunk[..len].iter().zip(&guesses).enumerate() {
+                if let Some(bucket) = &bucket
+                    && let Some(found) = guess.and_then(|guess| guess.confirm(hash))
+                    && let Some((answer, _)) = quick(bucket, found, Verb::Take { cost: 1, lead: 0 }, when)
+                {
+                    each(done + at, answer);
+                } else {
+                    each(done + at, self.take(hash, 1, when).0);
+                }
             }
             if len < BATCH {
                 return;
             }
             done += BATCH;
         }
+    }
+
+    /// Looks in each key's line, and starts to load the windows of those that are not there.
+    fn guess_all(&self, hashes: &[u64]) -> [Option<Guess<'_>>; BATCH] {
+        let mut guesses = [None; BATCH];
+        for (place, &hash) in guesses.iter_mut().zip(hashes) {
+            let guess = self.table.guess(hash);
+            if !guess.is_likely(hash) {
+                self.table.prefetch_window(hash);
+            }
+            *place = Some(guess);
+        }
+        guesses
     }
 
     /// Takes `cost` at `when`.
@@ -78,7 +105,7 @@ impl Engine {
     }
 
     /// Works out a take that fits and needs nothing unusual, and gives the slot to
-    /// [`set`](crate::table::Seen::set) to the receipt's `after`.
+    /// [`set`](Seen::set) to the receipt's `after`.
     ///
     /// The outcome is written in place: returning and then moving it stalls on store forwarding.
     #[inline(always)]
@@ -89,7 +116,7 @@ impl Engine {
         now: u64,
         answer: &mut Option<Answer>,
         receipt: &mut Receipt,
-    ) -> Option<crate::table::Seen<'_>> {
+    ) -> Option<Seen<'_>> {
         let (seen, state) = self.table.find(hash).filter(|_| cost > 0)?;
         with_meter!(self.algorithm,
             M => {
@@ -111,34 +138,30 @@ impl Engine {
 
     #[inline(always)]
     fn apply_quickly(&self, hash: u64, verb: Verb, when: When) -> (Answer, Receipt) {
-        with_meter!(self.algorithm, M => self.quick::<M>(self.table.find(hash), verb, when), log => None)
-            .unwrap_or_else(|| self.apply(hash, verb, when))
+        let attempt = |found| {
+            with_meter!(self.algorithm, M => quick(&self.tuning.try_load::<M>()?, found, verb, when), log => None)
+        };
+        self.table.find(hash).and_then(attempt).unwrap_or_else(|| self.apply(hash, verb, when))
     }
 
+    #[cold]
     #[inline(never)]
-    fn take_slowly<M: Meter>(&self, hash: u64, cost: u64, when: When) -> Answer {
+    fn take_slowly<M: Meter>(&self, hash: u64, cost: u64) -> Answer {
         self.table.prefetch_window(hash);
-        self.apply_in_table::<M>(hash, Verb::Take { cost, lead: 0 }, when).0
+        self.apply_in_table::<M>(hash, Verb::Take { cost, lead: 0 }, When::Since(self.read_clock::<M>())).0
     }
+}
 
-    /// Applies a peek or a take to what the table `found`, if that needs nothing unusual.
-    #[inline(always)]
-    fn quick<M: Meter>(
-        &self,
-        found: Option<(crate::table::Seen<'_>, u64)>,
-        verb: Verb,
-        when: When,
-    ) -> Option<(Answer, Receipt)> {
-        let (Verb::Peek(cost) | Verb::Take { cost, .. }, When::Since(now) | When::At(now)) = (verb, when) else {
-            return None;
-        };
-        let (seen, state) = found?;
-        let meter: M = self.tuning.try_load()?;
-        let (answer, receipt) = verb::step(&meter, verb, state, now);
-        let stands = match answer {
-            Ok(_) => receipt.cost == 0 || seen.set(receipt.after),
-            Err(_) => matches!(when, When::At(_)) || !meter.is_close(state, now, cost),
-        };
-        stands.then_some((answer, receipt))
-    }
+/// Applies a peek or a take to a live slot, if that needs nothing unusual.
+#[inline(always)]
+fn quick<M: Meter>(meter: &M, (seen, state): (Seen<'_>, u64), verb: Verb, when: When) -> Option<(Answer, Receipt)> {
+    let (Verb::Peek(cost) | Verb::Take { cost, .. }, When::Since(now) | When::At(now)) = (verb, when) else {
+        return None;
+    };
+    let (answer, receipt) = verb::step(meter, verb, state, now);
+    let stands = match answer {
+        Ok(_) => receipt.cost == 0 || seen.set(receipt.after),
+        Err(_) => matches!(when, When::At(_)) || !meter.is_close(state, now, cost),
+    };
+    stands.then_some((answer, receipt))
 }

@@ -116,6 +116,7 @@ pub(crate) struct Engine {
     table: Table,
     pub(crate) timeline: Timeline,
     algorithm: Algorithm,
+    check_other: fn(&Self, u64, u64) -> Answer,
     when_full: WhenFull,
     /// When the limiter was built.
     pub(crate) began: u64,
@@ -135,7 +136,8 @@ impl Engine {
             _ => (Table::new(plan.max_keys)?, Logs::default()),
         };
         let counters = Counters::new(plan.stripes());
-        Ok(Self { tuning, table, timeline, algorithm, when_full: plan.when_full, began, logs, counters })
+        let (check_other, when_full) = (Self::check_of(algorithm), plan.when_full);
+        Ok(Self { tuning, table, timeline, algorithm, check_other, when_full, began, logs, counters })
     }
 
     /// Applies any verb to any key.

@@ -14,7 +14,7 @@ use crossbeam_utils::CachePadded;
 
 pub(crate) use memory::ensure_available;
 use slot::{Fingerprint, Slot};
-pub(crate) use slot::{MIX, Seen};
+pub(crate) use slot::{Guess, MIX, Seen};
 use update::Watermark;
 pub(crate) use update::{Change, Step};
 
@@ -36,6 +36,12 @@ pub(crate) struct Table {
 /// home group, and the second group.
 type Window<'a> = [&'a Line; 4];
 
+/// The slot at `index` in that order.
+#[inline(always)]
+fn slot_of<'a>(window: &Window<'a>, index: usize) -> &'a Slot {
+    &window[index / LINE % 4][index % LINE]
+}
+
 impl Table {
     /// Three groups for ten keys: 2.4 slots, or 38.4 bytes, a key.
     fn groups_for(max_keys: usize) -> usize {
@@ -51,48 +57,47 @@ impl Table {
         Ok(Self { groups: memory::resident(Self::groups_for(max_keys))?, watermark: CachePadded::default() })
     }
 
-    /// The number of the key's line: twice its home group, plus its half.
+    /// The number of the key's home group, and which half of it is its line.
     ///
-    /// It comes from the top bits of a product, so that it is independent of the fingerprint and
-    /// spreads even a hasher that passes integers through.
+    /// Both come from the top bits of a product, so that they are independent of the fingerprint and
+    /// spread even a hasher that passes integers through.
     #[inline(always)]
-    fn line_number(&self, hash: u64) -> usize {
-        mul_high(hash.wrapping_mul(MIX), 2 * self.groups.len() as u64) as usize
+    fn home(&self, hash: u64) -> (usize, usize) {
+        let product = u128::from(hash.wrapping_mul(MIX)) * self.groups.len() as u128;
+        ((product >> 64) as usize, (product as u64 >> 63) as usize)
     }
 
     #[inline(always)]
-    fn line(&self, number: usize) -> &Line {
-        &self.groups.get(number / 2).expect("a line number is below twice the groups")[number % 2]
+    fn line(&self, hash: u64) -> &Line {
+        let (group, half) = self.home(hash);
+        &self.groups[group][half]
     }
 
     #[inline(always)]
     fn window(&self, hash: u64) -> Window<'_> {
-        let (line, groups) = (self.line_number(hash), self.groups.len());
+        let (home, half) = self.home(hash);
         let spread = hash.wrapping_mul(MIX).rotate_left(32).wrapping_mul(MIX);
-        let other = mul_high(spread, groups as u64 - 1) as usize;
-        let second = other + usize::from(other >= line / 2);
-        [line, line ^ 1, 2 * second, 2 * second + 1].map(|number| self.line(number))
+        let other = mul_high(spread, self.groups.len() as u64 - 1) as usize;
+        let (home, second) = (&self.groups[home], &self.groups[other + usize::from(other >= home)]);
+        [&home[half], &home[half ^ 1], &second[half], &second[half ^ 1]]
+    }
+
+    /// The slot of the key's line that is most likely to be its own.
+    #[inline(always)]
+    pub(crate) fn guess(&self, hash: u64) -> Guess<'_> {
+        Guess::among(self.line(hash), Fingerprint::of(hash))
     }
 
     /// The key's slot and state, if it is live in its line. `None` does not mean that it is absent.
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64) -> Option<(Seen<'_>, u64)> {
-        let fingerprint = Fingerprint::of(hash);
-        let [earlier @ .., last] = self.line(self.line_number(hash));
-        // Which slot matches is a coin toss, so select without branching. The first match wins:
-        // a vacated slot keeps its key word, and a key that returns takes the first vacant one.
-        let slot = earlier
-            .iter()
-            .rev()
-            .fold(last, |found, slot| std::hint::select_unpredictable(slot.hints_at(fingerprint), slot, found));
-        let seen = slot.read().filter(|seen| seen.belongs_to(fingerprint))?;
-        Some((seen, seen.state()?))
+        self.guess(hash).confirm(hash)
     }
 
     /// Starts to load the key's line.
     #[inline(always)]
     pub(crate) fn prefetch(&self, hash: u64) {
-        memory::prefetch(self.line(self.line_number(hash)));
+        memory::prefetch(self.line(hash));
     }
 
     /// Starts to load the key's whole window.

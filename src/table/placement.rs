@@ -7,27 +7,28 @@
 //! - A newcomer vacates the refilled slots that keep its group above roomy. Refilled keys go back
 //!   into debt where they lie, without any placement, so too many must never lie together.
 
+use std::hint::select_unpredictable;
+
 use super::{
-    LINE, Line, Window,
-    slot::{Content, Seen, Slot},
+    LINE, Window,
+    slot::{PENDING, Seen, Slot},
+    slot_of,
 };
 
 const GROUP: usize = 2 * LINE;
+const WINDOW: usize = 2 * GROUP;
 
 /// A group with fewer slots taken than this is roomy. At 6 of 8, more keys would be in their own
 /// line, but a window would fill about 100,000 times as often.
 const ROOMY: usize = LINE + LINE / 4;
 
-/// Stands for the state of a slot that is set aside or changing hands, and so cannot be taken.
-const HELD: u64 = u64::MAX;
-
-/// One group's states, read one after the other.
-pub(super) struct Survey<'a> {
-    lines: [&'a Line; 2],
-    states: [u64; GROUP],
+/// A glance at each slot of a window. The second group is read only if the choice needs it.
+///
+/// Which slot is lowest is a coin toss, so the searches here select without branching.
+pub(super) struct Survey<'w, 'a> {
+    window: &'w Window<'a>,
+    values: [u64; WINDOW],
     floor: u64,
-    used: usize,
-    busy: usize,
 }
 
 /// A slot and the state that a survey found in it.
@@ -38,83 +39,106 @@ pub(super) struct Candidate<'a> {
 }
 
 pub(super) enum Place<'a> {
-    /// The group to use, which has a slot that is not busy.
-    Free(Survey<'a>),
+    /// A slot that is not busy.
+    Free(Candidate<'a>, Surplus),
     /// Every slot of the window is busy.
-    Crowded([Survey<'a>; 2]),
+    Crowded,
 }
 
-#[inline(always)]
-pub(super) fn choose<'a>(window: &Window<'a>, floor: u64) -> Place<'a> {
-    let home = Survey::of([window[0], window[1]], floor);
-    if home.used < ROOMY {
-        return Place::Free(home);
-    }
-    let second = Survey::of([window[2], window[3]], floor);
-    if second.used < ROOMY || (home.busy >= ROOMY && second.busy < home.busy) {
-        Place::Free(second)
-    } else if home.busy < GROUP {
-        Place::Free(home)
-    } else {
-        Place::Crowded([home, second])
-    }
+/// How many more refilled slots are to be vacated in the group that begins at `start`.
+pub(super) struct Surplus {
+    start: usize,
+    count: usize,
 }
 
-#[inline(always)]
-fn state_of(seen: Option<Seen<'_>>) -> u64 {
-    match seen.map(|seen| seen.content()) {
-        Some(Content::Vacant) => 0,
-        Some(Content::Live(state)) => state,
-        Some(Content::Pending | Content::Claimed) | None => HELD,
-    }
+/// How many slots of the group that begins at `start` are used and busy.
+#[derive(Clone, Copy)]
+struct Load {
+    start: usize,
+    used: usize,
+    busy: usize,
 }
 
-impl<'a> Survey<'a> {
+impl<'w, 'a> Survey<'w, 'a> {
     #[inline(always)]
-    fn of(lines: [&'a Line; 2], floor: u64) -> Self {
-        let states: [u64; GROUP] = std::array::from_fn(|at| state_of(lines[at / LINE][at % LINE].read()));
-        let above = |level: u64| states.iter().filter(|state| **state > level).count();
-        Self { lines, states, floor, used: above(0), busy: above(floor) }
+    pub(super) fn new(window: &'w Window<'a>, floor: u64) -> Self {
+        Self { window, values: [0; WINDOW], floor }
     }
 
-    /// The lowest state of the first line if that is not busy, else the lowest of the second.
     #[inline(always)]
-    pub(super) fn take_best(&mut self) -> Candidate<'a> {
-        let lowest = |line: usize| (line..line + LINE).min_by_key(|at| self.states[*at]).unwrap_or(line);
-        let first = lowest(0);
-        let at = if self.states[first] <= self.floor { first } else { lowest(LINE) };
-        self.used += usize::from(self.states[at] == 0);
-        self.take(at)
-    }
-
-    /// The slot that has been refilled for longest, while more than a roomy group's share are used.
-    #[inline(always)]
-    pub(super) fn take_surplus(&mut self) -> Option<Candidate<'a>> {
-        if self.used <= ROOMY {
-            return None;
+    pub(super) fn choose(&mut self) -> Place<'a> {
+        let home = self.read_group(0);
+        if home.used < ROOMY {
+            return self.take_best(home);
         }
+        let second = self.read_group(GROUP);
+        let moves = (second.used < ROOMY) | ((home.busy >= ROOMY) & (second.busy < home.busy));
+        let group = select_unpredictable(moves, second, home);
+        if group.busy < GROUP { self.take_best(group) } else { Place::Crowded }
+    }
+
+    #[inline(always)]
+    fn read_group(&mut self, start: usize) -> Load {
+        let mut load = Load { start, used: 0, busy: 0 };
+        for at in start..start + GROUP {
+            let value = slot_of(self.window, at).glance();
+            self.values[at] = value;
+            load.used += usize::from(value > 0);
+            load.busy += usize::from(value > self.floor);
+        }
+        load
+    }
+
+    /// The lowest state of the group's first line if that is not busy, else the lowest of its second.
+    #[inline(always)]
+    fn take_best(&mut self, Load { start, used, busy }: Load) -> Place<'a> {
+        let (mut at, value) = self.lowest::<LINE>(start, |value| value);
+        if value > self.floor {
+            at = self.lowest::<LINE>(start + LINE, |value| value).0;
+        }
+        let best = self.take(at);
+        let used = used + usize::from(best.state == 0);
+        Place::Free(best, Surplus { start, count: used.saturating_sub(ROOMY.max(busy + 1)) })
+    }
+
+    /// The slot that has been refilled for longest, while the group has a surplus.
+    #[inline(always)]
+    pub(super) fn take_surplus(&mut self, surplus: &mut Surplus) -> Option<Candidate<'a>> {
+        surplus.count = surplus.count.checked_sub(1)?;
         // Wrapping makes a vacant slot the highest.
-        let at = (0..GROUP).min_by_key(|at| self.states[*at].wrapping_sub(1))?;
-        (1..=self.floor).contains(&self.states[at]).then(|| {
-            self.used -= 1;
-            self.take(at)
-        })
+        Some(self.take(self.lowest::<GROUP>(surplus.start, |value| value.wrapping_sub(1)).0))
     }
 
-    pub(super) fn live(&self) -> impl Iterator<Item = Candidate<'a>> {
-        (0..GROUP).map(|at| self.candidate(at)).filter(|candidate| candidate.state != HELD)
+    /// The live slot of a crowded window whose state has the lowest `rank`.
+    #[inline(always)]
+    pub(super) fn lowest_live(&self, rank: impl Fn(u64) -> u64) -> Option<Candidate<'a>> {
+        let (at, lowest) = self.lowest::<WINDOW>(0, |value| rank(value & !PENDING) | (value & PENDING));
+        (lowest < PENDING).then(|| self.candidate(at))
     }
 
+    /// The first of `N` slots from `start` whose value has the lowest `order`, and that order.
+    #[inline(always)]
+    fn lowest<const N: usize>(&self, start: usize, order: impl Fn(u64) -> u64) -> (usize, u64) {
+        let (mut best, mut least) = (0, order(self.values[start % WINDOW]));
+        for offset in 1..N {
+            let next = order(self.values[(start + offset) % WINDOW]);
+            best = select_unpredictable(next < least, offset, best);
+            least = select_unpredictable(next < least, next, least);
+        }
+        (start + best, least)
+    }
+
+    /// Hands a slot out, and keeps it from being chosen again.
     #[inline(always)]
     fn take(&mut self, at: usize) -> Candidate<'a> {
         let candidate = self.candidate(at);
-        self.states[at] = HELD;
+        self.values[at % WINDOW] = PENDING;
         candidate
     }
 
     #[inline(always)]
     fn candidate(&self, at: usize) -> Candidate<'a> {
-        Candidate { slot: &self.lines[at / LINE][at % LINE], state: self.states[at] }
+        Candidate { slot: slot_of(self.window, at), state: self.values[at % WINDOW] }
     }
 }
 
@@ -122,6 +146,6 @@ impl<'a> Candidate<'a> {
     /// The slot, ready to be changed, if it still has the state that it was chosen for.
     #[inline(always)]
     pub(super) fn confirm(&self) -> Option<Seen<'a>> {
-        self.slot.read().filter(|seen| state_of(Some(*seen)) == self.state)
+        self.slot.read().filter(|seen| seen.value() == self.state)
     }
 }

@@ -1,12 +1,14 @@
 //! One key's two words, and the changes that can be made to them.
 
+use std::hint::select_unpredictable;
+
 use crate::sync::{AtomicU64, Ordering};
 
 /// The low bits of a key word, which count the slot's owners.
 const GENERATION: u64 = 0xFFFF;
 
 /// The top bit of a state word. It is never masked.
-const PENDING: u64 = 1 << 63;
+pub(super) const PENDING: u64 = 1 << 63;
 
 /// 2^64 divided by the golden ratio: odd, and it spreads every bit upwards.
 pub(crate) const MIX: u64 = 0x9E37_79B9_7F4A_7C15;
@@ -62,6 +64,15 @@ impl Slot {
         fingerprint.is_in(self.key.load(Ordering::Acquire))
     }
 
+    /// The state, or zero if the slot is vacant, or a value above every state if it is set aside.
+    /// It can be anything while the slot changes hands, so it is only a hint.
+    #[inline(always)]
+    pub(super) fn glance(&self) -> u64 {
+        // Acquire, as in `read`, keeps the state word from being older than the key word.
+        let key = self.key.load(Ordering::Acquire);
+        self.word.load(Ordering::Acquire) ^ mask(key)
+    }
+
     /// Both words as they were at one moment, or `None` if the owner changed meanwhile.
     #[inline(always)]
     pub(super) fn read(&self) -> Option<Seen<'_>> {
@@ -70,6 +81,34 @@ impl Slot {
         // Pairs with `swap`: a later owner's state word brings that owner's key word with it.
         let word = self.word.load(Ordering::Acquire);
         (self.key.load(Ordering::Acquire) == key).then_some(Seen { slot: self, key, word })
+    }
+}
+
+/// A slot that a key may have.
+#[derive(Clone, Copy)]
+pub(crate) struct Guess<'a>(&'a Slot);
+
+impl<'a> Guess<'a> {
+    /// The first slot that hints at `fingerprint`, or else the last. A vacated slot keeps its key
+    /// word, and a key that returns takes the first vacant one.
+    #[inline(always)]
+    pub(super) fn among<const N: usize>(slots: &'a [Slot; N], fingerprint: Fingerprint) -> Self {
+        // Which slot matches is a coin toss, so select without branching.
+        let first = |found, at: usize| select_unpredictable(slots[at].hints_at(fingerprint), at, found);
+        Self(&slots[(0..N - 1).rev().fold(N - 1, first) % N])
+    }
+
+    /// Whether [`confirm`](Self::confirm) is likely to succeed.
+    #[inline(always)]
+    pub(crate) fn is_likely(self, hash: u64) -> bool {
+        self.0.hints_at(Fingerprint::of(hash))
+    }
+
+    /// The slot and its state, if the key is live in it.
+    #[inline(always)]
+    pub(crate) fn confirm(self, hash: u64) -> Option<(Seen<'a>, u64)> {
+        let seen = self.0.read().filter(|seen| seen.belongs_to(Fingerprint::of(hash)))?;
+        Some((seen, seen.state()?))
     }
 }
 
@@ -87,9 +126,15 @@ impl<'a> Seen<'a> {
         fingerprint.is_in(self.key)
     }
 
+    /// What [`Slot::glance`] gives for this moment.
+    #[inline(always)]
+    pub(super) fn value(&self) -> u64 {
+        self.word ^ mask(self.key)
+    }
+
     #[inline(always)]
     pub(super) fn content(&self) -> Content {
-        match self.word ^ mask(self.key) {
+        match self.value() {
             0 => Content::Vacant,
             state @ 1..PENDING => Content::Live(state),
             PENDING => Content::Pending,
@@ -100,10 +145,11 @@ impl<'a> Seen<'a> {
     /// The state, if the slot is live.
     #[inline(always)]
     pub(super) fn state(&self) -> Option<u64> {
-        if let Content::Live(state) = self.content() { Some(state) } else { None }
+        (self.value().cast_signed() > 0).then_some(self.value())
     }
 
     /// Whether both are the same claim of the same slot.
+    #[inline(always)]
     pub(super) fn is(&self, other: &Self) -> bool {
         std::ptr::eq(self.slot, other.slot) && self.key == other.key
     }
@@ -116,6 +162,7 @@ impl<'a> Seen<'a> {
     }
 
     /// Takes the slot from its owner and leaves it pending for `fingerprint`.
+    #[inline(always)]
     pub(super) fn claim(&self, fingerprint: Fingerprint) -> Option<Seen<'a>> {
         let key = fingerprint.0 | (self.key.wrapping_add(1) & GENERATION);
         let word = PENDING ^ mask(key);

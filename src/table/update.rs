@@ -7,8 +7,9 @@
 
 use super::{
     Table, Window,
-    placement::{self, Place, Survey},
+    placement::{Place, Survey},
     slot::{Content, Fingerprint, Seen},
+    slot_of,
 };
 use crate::sync::{AtomicU64, Ordering, fence};
 
@@ -57,6 +58,7 @@ pub(super) struct Watermark {
 
 impl Watermark {
     /// Called before the CAS that drops `state`, which publishes the time to whoever sees it gone.
+    #[inline(always)]
     fn cover(&self, state: u64, step: &Step) {
         // Acquire pairs with the Release below: whoever raised the floor had raised the time.
         if state > self.floor.load(Ordering::Acquire) {
@@ -66,6 +68,7 @@ impl Watermark {
     }
 
     /// Relaxed is enough: the scan that found no slot has acquired it.
+    #[inline(always)]
     fn time(&self) -> u64 {
         self.time.load(Ordering::Relaxed)
     }
@@ -81,16 +84,21 @@ enum Scan<'a> {
 
 #[inline(always)]
 fn scan<'a>(window: &Window<'a>, fingerprint: Fingerprint) -> Scan<'a> {
+    // One bit for each slot, the first lowest. Which slots match is a coin toss, so no branch asks.
+    let mut hints = 0;
+    for line in window.iter().rev() {
+        hints = line.iter().rev().fold(hints, |hints, slot| 2 * hints + u32::from(slot.hints_at(fingerprint)));
+    }
     let mut first = None;
-    for line in window {
-        for slot in line.iter().filter(|slot| slot.hints_at(fingerprint)) {
-            let Some(seen) = slot.read().filter(|seen| seen.belongs_to(fingerprint)) else { return Scan::Raced };
-            match seen.content() {
-                Content::Live(state) => return Scan::Live(seen, state),
-                Content::Pending if first.is_none() => first = Some(seen),
-                Content::Pending if !seen.set(0) => return Scan::Raced,
-                Content::Pending | Content::Vacant | Content::Claimed => {}
-            }
+    while hints != 0 {
+        let slot = slot_of(window, hints.trailing_zeros() as usize);
+        hints &= hints - 1;
+        let Some(seen) = slot.read().filter(|seen| seen.belongs_to(fingerprint)) else { return Scan::Raced };
+        match seen.content() {
+            Content::Live(state) => return Scan::Live(seen, state),
+            Content::Pending if first.is_none() => first = Some(seen),
+            Content::Pending if !seen.set(0) => return Scan::Raced,
+            Content::Pending | Content::Vacant | Content::Claimed => {}
         }
     }
     Scan::Absent(first)
@@ -156,20 +164,19 @@ impl Table {
         step: &Step,
         change: &impl Change,
     ) -> Result<Option<Seen<'a>>, Full> {
-        let victim = match placement::choose(window, step.floor) {
-            Place::Free(mut group) => {
-                let victim = group.take_best();
-                while let Some(surplus) = group.take_surplus() {
-                    self.watermark.cover(surplus.state, step);
-                    surplus.confirm().map(|seen| seen.set(0));
+        let mut survey = Survey::new(window, step.floor);
+        let victim = match survey.choose() {
+            Place::Free(victim, mut surplus) => {
+                while let Some(refilled) = survey.take_surplus(&mut surplus) {
+                    self.watermark.cover(refilled.state, step);
+                    refilled.confirm().map(|seen| seen.set(0));
                 }
                 self.watermark.cover(victim.state, step);
                 victim
             }
-            Place::Crowded(groups) => {
-                let live = || groups.iter().flat_map(Survey::live);
-                let victim = change.may_evict().then(|| live().min_by_key(|slot| change.rank(slot.state))).flatten();
-                victim.ok_or_else(|| Full { lowest: live().map(|slot| slot.state).min().unwrap_or(0) })?
+            Place::Crowded => {
+                let victim = change.may_evict().then(|| survey.lowest_live(|state| change.rank(state))).flatten();
+                victim.ok_or_else(|| Full { lowest: survey.lowest_live(|state| state).map_or(0, |slot| slot.state) })?
             }
         };
         let claimed = victim.confirm().and_then(|seen| seen.claim(fingerprint));
