@@ -19,6 +19,8 @@ use crate::{
 pub struct Claim<'a> {
     engine: &'a Arc<Engine>,
     hash: u64,
+    asked: u64,
+    /// What it is charged in the present call, where the first claim of a key stands for its repeats.
     cost: u64,
     /// The time of the present attempt, on the limiter's timeline.
     now: u64,
@@ -119,17 +121,12 @@ pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reser
         }
         for index in 0..claims.len() {
             let claim = &mut claims[index];
-            let verb = Verb::Take { cost: claim.cost, lead };
+            let verb = Verb::Reserve { cost: claim.cost, lead };
             let (answer, receipt) = claim.engine.apply(claim.hash, verb, When::At(claim.now));
             (claim.answer, claim.receipt) = (Some(answer), receipt);
-            let denied = match answer {
-                Ok(allowed) if allowed.standing.delay() == 0 => continue,
-                // A leaky bucket has queued it behind another thread's request, later than the rest.
-                Ok(allowed) => claim.too_late(&allowed),
-                Err(denied) => denied,
-            };
-            let is_final = denied.reason() == Reason::TableFull || claim.now.saturating_add(lead) > claim.engine.end();
-            undo(&claims[..=index]);
+            let Err(denied) = answer else { continue };
+            let is_final = denied.reason() == Reason::TableFull || !claim.engine.lasts(claim.now, lead);
+            undo(&claims[..index]);
             if is_final {
                 return Err(Refusal { index, denied });
             }
@@ -155,6 +152,7 @@ fn read_clocks(claims: &mut [Claim<'_>]) {
 
 /// Moves the cost of each claim that repeats an earlier one's limiter and key into that one.
 fn merge_repeats(claims: &mut [Claim<'_>]) {
+    claims.iter_mut().for_each(|claim| claim.cost = claim.asked);
     for later in 1..claims.len() {
         let (earlier, [claim, ..]) = claims.split_at_mut(later) else { return };
         let same = |other: &&mut Claim<'_>| other.hash == claim.hash && Arc::ptr_eq(other.engine, claim.engine);
@@ -174,7 +172,7 @@ pub(crate) fn undo(claims: &[Claim<'_>]) {
 impl<'a> Claim<'a> {
     #[inline]
     pub(crate) fn new(engine: &'a Arc<Engine>, hash: u64, cost: u64) -> Self {
-        Self { engine, hash, cost, now: 0, receipt: Receipt::default(), answer: None, slot: None }
+        Self { engine, hash, asked: cost, cost, now: 0, receipt: Receipt::default(), answer: None, slot: None }
     }
 
     /// This limiter's own answer in the last call that the claim was part of. After a refusal, a
@@ -216,7 +214,7 @@ impl<'a> Claim<'a> {
 
 impl fmt::Debug for Claim<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Claim").field("cost", &self.cost).field("answer", &self.answer).finish_non_exhaustive()
+        f.debug_struct("Claim").field("cost", &self.asked).field("answer", &self.answer).finish_non_exhaustive()
     }
 }
 

@@ -180,6 +180,11 @@ impl<const PACED: bool> Meter for Bucket<PACED> {
         state.saturating_add(self.ticks(cost)) <= soon + self.room
     }
 
+    #[inline(always)]
+    fn origin(&self) -> u64 {
+        self.origin
+    }
+
     fn end(&self) -> u64 {
         self.origin.saturating_add(self.span)
     }

@@ -112,6 +112,11 @@ impl Meter for Fixed {
         self.windows.locate(now).1 <= 1 << CLOSE_BITS
     }
 
+    #[inline(always)]
+    fn origin(&self) -> u64 {
+        self.windows.start
+    }
+
     fn end(&self) -> u64 {
         self.windows.end_of(CLOCK_END.saturating_sub(self.base + self.first_step) / self.count.max(1))
     }

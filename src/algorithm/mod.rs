@@ -72,6 +72,9 @@ pub(crate) trait Meter: Settings {
     /// than a clock that is read out of order can be behind.
     fn is_close(&self, state: u64, now: u64, cost: u64) -> bool;
 
+    /// The first time that these settings are for. Earlier times count as this one.
+    fn origin(&self) -> u64;
+
     /// The last time that states have room for. Time stands still from then on.
     fn end(&self) -> u64;
 

@@ -181,6 +181,11 @@ impl Meter for Sliding {
         self.take(state, now + (1 << CLOSE_BITS), cost).is_some()
     }
 
+    #[inline(always)]
+    fn origin(&self) -> u64 {
+        self.windows.start
+    }
+
     fn end(&self) -> u64 {
         self.windows.end_of(self.last_number - self.base)
     }

@@ -40,6 +40,8 @@ impl ManualClock {
     }
 
     /// Sets the time, forwards or back. A limiter treats a time before it was built as that moment.
+    ///
+    /// A limiter may stop refilling ten years after that, so to use real dates, start with [`at`](Self::at).
     pub fn set(&self, time: Duration) {
         self.0.store(nanos(time), Ordering::Release);
     }

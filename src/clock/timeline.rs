@@ -34,6 +34,12 @@ impl Timeline {
         unix.apply(reading)
     }
 
+    /// The time, which the processor may read a little before earlier loads finish.
+    #[inline(always)]
+    pub(crate) fn roughly_now(&self) -> u64 {
+        self.at(self.clock.read())
+    }
+
     /// The time, read after earlier loads.
     pub(crate) fn now(&self) -> u64 {
         self.at(self.clock.read_in_order())
@@ -48,6 +54,16 @@ impl Timeline {
 
 fn unix_now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, nanos)
+}
+
+/// `unix`, less whole weeks if it is over a year ahead of `shown`, as when a machine starts in 1970
+/// and then learns the date. States have room for ten years, and common windows divide a week.
+fn without_leap(unix: u64, shown: u64) -> u64 {
+    const MINUTE: u64 = 60_000_000_000;
+    const WEEK: u64 = 7 * 24 * 60 * MINUTE;
+    let ahead = unix.saturating_sub(shown);
+    // The minute keeps a little drift from counting as almost a week.
+    if ahead > 52 * WEEK { unix.saturating_sub((ahead + MINUTE) / WEEK * WEEK) } else { unix }
 }
 
 /// Follows the system clock without going back. The first check after each second measures it again.
@@ -91,7 +107,8 @@ impl UnixOffset {
         let offset = self.offset.load(Ordering::Acquire);
         let due = self.due.load(Ordering::Acquire);
         let Some(late) = reading.checked_sub(due) else { return };
-        let lowest = reading.wrapping_add(offset).saturating_sub((late + SYNC_INTERVAL) / SLEW);
+        let shown = reading.wrapping_add(offset);
+        let (lowest, unix) = (shown.saturating_sub((late + SYNC_INTERVAL) / SLEW), without_leap(unix, shown));
         self.hold.fetch_max(due.wrapping_add(offset), Ordering::Relaxed);
         self.offset.store(unix.max(lowest).wrapping_sub(reading), Ordering::Release);
         self.due.store(reading + SYNC_INTERVAL, Ordering::Release);
@@ -125,6 +142,16 @@ mod tests {
     fn a_counter_that_drifts_by_seconds_a_day_stays_within_a_fraction_of_a_millisecond() {
         assert!(worst_error(|elapsed| 77 + elapsed + elapsed / 10_000) <= 110_000);
         assert!(worst_error(|elapsed| 77 + elapsed - elapsed / 10_000) <= 110_000);
+    }
+
+    #[test]
+    fn a_leap_from_1970_keeps_the_time_of_week_and_skips_the_decades() {
+        const WEEK: u64 = 604_800 * SECOND;
+        let offset = UnixOffset::new(5 * SECOND, 0);
+        offset.sync(START, SECOND);
+        assert_eq!(offset.apply(SECOND), START % WEEK);
+        offset.sync(START + SECOND - 100, 2 * SECOND);
+        assert_eq!(offset.apply(3 * SECOND), START % WEEK + 2 * SECOND - 100);
     }
 
     #[test]

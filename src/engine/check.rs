@@ -27,7 +27,7 @@ impl Engine {
     pub(super) fn check_of(algorithm: Algorithm) -> fn(&Self, u64, u64) -> Answer {
         with_meter!(algorithm,
             M => Self::check_in_table::<M>,
-            log => |engine, hash, cost| engine.apply_in_log(hash, Verb::Take { cost, lead: 0 }, When::Now).0)
+            log => |engine, hash, cost| engine.apply_in_log(hash, Verb::Take(cost), When::Now).0)
     }
 
     #[inline(always)]
@@ -35,7 +35,7 @@ impl Engine {
         if let Some(found) = self.table.find(hash)
             && let now = self.read_clock::<M>()
             && let Some(meter) = self.tuning.try_load::<M>()
-            && let Some((answer, _)) = quick(&meter, found, Verb::Take { cost, lead: 0 }, When::Since(now))
+            && let Some((answer, _)) = quick(&meter, found, Verb::Take(cost), When::Since(now))
         {
             return answer;
         }
@@ -44,8 +44,7 @@ impl Engine {
 
     #[inline(always)]
     fn read_clock<M: Meter>(&self) -> u64 {
-        let reading = self.timeline.clock.read();
-        if M::IS_ALIGNED { self.timeline.at(reading) } else { reading }
+        if M::IS_ALIGNED { self.timeline.roughly_now() } else { self.timeline.clock.read() }
     }
 
     /// Takes 1 for each hash in turn, all at one time.
@@ -58,14 +57,14 @@ impl Engine {
                 self.table.prefetch(hash);
                 (*place, len) = (hash, len + 1);
             }
-            let when = When::At(*time.get_or_insert_with(|| self.timeline.at(self.timeline.clock.read())));
+            let when = When::At(*time.get_or_insert_with(|| self.timeline.roughly_now()));
             let guesses = self.guess_all(&chunk[..len]);
             let is_bucket = self.algorithm == Algorithm::TokenBucket;
             let bucket = is_bucket.then(|| self.tuning.try_load::<Bucket<false>>()).flatten();
             for (at, (&hash, guess)) in chunk[..len].iter().zip(&guesses).enumerate() {
                 if let Some(bucket) = &bucket
                     && let Some(found) = guess.and_then(|guess| guess.confirm(hash))
-                    && let Some((answer, _)) = quick(bucket, found, Verb::Take { cost: 1, lead: 0 }, when)
+                    && let Some((answer, _)) = quick(bucket, found, Verb::Take(1), when)
                 {
                     each(done + at, answer);
                 } else {
@@ -95,7 +94,7 @@ impl Engine {
     /// Takes `cost` at `when`.
     #[inline(never)]
     pub(crate) fn take(&self, hash: u64, cost: u64, when: When) -> (Answer, Receipt) {
-        self.apply_quickly(hash, Verb::Take { cost, lead: 0 }, when)
+        self.apply_quickly(hash, Verb::Take(cost), when)
     }
 
     /// Decides `cost` at `when`, and changes nothing.
@@ -121,7 +120,7 @@ impl Engine {
         with_meter!(self.algorithm,
             M => {
                 let meter: M = self.tuning.try_load()?;
-                let (Ok(allowed), charge) = verb::step(&meter, Verb::Take { cost, lead: 0 }, state, now) else {
+                let (Ok(allowed), charge) = verb::step(&meter, Verb::Take(cost), state, now) else {
                     return None;
                 };
                 (*answer, *receipt) = (Some(Ok(allowed)), charge);
@@ -139,6 +138,8 @@ impl Engine {
     #[inline(always)]
     fn apply_quickly(&self, hash: u64, verb: Verb, when: When) -> (Answer, Receipt) {
         let attempt = |found| {
+            // The caller's reading is older than this state, so it cannot deny.
+            let when = if let When::Since(_) = when { When::Since(self.timeline.roughly_now()) } else { when };
             with_meter!(self.algorithm, M => quick(&self.tuning.try_load::<M>()?, found, verb, when), log => None)
         };
         self.table.find(hash).and_then(attempt).unwrap_or_else(|| self.apply(hash, verb, when))
@@ -148,14 +149,15 @@ impl Engine {
     #[inline(never)]
     fn take_slowly<M: Meter>(&self, hash: u64, cost: u64) -> Answer {
         self.table.prefetch_window(hash);
-        self.apply_in_table::<M>(hash, Verb::Take { cost, lead: 0 }, When::Since(self.read_clock::<M>())).0
+        self.apply_in_table::<M>(hash, Verb::Take(cost), When::Since(self.read_clock::<M>())).0
     }
 }
 
-/// Applies a peek or a take to a live slot, if that needs nothing unusual.
+/// Applies a peek or a take to a live slot, if that needs nothing unusual. A `When::Since` must have
+/// been read after the slot.
 #[inline(always)]
 fn quick<M: Meter>(meter: &M, (seen, state): (Seen<'_>, u64), verb: Verb, when: When) -> Option<(Answer, Receipt)> {
-    let (Verb::Peek(cost) | Verb::Take { cost, .. }, When::Since(now) | When::At(now)) = (verb, when) else {
+    let (Verb::Peek(cost) | Verb::Take(cost), When::Since(now) | When::At(now)) = (verb, when) else {
         return None;
     };
     let (answer, receipt) = verb::step(meter, verb, state, now);

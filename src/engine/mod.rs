@@ -194,9 +194,15 @@ impl Engine {
             log => self.tuning.change::<Limit>(quota, &self.timeline))
     }
 
-    /// The last time that a request can be reserved for.
-    pub(crate) fn end(&self) -> u64 {
-        with_meter!(self.algorithm, M => self.tuning.load::<M>(&self.timeline).end(), log => u64::MAX).min(END_OF_TIME)
+    /// Whether a request can be reserved for as late as `lead` after `now`.
+    pub(crate) fn lasts(&self, now: u64, lead: u64) -> bool {
+        let (origin, end) = with_meter!(self.algorithm,
+            M => {
+                let meter: M = self.tuning.load(&self.timeline);
+                (meter.origin(), meter.end())
+            },
+            log => (0, END_OF_TIME));
+        now.max(origin).saturating_add(lead) <= end.min(END_OF_TIME)
     }
 
     pub(crate) fn keys_in_debt(&self) -> usize {

@@ -14,8 +14,10 @@ pub(crate) type Answer = Result<Allowed, Denied>;
 pub(crate) enum Verb {
     /// Decides a cost without charging it.
     Peek(u64),
-    /// Charges a cost if it fits at the time `lead` nanoseconds from now.
-    Take {
+    /// Charges a cost if it fits.
+    Take(u64),
+    /// Charges a cost if it can go ahead, with no delay, `lead` nanoseconds from now.
+    Reserve {
         cost: u64,
         lead: u64,
     },
@@ -44,21 +46,24 @@ pub(super) fn step<M: Meter>(meter: &M, verb: Verb, state: u64, now: u64) -> (An
     let unchanged = Receipt { time: now, before: state, after: state, ..Receipt::default() };
     let allowed = |found, state, time| Ok(Allowed { standing: meter.standing(found, state, time) });
     let denied = |cost, time| Err(Denied::new(meter.standing(state, state, time), cost));
+    let taken = |cost, time, after: Option<u64>| match after {
+        Some(after) => {
+            let (floor, reserved) = (meter.floor(time), time > now);
+            (allowed(state, after, time), Receipt { cost, time, floor, reserved, before: state, after })
+        }
+        None => (denied(cost, time), unchanged),
+    };
     let after = match verb {
-        Verb::Peek(0) | Verb::Take { cost: 0, .. } | Verb::Charge(0) => state,
+        Verb::Peek(0) | Verb::Take(0) | Verb::Reserve { cost: 0, .. } | Verb::Charge(0) => state,
         Verb::Peek(cost) => {
             let fits = meter.take(state, now, cost).is_some();
             return (if fits { allowed(state, state, now) } else { denied(cost, now) }, unchanged);
         }
-        Verb::Take { cost, lead } => {
+        Verb::Take(cost) => return taken(cost, now, meter.take(state, now, cost)),
+        Verb::Reserve { cost, lead } => {
             let time = now.saturating_add(lead);
-            return match meter.take(state, time, cost) {
-                Some(after) => {
-                    let (floor, reserved) = (meter.floor(time), lead > 0);
-                    (allowed(state, after, time), Receipt { cost, time, floor, reserved, before: state, after })
-                }
-                None => (denied(cost, time), unchanged),
-            };
+            let is_prompt = meter.standing(state, state, time).delay() == 0;
+            return taken(cost, time, meter.take(state, time, cost).filter(|_| is_prompt));
         }
         Verb::Charge(cost) => meter.charge(state, now, cost),
         Verb::Refund(cost) => meter.refund(state, now, cost),
@@ -86,6 +91,7 @@ impl<'a, M: Meter> Attempt<'a, M> {
     #[inline(always)]
     fn decide_at(&mut self, state: u64, time: u64) -> (Step, bool) {
         let meter: M = self.engine.tuning.load(&self.engine.timeline);
+        let time = time.max(meter.origin());
         let (answer, receipt) = step(&meter, self.verb, state, time);
         self.last = Some((meter, state, time));
         (Step { next: receipt.after, time, floor: meter.floor(time) }, answer.is_ok())
@@ -122,6 +128,13 @@ impl<M: Meter> Change for Attempt<'_, M> {
             }
         }
         self.decide_at(state, self.engine.timeline.now().max(not_before)).0
+    }
+
+    #[inline(always)]
+    fn catch_up(&mut self) {
+        if let When::Since(time) = &mut self.when {
+            *time = self.engine.timeline.now();
+        }
     }
 
     #[inline(always)]

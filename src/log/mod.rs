@@ -32,6 +32,8 @@ pub(crate) struct Limit {
     period: u64,
     /// Entries before this time had expired under an earlier, shorter period, and stay so.
     cutoff: u64,
+    /// When this limit took over. Earlier times count as this one.
+    origin: u64,
 }
 
 impl Limit {
@@ -43,7 +45,7 @@ impl Limit {
 
 impl Settings for Limit {
     fn new(quota: &Quota, _now: u64) -> Result<Self, Error> {
-        Ok(Self { count: quota.count(), period: quota.period_nanos(), cutoff: 0 })
+        Ok(Self { count: quota.count(), period: quota.period_nanos(), cutoff: 0, origin: 0 })
     }
 
     fn changed(&self, quota: &Quota) -> Result<Self, Error> {
@@ -51,15 +53,16 @@ impl Settings for Limit {
     }
 
     fn continuing(self, before: &Self, at: u64) -> Self {
-        Self { cutoff: before.cutoff.max((at + 1).saturating_sub(before.period)), ..self }
+        let cutoff = before.cutoff.max((at + 1).saturating_sub(before.period));
+        Self { cutoff, origin: at.max(before.origin), ..self }
     }
 
     fn to_words(&self) -> [u64; WORDS] {
-        [self.count, self.period, self.cutoff, 0, 0, 0, 0]
+        [self.count, self.period, self.cutoff, self.origin, 0, 0, 0]
     }
 
     fn from_words(word: impl Fn(usize) -> u64) -> Self {
-        Self { count: word(0), period: word(1), cutoff: word(2) }
+        Self { count: word(0), period: word(1), cutoff: word(2), origin: word(3) }
     }
 }
 
@@ -121,7 +124,7 @@ impl Logs {
     ) -> (Answer, Receipt) {
         let stripe = &mut *lock(&self.stripes[mul_high(hash.wrapping_mul(MIX), self.stripes.len() as u64) as usize]);
         let (limit, now) = moment();
-        let now = now.max(stripe.latest);
+        let now = now.max(stripe.latest).max(limit.origin);
         stripe.latest = now;
 
         let index = stripe.hashes.iter().position(|known| *known == hash);
@@ -131,16 +134,16 @@ impl Logs {
 
         let mut receipt = Receipt { time: now, ..Receipt::default() };
         match verb {
-            Verb::Take { cost, lead } => {
+            Verb::Reserve { cost, lead } => {
                 receipt = Receipt { cost, time: now.saturating_add(lead), reserved: lead > 0, ..receipt };
             }
-            Verb::Charge(cost) => receipt.cost = cost,
+            Verb::Take(cost) | Verb::Charge(cost) => receipt.cost = cost,
             Verb::Refund(cost) => log.refund(cost),
             Verb::Reset => log.clear(),
             Verb::Undo(earlier) => log.undo(&earlier),
             Verb::Peek(_) => {}
         }
-        if let Verb::Peek(cost) | Verb::Take { cost, .. } = verb {
+        if let Verb::Peek(cost) | Verb::Take(cost) | Verb::Reserve { cost, .. } = verb {
             let wait = if cost > limit.count { u64::MAX } else { log.wait_for(&limit, receipt.time, cost) };
             if wait > 0 {
                 return (Err(Denied::from_figures(log.figures(&limit, receipt.time, wait), cost)), Receipt::default());

@@ -18,6 +18,9 @@ pub(crate) trait Change {
     /// Decides on `state`, which is zero for a key with no slot, at `not_before` or later.
     fn decide(&mut self, state: u64, not_before: u64) -> Step;
 
+    /// Makes the next decision at a time that is read after this call, unless the time is fixed.
+    fn catch_up(&mut self);
+
     /// Orders the states that are in debt at the time of the last decision, lowest debt first.
     fn rank(&self, state: u64) -> u64;
 
@@ -115,8 +118,11 @@ impl Table {
             let pending = match scan(&window, fingerprint) {
                 Scan::Raced => continue,
                 Scan::Live(seen, state) => {
-                    let next = change.decide(state, 0).next;
-                    if next == state || seen.set(next) {
+                    let step = change.decide(state, 0);
+                    if step.next == 0 {
+                        self.watermark.cover(state, &step);
+                    }
+                    if step.next == state || seen.set(step.next) {
                         break Ok(());
                     }
                     continue;
@@ -155,14 +161,14 @@ impl Table {
         result
     }
 
-    /// Leaves a slot of `window` pending. `None` if another thread changed the chosen slot first.
+    /// Leaves a slot of `window` pending. `None` if the choice of slot is out of date.
     #[inline(always)]
     fn claim<'a>(
         &self,
         window: &Window<'a>,
         fingerprint: Fingerprint,
         step: &Step,
-        change: &impl Change,
+        change: &mut impl Change,
     ) -> Result<Option<Seen<'a>>, Full> {
         let mut survey = Survey::new(window, step.floor);
         let victim = match survey.choose() {
@@ -175,11 +181,19 @@ impl Table {
                 victim
             }
             Place::Crowded => {
+                let lowest = survey.lowest_live(|state| state).map(|slot| slot.state);
+                // This thread may have been paused since it read the time, while a slot refilled.
+                change.catch_up();
+                if lowest.is_some_and(|lowest| lowest <= change.decide(0, step.time).floor) {
+                    return Ok(None);
+                }
                 let victim = change.may_evict().then(|| survey.lowest_live(|state| change.rank(state))).flatten();
-                victim.ok_or_else(|| Full { lowest: survey.lowest_live(|state| state).map_or(0, |slot| slot.state) })?
+                victim.ok_or(Full { lowest: lowest.unwrap_or(0) })?
             }
         };
-        let claimed = victim.confirm().and_then(|seen| seen.claim(fingerprint));
+        // The victim may be this very key, if another thread has added it since the scan.
+        let victim_slot = victim.confirm().filter(|seen| victim.state == 0 || !seen.belongs_to(fingerprint));
+        let claimed = victim_slot.and_then(|seen| seen.claim(fingerprint));
         if claimed.is_some() && victim.state > step.floor {
             change.evicted();
         }

@@ -97,3 +97,43 @@ fn given_times_count_from_when_the_limiter_was_built() {
     clock.advance(seconds(7.0));
     assert_eq!((limiter.elapsed(), clock.now()), (seconds(7.0), seconds(57.0)));
 }
+
+#[test]
+fn a_time_before_a_quota_change_mints_nothing() {
+    for (before, after) in every_algorithm(2, seconds(1.0)).zip(every_algorithm(3, seconds(1.0))) {
+        let (builder, clock) = on_manual_clock(before);
+        let limiter = builder.build().unwrap();
+        clock.set(seconds(100.0));
+        limiter.set_quota(after).unwrap();
+        assert_eq!((0..1_000).filter(|_| limiter.check_at(&1, 1, seconds(5.0)).is_ok()).count(), 3, "{after:?}");
+    }
+}
+
+#[test]
+fn a_reservation_is_made_while_the_clock_is_before_a_quota_change() {
+    for (before, after) in every_algorithm(2, seconds(1.0)).zip(every_algorithm(1, seconds(1.0))) {
+        let (builder, clock) = on_manual_clock(before);
+        let limiter = builder.build().unwrap();
+        clock.set(seconds(100.0));
+        limiter.set_quota(after).unwrap();
+        limiter.check(&1).unwrap();
+        clock.set(seconds(50.0));
+        assert!(limiter.reserve(&1, 1, seconds(1_000.0)).unwrap().delay() >= seconds(1.0), "{after:?}");
+    }
+}
+
+#[test]
+fn an_empty_refund_and_a_clock_that_goes_back_mint_nothing() {
+    for quota in every_algorithm(100, seconds(1.0)) {
+        let (builder, clock) = on_manual_clock(quota);
+        let limiter = builder.build().unwrap();
+        let rounds = (0..50).filter(|_| {
+            clock.set(seconds(0.0));
+            let admitted = limiter.check_n(&1, 100).is_ok();
+            clock.set(seconds(10.0));
+            limiter.refund(&1, 0);
+            admitted
+        });
+        assert!(rounds.count() <= 2, "{quota:?}");
+    }
+}

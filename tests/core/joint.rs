@@ -83,3 +83,24 @@ fn joint_waiters_keep_to_every_limit_at_the_times_they_are_granted() {
         assert!(turns[6] >= seconds(15.0), "{quota:?}: {turns:?}");
     }
 }
+
+#[test]
+fn a_claim_that_was_merged_into_another_keeps_its_own_cost() {
+    let (limiter, _) = bucket("1/s burst 100");
+    let mut claims = [limiter.claim(&1, 10), limiter.claim(&1, 20)];
+    check_all(&mut claims).unwrap();
+    check_all(&mut claims[1..]).unwrap();
+    assert_eq!(remaining(&limiter, 1), 50);
+}
+
+/// Had the second come back whole, 102 units could be spent at one moment.
+#[test]
+fn cancellations_that_overlap_never_leave_more_than_the_burst() {
+    let (limiter, clock) = bucket("1/s burst 100");
+    let [first, second] = [50, 3].map(|cost| limiter.reserve(&1, cost, Duration::ZERO).unwrap());
+    first.cancel();
+    clock.set(seconds(2.0));
+    limiter.check_n(&1, 99).unwrap();
+    second.cancel();
+    assert_eq!(remaining(&limiter, 1), 1);
+}
