@@ -225,7 +225,7 @@ impl Link {
     async fn serve(self: &Arc<Self>, connection: &MultiplexedConnection, queue: &mut mpsc::UnboundedReceiver<Call>) {
         let flights = Arc::new(Semaphore::new(FLIGHTS));
         let mut heartbeat = tokio::time::interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
-        let mut idle = true;
+        let (mut idle, mut crowded) = (true, false);
         loop {
             let mut calls = Vec::new();
             let next = async {
@@ -242,7 +242,10 @@ impl Link {
                         // The node has been dropped, and this task is about to be.
                         std::future::pending::<()>().await;
                     }
-                    idle = false;
+                    if crowded || flights.available_permits() + 1 < FLIGHTS {
+                        gather(queue, &mut calls).await;
+                    }
+                    (idle, crowded) = (false, calls.len() > 1);
                     let (link, connection) = (self.clone(), connection.clone());
                     tokio::spawn(async move {
                         link.fly(connection, calls).await;
@@ -314,5 +317,15 @@ impl Link {
             }
             None => self.trip(&self.explain(error)),
         }
+    }
+}
+
+/// Lets the callers that are ready to run add their calls. The first one's wakes the node's task
+/// ahead of them all, and would otherwise take a pipeline and a run of the script for itself.
+async fn gather(queue: &mut mpsc::UnboundedReceiver<Call>, calls: &mut Vec<Call>) {
+    let room = FLIGHT_CALLS - calls.len();
+    if room > 0 {
+        tokio::task::yield_now().await;
+        calls.extend(std::iter::from_fn(|| queue.try_recv().ok()).take(room));
     }
 }

@@ -52,7 +52,14 @@ local function millis(micros)
   return string.format('%.0f', min(rounded, EXACT))
 end
 
-local function save(key, kind, count, period, time, used, carry, slack)
+-- Writes a state. For a log it is a new entry, and `expired` old ones go.
+local function save(key, kind, count, period, time, used, carry, slack, expired)
+  if kind == LOG then
+    -- The push comes first: only a script's first write is refused when memory is full.
+    call('RPUSH', key, pack(VALUE, time, used, carry))
+    if expired > 0 then call('LTRIM', key, string.format('%d', expired), '-1') end
+    return call('PEXPIRE', key, millis(period + slack))
+  end
   local life
   if kind == BUCKET then
     life = (used * period - carry) / (count > 0 and count or 1)
@@ -102,7 +109,8 @@ end
 local clock = call('TIME')
 local redis_now = clock[1] * 1000000 + clock[2]
 local steps, position = ARGV[1], 1
-local records, writes, written, refused = {}, {}, 0, false
+-- `writes` holds a group's charges until its last step shows whether all of them fit.
+local records, writes, refused = {}, {}, false
 
 for i, key in ipairs(KEYS) do
   local op, kind, flag, last, now, count, period, capacity, cost, x, y, z
@@ -174,13 +182,12 @@ for i, key in ipairs(KEYS) do
     elseif op == TAKE and cost > 0 then
       -- `x` is how many tokens a lease would like on top. It gets at most a tenth of what is left.
       granted = x > 0 and cost + min(x, floor(spare / 10)) or cost
-      local w = written
-      writes[w + 1], writes[w + 2], writes[w + 3], writes[w + 4] = key, kind, count, period
-      writes[w + 5], writes[w + 8], written = time, time - now + slack, w + 9
-      if kind == LOG then
-        writes[w + 6], writes[w + 7], writes[w + 9] = granted, (total + granted) % EXACT, expired
-      else
-        writes[w + 6], writes[w + 7], writes[w + 9] = used + granted, carry, 0
+      local units, rest, ahead = used + granted, carry, time - now + slack
+      if kind == LOG then units, rest = granted, (total + granted) % EXACT end
+      if last == 0 then
+        writes[#writes + 1] = { key, kind, count, period, time, units, rest, ahead, expired }
+      elseif not refused then
+        save(key, kind, count, period, time, units, rest, ahead, expired)
       end
     end
   elseif stored and kind == LOG then
@@ -214,20 +221,13 @@ for i, key in ipairs(KEYS) do
   records[i] = pack(RECORD, granted, time - now, time, used, carry, newest, frees)
 
   if last == 1 then
-    for w = 0, refused and -1 or written - 1, 9 do
-      local key, kind, count, period = writes[w + 1], writes[w + 2], writes[w + 3], writes[w + 4]
-      local time, units, carry, slack = writes[w + 5], writes[w + 6], writes[w + 7], writes[w + 8]
-      if kind == LOG then
-        -- The push comes first: only a script's first write is refused when memory is full.
-        call('RPUSH', key, pack(VALUE, time, units, carry))
-        if writes[w + 9] > 0 then call('LTRIM', key, string.format('%d', writes[w + 9]), '-1') end
-        call('PEXPIRE', key, millis(period + slack))
-      else
-        save(key, kind, count, period, time, units, carry, slack)
-      end
+    for index = #writes, 1, -1 do
+      local w = writes[index]
+      if not refused then save(w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9]) end
+      writes[index] = nil
     end
-    written, refused = 0, false
+    refused = false
   end
 end
 
-return table.concat(records)
+return records[2] and table.concat(records) or records[1]

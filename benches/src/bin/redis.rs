@@ -56,7 +56,7 @@ fn rows() -> Vec<Row> {
     let row = |name: &str, quota, lease, keys, callers| Row { name: name.to_owned(), quota, lease, keys, callers };
     // So slow that every key stays in debt, and so large that it is never drained.
     let roomy = Quota::per_hour(10).burst(1_000_000);
-    let mut rows = Vec::from([1, 16, 256].map(|callers| row("exact", roomy, false, 10_000, callers)));
+    let mut rows = Vec::from([1, 16, 64, 256].map(|callers| row("exact, token-bucket", roomy, false, 10_000, callers)));
     for algorithm in [Algorithm::FixedWindow, Algorithm::SlidingWindow, Algorithm::SlidingLog] {
         rows.push(row(
             &format!("exact, {algorithm}"),
