@@ -1,7 +1,5 @@
 //! Charges the rules that apply, counts the outcomes and gives the verdict.
 
-use std::cmp::Reverse;
-
 use smallvec::SmallVec;
 
 use super::counts::{Outcome, Seat};
@@ -60,27 +58,11 @@ impl Rules {
     }
 }
 
-/// The verdict on answers that were got elsewhere, counted as by [`Rules::decide`].
-///
-/// If an enforced rule denies, the other answers may be left out.
-#[allow(dead_code, reason = "for stores other than the local one")]
-pub(crate) fn settle<'a>(answers: impl Iterator<Item = (Match<'a>, Answer)> + Clone) -> Verdict {
-    let enforced = answers.clone().filter(|(matched, _)| !matched.rule.shadow);
-    let denials = enforced.clone().filter_map(|(matched, answer)| Some((matched, answer.err()?)));
-    if let Some((refuser, denied)) = denials.min_by_key(|(_, denied)| Reverse(denied.retry_nanos().unwrap_or(u64::MAX)))
-    {
-        return refuser.decides(Err(denied), false);
-    }
-    let (matches, allowed): (SmallVec<[_; INLINE]>, SmallVec<[_; INLINE]>) = enforced.unzip();
-    let shadows = answers.filter(|(matched, _)| matched.rule.shadow).map(|(m, answer)| (m, answer.is_ok()));
-    admit(&matches, |place| allowed[place].ok(), shadows)
-}
-
 /// Counts a request that every enforced rule has admitted, and finds the tightest of them.
 ///
 /// Answers are large, so they are read where they lie and only the tightest is copied.
 #[inline(always)]
-fn admit<'a>(
+pub(super) fn admit<'a>(
     enforced: &[Match<'a>],
     answer: impl Fn(usize) -> Option<Allowed>,
     shadows: impl Iterator<Item = (Match<'a>, bool)>,

@@ -75,6 +75,7 @@ fn lookalike(text: &str, at: usize) -> Option<&'static str> {
     let start = text.get(..at)?.rfind('\n').map_or(0, |newline| newline + 1);
     text[start..].chars().take_while(|c| !matches!(c, '\n' | '#')).find_map(|c| match c {
         '“' | '”' | '„' | '‘' | '’' => Some("the line has curly quotes; type straight ones (\")"),
+        '`' if text[start..].starts_with("```") => Some("the line is a Markdown fence; remove it"),
         _ if c == '\u{200b}' || (c.is_whitespace() && !c.is_ascii()) => {
             Some("the line has a no-break or other special space; type an ordinary one")
         }

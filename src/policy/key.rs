@@ -22,27 +22,36 @@ enum Part<'a> {
     Text(&'a [u8]),
 }
 
+impl<'a> Part<'a> {
+    #[inline(always)]
+    fn filled(text: &'a [u8]) -> Option<Self> {
+        (!text.is_empty()).then_some(Self::Text(text))
+    }
+}
+
 impl Key<'_> {
     /// Visits the parts in order, or stops with `None` at one that the request lacks.
     #[inline(always)]
     fn parts(&self, mut visit: impl FnMut(Part<'_>)) -> Option<()> {
-        for by in self.by {
-            let text = match by {
-                By::Ip => {
-                    visit(Part::Address(self.address?));
-                    continue;
-                }
-                By::User => self.request.user,
-                By::Header(name) => self.request.header(name),
-                By::Endpoint => {
-                    visit(Part::Text(self.method));
-                    self.endpoint
-                }
-            };
-            if text.is_empty() {
-                return None;
+        // `by` is sorted. A test for each kind in turn is predicted better than one jump on the kind.
+        let mut by = self.by;
+        if let [By::Ip, rest @ ..] = by {
+            visit(Part::Address(self.address?));
+            by = rest;
+        }
+        if let [By::User, rest @ ..] = by {
+            visit(Part::filled(self.request.user)?);
+            by = rest;
+        }
+        if let [By::Endpoint, rest @ ..] = by {
+            visit(Part::Text(self.method));
+            visit(Part::filled(self.endpoint)?);
+            by = rest;
+        }
+        for by in by {
+            if let By::Header(name) = by {
+                visit(Part::filled(self.request.header(name))?);
             }
-            visit(Part::Text(text));
         }
         Some(())
     }
@@ -51,15 +60,18 @@ impl Key<'_> {
     #[inline(always)]
     pub(super) fn hash(&self, seed: &ahash::RandomState) -> Option<u64> {
         let mut hasher = seed.build_hasher();
-        self.parts(|part| match part {
-            Part::Address(IpAddr::V4(ip)) => hasher.write_u32(ip.to_bits()),
-            Part::Address(IpAddr::V6(ip)) => {
-                hasher.write_u64(u64::MAX);
-                hasher.write_u128(ip.to_bits());
-            }
-            // ahash mixes in the length of each write, so parts cannot run into each other.
-            Part::Text(text) => hasher.write(text),
-        })?;
+        self.parts(
+            #[inline(always)]
+            |part| match part {
+                Part::Address(IpAddr::V4(ip)) => hasher.write_u32(ip.to_bits()),
+                Part::Address(IpAddr::V6(ip)) => {
+                    hasher.write_u64(u64::MAX);
+                    hasher.write_u128(ip.to_bits());
+                }
+                // ahash mixes in the length of each write, so parts cannot run into each other.
+                Part::Text(text) => hasher.write(text),
+            },
+        )?;
         Some(hasher.finish())
     }
 
@@ -67,7 +79,7 @@ impl Key<'_> {
     ///
     /// Parts come in the order address, user, method, endpoint, then headers by name. Each is
     /// its length in eight big-endian bytes, then its bytes: 4 or 16 for an address.
-    #[allow(dead_code, reason = "for stores other than the local one")]
+    #[cfg(any(test, feature = "redis"))]
     pub(crate) fn write(&self, out: &mut Vec<u8>) {
         let mut write = |bytes: &[u8]| {
             out.extend((bytes.len() as u64).to_be_bytes());

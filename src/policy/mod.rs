@@ -39,7 +39,10 @@ mod request;
 mod routes;
 mod rule;
 mod select;
+#[cfg(feature = "redis")]
+mod settle;
 mod stats;
+mod text;
 mod verdict;
 
 use std::fmt;
@@ -60,13 +63,11 @@ pub use self::stats::{RuleStats, Stats};
 pub use self::verdict::Verdict;
 
 use self::reload::{LocalQuota, Tables};
+#[cfg(any(feature = "tower", feature = "redis"))]
+pub(crate) use self::select::Match;
 pub(crate) use self::select::Rules;
-#[allow(unused_imports, reason = "for stores other than the local one")]
-pub(crate) use self::{
-    decide::settle,
-    key::Key,
-    select::{ActiveRule, Bucket, Match},
-};
+#[cfg(feature = "redis")]
+pub(crate) use self::{key::Key, settle::settle};
 use crate::{Clock, Quota};
 
 /// Rules in force, with their buckets and counters.
@@ -156,8 +157,8 @@ impl Policy {
         Stats::of(&self.shared.rules.load_full())
     }
 
-    /// Counts a denial from [`Rules::decide`] or [`settle`], once its fate is known.
-    #[allow(dead_code, reason = "for callers that may degrade a denial")]
+    /// Counts a denial that was left uncounted until its fate was known.
+    #[cfg_attr(not(any(feature = "tower", feature = "redis")), allow(dead_code))]
     pub(crate) fn count_denial(&self, verdict: &Verdict, degraded: bool) {
         self.shared.rules.load().count_denial(verdict, degraded);
     }

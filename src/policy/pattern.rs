@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use percent_encoding::percent_decode;
 
 use super::error::quoted;
+use super::text::Text;
 
 /// Bounds the depth of the recursion that matches a path.
 const MOST_SEGMENTS: usize = 64;
@@ -16,13 +17,6 @@ pub(super) enum Segment {
     Parameter(Parameter),
     /// One or more segments.
     Rest,
-}
-
-/// Ordered by length first, so that a search seldom compares bytes.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Text {
-    length: usize,
-    pub(super) bytes: Box<[u8]>,
 }
 
 /// At least one byte between a prefix and a suffix, each of which may be empty.
@@ -126,8 +120,7 @@ fn segment(written: &str, last: bool) -> Result<Segment, String> {
         if matches!(&*bytes, b"." | b"..") {
             return Err("paths are matched after . and .. are resolved; leave them out".into());
         }
-        let length = bytes.len();
-        return Ok(Segment::Text(Text { length, bytes }));
+        return Ok(Segment::Text(Text::new(bytes)));
     };
     let Some((name, suffix)) = after.split_once('}') else {
         let closed = quoted(&format!("{written}}}"));

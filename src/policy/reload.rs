@@ -7,6 +7,7 @@ use super::blueprint::{Blueprint, RuleBlueprint, Size, ensure_room};
 use super::counts::Tally;
 use super::pattern::Pattern;
 use super::select::{ActiveRule, Bucket, Overflows, Rules};
+use super::text::Text;
 use super::verdict::Name;
 use super::{By, Config, Error};
 use crate::{Clock, ManualClock, Quota};
@@ -97,10 +98,8 @@ pub(super) fn build(config: &Config, tables: &Tables, old: Option<&Rules>) -> Re
     }))?;
 
     let mut rules = Vec::with_capacity(wanted.len());
-    let mut buckets = 0;
     for (index, (rule, heir)) in wanted.iter().zip(&heirs).enumerate() {
-        rules.push(activate(rule, heir, index, buckets, &tables.clock)?);
-        buckets += rule.buckets.len();
+        rules.push(activate(rule, heir, index, &tables.clock)?);
     }
     // Only now that nothing can fail is a table that the old version shares given its new quota.
     for (bucket, new) in rules.iter().zip(&wanted).flat_map(|(rule, new)| rule.buckets.iter().zip(&new.buckets)) {
@@ -174,7 +173,6 @@ fn activate(
     rule: &RuleBlueprint<'_>,
     heir: &Inheritance<'_>,
     index: usize,
-    first_bucket: usize,
     clock: &Clock,
 ) -> Result<ActiveRule, Error> {
     let mut old: Vec<_> = heir.old.iter().flat_map(|old| &old.buckets).map(Some).collect();
@@ -187,8 +185,7 @@ fn activate(
                 (new.local_quota, rule.size, built.map_err(|why| blame(&rule.name, &why))?)
             }
         };
-        let index = first_bucket + buckets.len();
-        buckets.push(Bucket { plan: new.plan.map(Into::into), index, quota: new.quota, first_quota, size, limiter });
+        buckets.push(Bucket { plan: new.plan.map(Into::into), quota: new.quota, first_quota, size, limiter });
     }
     let past = heir.old.map_or_else(Overflows::default, |old| old.past);
     Ok(ActiveRule {
@@ -200,7 +197,7 @@ fn activate(
         shadow: rule.source.shadow,
         local: rule.source.local,
         lease: rule.source.lease,
-        methods: rule.methods.clone(),
+        methods: rule.methods.iter().map(|method| Text::new(method.as_bytes().into())).collect(),
         endpoints: rule.patterns.iter().map(Pattern::identity).collect(),
         tally: heir.old.map_or_else(Tally::new, |old| old.tally.clone()),
         past: old.into_iter().flatten().fold(past, Overflows::plus),

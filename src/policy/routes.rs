@@ -4,13 +4,17 @@
 //! subject to all the rules that match it.
 
 use super::pattern::{Parameter, Segment};
+use super::text::{Digest, Text};
+
+/// Up to this many children, trying each is faster than a binary search.
+const FEW: usize = 8;
 
 /// A tree with one level for each segment. A match yields the values stored with the pattern.
 #[derive(Debug)]
 pub(super) struct Routes<T> {
     ends: Vec<T>,
-    /// Sorted by length, then by bytes.
-    texts: Vec<(Box<[u8]>, Self)>,
+    /// Sorted.
+    texts: Vec<(Text, Self)>,
     parameters: Vec<(Parameter, Self)>,
     rest: Vec<T>,
 }
@@ -32,7 +36,7 @@ impl<T> Routes<T> {
             let mut node = &mut root;
             for segment in segments {
                 node = match segment {
-                    Segment::Text(text) => child(&mut node.texts, text.bytes),
+                    Segment::Text(text) => child(&mut node.texts, text),
                     Segment::Parameter(parameter) => child(&mut node.parameters, parameter),
                     Segment::Rest => {
                         node.rest.push(value);
@@ -56,21 +60,35 @@ impl<T> Routes<T> {
     }
 
     /// `path` is empty, or a slash and at least one segment.
-    fn walk(&self, path: &[u8], visit: &mut impl FnMut(&T)) {
-        let Some((_, path)) = path.split_first() else {
-            return self.ends.iter().for_each(visit);
+    fn walk(&self, mut path: &[u8], visit: &mut impl FnMut(&T)) {
+        let mut node = self;
+        while let [_, after @ ..] = path {
+            let end = after.iter().position(|&byte| byte == b'/');
+            let (segment, below) = after.split_at(end.unwrap_or(after.len()));
+            // Most nodes have one way on, which needs no recursion.
+            node = match (node.text_child(segment), &node.parameters[..], &node.rest[..]) {
+                (Some(child), [], []) => child,
+                (None, [(parameter, child)], []) if parameter.matches(segment) => child,
+                (text, parameters, rest) => {
+                    let matching = parameters.iter().filter(|(parameter, _)| parameter.matches(segment));
+                    for child in text.into_iter().chain(matching.map(|(_, child)| child)) {
+                        child.walk(below, visit);
+                    }
+                    return rest.iter().for_each(visit);
+                }
+            };
+            path = below;
+        }
+        node.ends.iter().for_each(visit);
+    }
+
+    #[inline(always)]
+    fn text_child(&self, segment: &[u8]) -> Option<&Self> {
+        let digest = Digest::of(segment);
+        let place = match self.texts.len() {
+            ..=FEW => self.texts.iter().position(|(text, _)| text.is(digest, segment)),
+            _ => self.texts.binary_search_by(|(text, _)| text.order(digest, segment)).ok(),
         };
-        let end = path.iter().position(|&byte| byte == b'/');
-        let (segment, below) = path.split_at(end.unwrap_or(path.len()));
-        let text = (self.texts).binary_search_by(|(text, _)| (text.len(), &**text).cmp(&(segment.len(), segment)));
-        if let Ok(found) = text {
-            self.texts[found].1.walk(below, visit);
-        }
-        for (parameter, child) in &self.parameters {
-            if parameter.matches(segment) {
-                child.walk(below, visit);
-            }
-        }
-        self.rest.iter().for_each(visit);
+        Some(&self.texts[place?].1)
     }
 }

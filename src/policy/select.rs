@@ -10,6 +10,7 @@ use super::key::Key;
 use super::networks::Networks;
 use super::path::{self, Buffer, Path, Reading, Sent};
 use super::routes::Routes;
+use super::text::{Digest, Text};
 use super::verdict::Name;
 use super::{By, Client, Request, Verdict};
 use crate::{Limiter, Quota};
@@ -57,11 +58,11 @@ pub(crate) struct ActiveRule {
     pub(crate) buckets: Vec<Bucket>,
     pub(crate) cost: u64,
     pub(crate) shadow: bool,
-    #[allow(dead_code, reason = "for stores other than the local one")]
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     pub(crate) local: bool,
-    #[allow(dead_code, reason = "for stores other than the local one")]
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     pub(crate) lease: bool,
-    pub(super) methods: Vec<String>,
+    pub(super) methods: Vec<Text>,
     /// What each pattern stands as in a key.
     pub(super) endpoints: Vec<Box<[u8]>>,
     pub(super) tally: Tally,
@@ -78,9 +79,6 @@ pub(super) struct Overflows {
 /// The buckets of one rule for one plan.
 pub(crate) struct Bucket {
     pub(crate) plan: Option<Box<str>>,
-    /// Its place among the buckets of all rules, in order.
-    #[allow(dead_code, reason = "for stores other than the local one")]
-    pub(crate) index: usize,
     pub(crate) quota: Quota,
     /// What the limiter was built with, which sets the range of quotas that it can change to.
     pub(super) first_quota: Quota,
@@ -132,7 +130,7 @@ impl Rules {
         });
         let mut applied = false;
         for (rule, endpoint) in everywhere.chain(routed) {
-            if !rule.methods.is_empty() && !rule.methods.iter().any(|m| m.as_bytes() == method) {
+            if !rule.methods.is_empty() && !rule.methods.iter().any(|m| m.is(Digest::of(method), method)) {
                 continue;
             }
             let key = Key { by: &rule.by, request, address, method, endpoint };
@@ -206,7 +204,8 @@ impl fmt::Debug for Rules {
 impl Exempt {
     #[inline]
     fn covers(&self, request: &Request<'_>) -> bool {
-        request.ip.is_some_and(|ip| self.networks.contains(ip)) || self.users.contains(request.user)
+        request.ip.is_some_and(|ip| self.networks.contains(ip))
+            || (!self.users.is_empty() && self.users.contains(request.user))
     }
 }
 
@@ -230,7 +229,7 @@ impl ActiveRule {
 
 #[inline]
 fn upper_case<'a>(text: &'a [u8], buffer: &'a mut Buffer) -> &'a [u8] {
-    if !text.iter().any(u8::is_ascii_lowercase) {
+    if matches!(text, b"GET" | b"POST") || !text.iter().any(u8::is_ascii_lowercase) {
         return text;
     }
     buffer.extend(text.iter().map(u8::to_ascii_uppercase));

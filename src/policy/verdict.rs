@@ -124,7 +124,7 @@ impl Verdict {
         self.outage
     }
 
-    #[allow(dead_code, reason = "for stores other than the local one")]
+    #[cfg(feature = "redis")]
     pub(crate) fn in_outage(mut self) -> Self {
         self.outage = true;
         self

@@ -148,6 +148,10 @@ fn a_file_that_is_no_policy_gets_a_message_with_the_cause() {
     let utf16: Vec<u8> = format!("\u{feff}{RULE}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert!(message(&utf16).contains("save the file as UTF-8"));
     assert!(message(b"\n# caf\xe9\n").contains("line 2: this is not UTF-8"));
+    assert!(
+        message(format!("```toml\n{RULE}\n```").as_bytes())
+            .contains("line 1: this is not valid TOML: the line is a Markdown")
+    );
     assert!(message(&vec![b'\n'; (4 << 20) + 1]).contains("at most 4 MiB"));
     assert!(message(format!("a = {}", "[".repeat(100_000)).as_bytes()).contains("not valid TOML"));
     let missing = Config::load("no/such/policy.toml").unwrap_err().to_string();
