@@ -125,3 +125,17 @@ fn a_stray_time_decades_away_is_pointed_out() {
     assert_eq!(run.status, Some(0));
     assert_has(&run.stderr, "more than ten years lie between line 2 of in and line 1 of in");
 }
+
+#[test]
+fn a_file_packed_otherwise_gets_the_command_that_unpacks_it() {
+    let starts: [(&[u8], _); 4] = [
+        (b"BZh91AY&SY\x71\x7B", "bzcat"),
+        (b"\xFD7zXZ\0\0\x04", "xzcat"),
+        (b"\x28\xB5\x2F\xFD\x64", "zstdcat"),
+        (b"PK\x03\x04\x14\0", "unzip -p"),
+    ];
+    for (start, tool) in starts {
+        let message = format!("cannot read in: it is packed, but not by gzip; use `{tool} FILE |");
+        Folder::of(start).replay(&LIMIT).assert_fails(1, &message);
+    }
+}

@@ -116,3 +116,23 @@ fn a_misspelt_field_is_pointed_out() {
     assert_has(run.text(), "(no key)");
     assert_eq!(run.stderr, "warning: in: ignored unknown fields: `kye`\n");
 }
+
+#[test]
+fn spaces_around_a_text_are_kept_and_pointed_out() {
+    for field in ["key", "user", "plan", "method", "path"] {
+        let line = |text| format!("{{\"time\": 0, \"{field}\": \"{text}\"}}\n");
+        let run = Folder::of([line("a b"), line("a b "), line(" a b")].concat()).replay(&LIMIT);
+        let warning = format!("warning: in: line 2 has spaces around its `{field}`, and they count as part of it\n");
+        assert_eq!(run.stderr, warning);
+        assert_has(run.text(), if matches!(field, "key" | "user") { "from 3 clients" } else { "from 1 client" });
+    }
+}
+
+#[test]
+fn no_user_name_hides_a_client() {
+    let line = |user| format!("192.0.2.1 - {user} [10/Oct/2025:13:55:36 +0000] \"GET / HTTP/1.1\" 200 1\n");
+    let lines = ["", "  ", "a b", "198.51.100.1 -", "[x]"].map(line).concat();
+    let with_virtual_host = format!("shop.example {}", line(" "));
+    let totals = Folder::of(lines + &with_virtual_host).totals(&LIMIT);
+    assert_eq!([&totals["requests"], &totals["keys"], &totals["skipped"]], [6, 1, 0]);
+}

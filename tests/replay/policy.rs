@@ -115,3 +115,23 @@ fn a_bad_policy_fails_before_the_log_is_opened() {
     let folder = Folder::new().with("policy.toml", "[[rule]]\nnmae = \"r\"\n");
     folder.replay(&ARGS).assert_fails(1, "nmae");
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_policy_beyond_the_memory_fails_before_the_log_is_opened() {
+    let policy = r#"rule = [{ name = "r", by = ["ip"], limit = "1/min", max_keys = 1_000_000_000_000 }]"#;
+    Folder::new().with("policy.toml", policy).replay(&ARGS).assert_fails(1, "lower max_keys");
+}
+
+#[test]
+fn of_a_thousand_rules_the_report_lists_those_that_deny_most() {
+    let rule = |i| format!("[[rule]]\nname = 'r{i}'\nby = []\nlimit = '1/min'\npaths = ['/{i}']\n");
+    let trace = [7, 7, 900, 900, 900, 500].map(|i| format!("{{\"time\": 0, \"path\": \"/{i}\"}}\n"));
+    let folder = folder(&(0..1000).map(rule).collect::<String>(), &trace.concat());
+    let run = folder.replay(&ARGS);
+    let rows = run.text().lines().filter(|line| line.starts_with("  r"));
+    let names: Vec<_> = rows.filter_map(|row| row.split_whitespace().next()).collect();
+    assert_eq!((&names[..4], names.len()), (&["r900", "r7", "r500", "r0"][..], 25));
+    assert_has(run.text(), "and 975 rules with no more denials");
+    assert_eq!(folder.totals(&ARGS)["rules"].as_array().unwrap().len(), 1000);
+}

@@ -6,7 +6,7 @@ use std::collections::binary_heap::PeekMut;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use weirgate::policy::{self, Config, Policy, RuleStats, Verdict};
 use weirgate::{Allowed, Denied, Limiter, ManualClock, Quota};
 
@@ -21,10 +21,10 @@ pub enum Limits {
 
 impl Limits {
     pub fn policy(path: &Path) -> Result<Self> {
-        Ok(Self::Policy {
-            config: Box::new(Config::load(path).map_err(|error| anyhow!("{error:#}"))?),
-            name: path.display().to_string(),
-        })
+        let name = path.display().to_string();
+        let config = Config::load(path).map_err(|error| anyhow!("{error:#}"))?;
+        config.memory().with_context(|| name.clone())?;
+        Ok(Self::Policy { config: Box::new(config), name })
     }
 
     pub fn grouping(&self) -> Result<policy::Client> {

@@ -45,22 +45,22 @@ pub fn load(paths: &[PathBuf], limits: &Limits, progress: &mut Progress) -> Resu
             warn(format_args!("{name} is named twice, so its requests count twice"));
         }
         let start = traffic.records.len();
-        let omitted =
+        let remarks =
             read_file(&mut traffic, file, path, limits, progress).with_context(|| format!("cannot read {name}"))?;
         progress.clear();
 
         let times = traffic.records[start..].iter().map(|record| record.time);
         match times.clone().min().zip(times.max()) {
             Some((first, last)) => spans.push(Span { file, first, last }),
-            None if omitted.lines > 0 => {
-                bail!("{name} has no readable line{}\n{EXPECTED}", omitted.examples)
+            None if remarks.skipped > 0 => {
+                bail!("{name} has no readable line{}\n{EXPECTED}", remarks.examples)
             }
             // A log that was just rotated is empty, which is fine beside the others.
             None if paths.len() > 1 => warn(format_args!("{name} is empty")),
             None => bail!("{name} is empty; {EXPECTED}"),
         }
-        omitted.warn(&name);
-        traffic.skipped += omitted.lines;
+        remarks.warn(&name);
+        traffic.skipped += remarks.skipped;
     }
     if spans.is_empty() {
         bail!("every file is empty; {EXPECTED}");
@@ -86,7 +86,7 @@ fn read_file(
     path: &Path,
     limits: &Limits,
     progress: &mut Progress,
-) -> Result<Omitted> {
+) -> Result<Remarks> {
     let (input, size): (Box<dyn Read>, u64) = if path == Path::new("-") {
         (Box::new(io::stdin().lock()), 0)
     } else {
@@ -96,7 +96,7 @@ fn read_file(
     };
     let (taken, files) = (Cell::new(0), traffic.files.len());
     let mut parser = Parser::default();
-    let mut omitted = Omitted::default();
+    let mut remarks = Remarks::default();
     read_lines(input, &taken, |line, text| {
         progress.step(|| {
             let lines = grouped(line.into());
@@ -108,7 +108,7 @@ fn read_file(
         });
         match &parser.parse(text) {
             Ok(Some(request)) => {
-                omitted.note_fields(request);
+                remarks.note_fields(line, request);
                 if let Limits::Policy { .. } = limits {
                     traffic.details.push(request);
                 }
@@ -123,11 +123,12 @@ fn read_file(
                 });
             }
             Ok(None) => {}
-            Err(cause) => omitted.note_line(line, text, *cause),
+            Err(cause @ Unreadable::Packed(_)) if line == 1 => bail!("it is {cause}"),
+            Err(cause) => remarks.note_line(line, text, *cause),
         }
         Ok(())
     })?;
-    Ok(omitted)
+    Ok(remarks)
 }
 
 /// The times that a file covers.
@@ -161,24 +162,32 @@ fn sort(traffic: &mut Traffic, spans: Vec<Span>) {
     });
 }
 
-/// What a file holds that plays no part in the replay.
+/// What a file holds that plays no part in the replay, or not the part that was meant.
 #[derive(Default)]
-struct Omitted {
-    lines: u64,
+struct Remarks {
+    skipped: u64,
     examples: String,
     fields: Vec<String>,
+    /// The first line and field whose text has spaces around it.
+    padded: Option<(u32, &'static str)>,
 }
 
-impl Omitted {
+impl Remarks {
     fn note_line(&mut self, number: u32, text: &[u8], cause: Unreadable) {
-        self.lines += 1;
-        if self.lines <= NAMED as u64 {
+        self.skipped += 1;
+        if self.skipped <= NAMED as u64 {
             let text = printable(parse::trim(text), 72);
             let _ = write!(self.examples, "\n  line {number}: {cause}\n    {text}");
         }
     }
 
-    fn note_fields(&mut self, request: &Request) {
+    fn note_fields(&mut self, line: u32, request: &Request) {
+        let Request { key, user, plan, method, path, .. } = request;
+        for (name, text) in [("key", key), ("user", user), ("plan", plan), ("method", method), ("path", path)] {
+            if text.as_deref().is_some_and(|text| text.trim_ascii().len() < text.len()) {
+                self.padded.get_or_insert((line, name));
+            }
+        }
         for name in &request.unknown {
             if self.fields.len() <= NAMED && !self.fields.iter().any(|known| known == name) {
                 self.fields.push(name.to_string());
@@ -187,9 +196,12 @@ impl Omitted {
     }
 
     fn warn(&self, file: &str) {
-        if self.lines > 0 {
-            let lines = counted(self.lines, "unreadable line");
+        if self.skipped > 0 {
+            let lines = counted(self.skipped, "unreadable line");
             warn(format_args!("{file}: skipped {lines}{}", self.examples));
+        }
+        if let Some((line, name)) = self.padded {
+            warn(format_args!("{file}: line {line} has spaces around its `{name}`, and they count as part of it"));
         }
         if !self.fields.is_empty() {
             let quote = |name: &String| format!("`{}`", printable(name.as_bytes(), 40));

@@ -1,5 +1,6 @@
 //! The report for people.
 
+use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use weirgate::policy::RuleStats;
@@ -12,6 +13,8 @@ use crate::text::{counted, duration, grouped, percent, printable, table};
 
 /// How many of the most-denied clients the report lists.
 const CLIENTS: usize = 5;
+/// How many rules it lists. Of more, those with the most denials.
+const RULES: usize = 25;
 
 pub fn write(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
     let mut sections = vec![heading(summary), totals(summary)];
@@ -86,19 +89,28 @@ fn totals(summary: &Summary) -> String {
 fn by_rule(rules: &[(RuleStats, Peak)]) -> String {
     let titles = ["Rule", "Limit", "Allowed", "Denied", "Peak keys", "Evictions", ""];
     let mut rows = vec![titles.map(String::from)];
-    rows.extend(rules.iter().map(|(rule, peak)| {
-        let counts = &rule.counts;
+    let denied = |rule: &RuleStats| rule.counts.denied + rule.counts.shadow_denied;
+    let mut listed: Vec<_> = rules.iter().collect();
+    if listed.len() > RULES {
+        listed.sort_by_key(|(rule, _)| Reverse((denied(rule), rule.evictions, rule.counts.allowed)));
+        listed.truncate(RULES);
+    }
+    rows.extend(listed.iter().map(|(rule, peak)| {
         [
             rule.name.clone(),
             rule.quota.to_string(),
-            grouped(counts.allowed),
-            grouped(counts.denied + counts.shadow_denied),
+            grouped(rule.counts.allowed),
+            grouped(denied(rule)),
             grouped(peak.keys),
             grouped(rule.evictions),
             if rule.shadow { "shadow" } else { "" }.into(),
         ]
     }));
-    table(&rows, &[0, 1, 6])
+    let table = table(&rows, &[0, 1, 6]);
+    match rules.len() - listed.len() {
+        0 => table,
+        more => format!("{table}  and {} with no more denials; --json lists all\n", counted(more as u64, "rule")),
+    }
 }
 
 fn most_denied(summary: &Summary) -> String {
@@ -136,8 +148,8 @@ fn notes(summary: &Summary) -> Vec<String> {
         let idle = idle.count() as u64;
         if idle > 0 {
             notes.push(format!(
-                "Note: {} decided nothing. A rule skips requests that lack what it counts by:\n\
-                 logs have no headers, and a trace needs `ip` or `user` in place of `key`.\n",
+                "Note: {} decided nothing. A rule skips requests that miss its methods or paths,\n\
+                 or lack what it counts by: logs have no headers, and a trace needs `ip` or `user`.\n",
                 counted(idle, "rule")
             ));
         }

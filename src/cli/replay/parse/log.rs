@@ -30,9 +30,11 @@ pub fn parse<'a>(line: &'a [u8], last: &mut LastStamp) -> Result<Request<'a>, Un
 /// Reads `host ident user`, after any prefix that a virtual host, syslog or Docker has added.
 fn client(head: &[u8]) -> Option<Request<'_>> {
     let (rest, user) = split_last_word(head);
-    let (rest, _ident) = split_last_word(rest);
+    let (rest, ident) = split_last_word(rest);
     let host = rest.trim_ascii();
     let ip = host.split(u8::is_ascii_whitespace).find_map(address).or_else(|| peer(host));
+    // A client can give a user name of spaces only, which leaves the line a word short.
+    let ip = ip.or_else(|| address(ident).filter(|_| user == b"-"));
     let is_name = |byte: &u8| byte.is_ascii_alphanumeric() || b".-_".contains(byte);
     let key = match ip {
         Some(_) => None,

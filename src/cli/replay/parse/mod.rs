@@ -40,6 +40,8 @@ pub struct Request<'a> {
 pub enum Unreadable {
     Shape,
     Array,
+    /// The start of a file in a format other than gzip, and the command that unpacks it.
+    Packed(&'static str),
     Client,
     LogTime,
     NotUtf8,
@@ -59,6 +61,7 @@ impl fmt::Display for Unreadable {
         f.write_str(match self {
             Self::Shape => "neither an access log line nor a JSON object",
             Self::Array => "a JSON array; `jq -c '.[]'` turns it into one object a line",
+            Self::Packed(tool) => return write!(f, "packed, but not by gzip; use `{tool} FILE | weirgate replay -`"),
             Self::Client => "no client address before the time",
             Self::LogTime => "the time is not like [10/Oct/2025:13:55:36 +0000]",
             Self::NotUtf8 => "a trace line must be UTF-8",
@@ -89,9 +92,16 @@ impl Parser {
             None => Ok(None),
             Some(b'{') => trace::parse(line).map(Some),
             Some(b'[') if matches!(line[1..].trim_ascii_start(), [] | [b'{', ..]) => Err(Unreadable::Array),
-            Some(_) => log::parse(line, &mut self.last_stamp).map(Some),
+            Some(_) => log::parse(line, &mut self.last_stamp).map(Some).map_err(|cause| packed(line).unwrap_or(cause)),
         }
     }
+}
+
+/// Knows the formats that logs are rotated or sent in by their first bytes.
+fn packed(line: &[u8]) -> Option<Unreadable> {
+    const FORMATS: [(&[u8], &str); 4] =
+        [(b"BZh", "bzcat"), (b"\xFD7zXZ", "xzcat"), (b"\x28\xB5\x2F\xFD", "zstdcat"), (b"PK\x03\x04", "unzip -p")];
+    FORMATS.iter().find(|(magic, _)| line.starts_with(magic)).map(|(_, tool)| Unreadable::Packed(tool))
 }
 
 /// Besides spaces, drops the byte-order mark that `cat` leaves between two files, and the zeros
