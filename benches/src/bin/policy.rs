@@ -55,20 +55,20 @@ fn rule(name: &str, by: &[&str], more: &str) -> String {
 
 /// Nanoseconds for each request on each of `threads` threads, which pick clients at random.
 #[inline(never)]
-fn time(threads: usize, clients: &[Client], admits: impl Fn(&Client) -> bool + Sync) -> f64 {
+fn time(threads: usize, checks: usize, clients: &[Client], admits: impl Fn(&Client) -> bool + Sync) -> f64 {
     let work = || {
         let mut rng = fastrand::Rng::new();
-        let order: Vec<_> = (0..CHECKS).map(|_| &clients[rng.usize(..clients.len())]).collect();
+        let order: Vec<_> = (0..checks).map(|_| &clients[rng.usize(..clients.len())]).collect();
         let start = Instant::now();
         let admitted = order.iter().filter(|client| admits(black_box(client))).count();
-        assert_eq!(admitted, CHECKS);
+        assert_eq!(admitted, checks);
         start.elapsed()
     };
     let spent: Duration = thread::scope(|scope| {
         let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
         workers.into_iter().map(|worker| worker.join().unwrap()).sum()
     });
-    spent.as_nanos() as f64 / (threads * CHECKS) as f64
+    spent.as_nanos() as f64 / (threads * checks) as f64
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {
@@ -96,7 +96,7 @@ fn three_rules(label: &str, exemptions: &str, threads: usize) {
             && by_endpoint.check_key(&client.endpoint).is_ok()
     };
     let rounds: Vec<_> =
-        (0..ROUNDS).map(|_| (time(threads, &clients, ours), time(threads, &clients, theirs))).collect();
+        (0..ROUNDS).map(|_| (time(threads, CHECKS, &clients, ours), time(threads, CHECKS, &clients, theirs))).collect();
     let charged = (ROUNDS * threads * CHECKS) as u64;
     assert!(policy.stats().rules.iter().all(|rule| rule.counts.allowed == charged && rule.evictions == 0));
     println!(
@@ -107,7 +107,7 @@ fn three_rules(label: &str, exemptions: &str, threads: usize) {
     );
 }
 
-/// Each of `count` rules has a path of its own, and the requests go to ten of them.
+/// Each of `count` rules has a path of its own, and the requests go to ten of them. Then none has a path.
 fn many_rules(count: usize) {
     let one = |i| rule(&format!("r{i}"), &["ip"], &format!("paths = ['/api/r{i}/{{id}}']"));
     let text: String = (0..count).map(one).collect();
@@ -123,8 +123,15 @@ fn many_rules(count: usize) {
     let reload = millis(&|| drop(policy.reload(text.parse().unwrap()).unwrap()));
     let memory = text.parse::<Config>().unwrap().memory().unwrap() as f64 / f64::from(1 << 20);
     let clients = clients(|i| format!("/api/r{}/{i}", i % 10 * count / 10));
-    let check = median((0..9).map(|_| time(1, &clients, |client| policy.check(&client.request()).quota().is_some())));
-    println!("| {count} | {load:.1} ms | {reload:.1} ms | {memory:.1} MiB | {check:.0} ns |");
+    let check = |policy: &Policy, checks| {
+        let admits = |client: &Client| matches!(policy.check(&client.request()).answer(), Some(Ok(_)));
+        assert!(clients.iter().all(admits));
+        median((0..9).map(|_| time(1, checks, &clients, admits)))
+    };
+    let one = check(&policy, CHECKS);
+    let text: String = (0..count).map(|i| rule(&format!("r{i}"), &["ip"], "")).collect();
+    let all = check(&text.parse().unwrap(), CHECKS / count) / count as f64;
+    println!("| {count} | {load:.1} ms | {reload:.1} ms | {memory:.1} MiB | {one:.0} ns | {all:.0} ns a rule |");
 }
 
 fn main() {
@@ -134,6 +141,8 @@ fn main() {
         three_rules("alone", "", threads);
         three_rules("with exempt networks, users and paths", EXEMPTIONS, threads);
     }
-    println!("\n| Rules | Load | Reload | Memory | A check that one rule matches |\n|---|---|---|---|---|");
-    [10, 100, 1_000, 10_000].into_iter().for_each(many_rules);
+    println!(
+        "\n| Rules | Load | Reload | Memory | A check that one rule matches | That all match |\n|---|---|---|---|---|---|"
+    );
+    [10, 100, 1_000].into_iter().for_each(many_rules);
 }
