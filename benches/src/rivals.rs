@@ -37,11 +37,13 @@ impl Limit {
         Quota::new(1, self.interval).burst(self.burst.into())
     }
 
-    /// A quota of `algorithm` that admits every check of a benchmark, with every key in debt.
+    /// A quota of `algorithm` that admits every check of a benchmark. In the table every key stays in debt.
     pub fn roomy(algorithm: Algorithm) -> Quota {
         match algorithm {
             Algorithm::TokenBucket => Self::DEEP.quota(),
             Algorithm::LeakyBucket => Quota::per_second(1).queue(1_000_000_000),
+            // A short period, so that the timestamps stay within their budget.
+            Algorithm::SlidingLog => Quota::new(30_000_000, Duration::from_millis(10)).with_algorithm(algorithm),
             _ => Quota::per_day(30_000_000).with_algorithm(algorithm),
         }
     }

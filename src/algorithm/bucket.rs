@@ -4,9 +4,7 @@
 //! being a power of two of ticks. A state is the reading at which the key's bucket is full again.
 //! Costs and capacities are whole ticks, so they are exact and no error builds up.
 
-use std::hint::select_unpredictable;
-
-use super::{CLOCK_END, CLOSE_BITS, HEADROOM, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, rarely, saturate};
+use super::{CLOCK_END, CLOSE_BITS, HEADROOM, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, saturate};
 use crate::{
     Error, Quota,
     clock::END_OF_TIME,
@@ -80,12 +78,7 @@ impl<const PACED: bool> Bucket<PACED> {
     /// The token clock, with `SPEED_BITS` fraction bits.
     #[inline(always)]
     fn reading(&self, now: u64) -> u128 {
-        let mut elapsed = now.wrapping_sub(self.origin);
-        if elapsed > self.span {
-            rarely();
-            elapsed = if now < self.origin { 0 } else { self.span };
-        }
-        u128::from(elapsed) * u128::from(self.speed) + self.base
+        u128::from(now.saturating_sub(self.origin).min(self.span)) * u128::from(self.speed) + self.base
     }
 
     #[inline(always)]
@@ -138,8 +131,8 @@ impl<const PACED: bool> Meter for Bucket<PACED> {
     #[inline(always)]
     fn take(&self, state: u64, now: u64, cost: u64) -> Option<u64> {
         let (floor, ticks) = (self.floor(now), self.ticks(cost));
-        let start = select_unpredictable(state > floor, state, floor);
-        (start - floor <= self.room.checked_sub(ticks)?).then(|| start + ticks)
+        let debt = state.saturating_sub(floor);
+        (debt <= self.room.checked_sub(ticks)?).then(|| floor + debt + ticks)
     }
 
     fn charge(&self, state: u64, now: u64, cost: u64) -> u64 {

@@ -3,8 +3,6 @@
 //! A state is that staircase's height when the key was charged, plus what it has used. Use beyond
 //! the count, from a reservation or a late charge, falls into the following windows.
 
-use std::hint::select_unpredictable;
-
 use super::{CLOCK_END, CLOSE_BITS, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, Windows};
 use crate::{Error, Quota};
 
@@ -14,21 +12,34 @@ pub(crate) struct Fixed {
     count: u64,
     /// The staircase's height in window 0.
     base: u64,
-    /// The step out of window 0. It exceeds the count after the count was lowered in that window,
-    /// so that what the old count allowed is not carried into the next.
-    first_step: u64,
+    /// What the step out of window 0 adds to the count, after the count was lowered in that window.
+    /// So what the old count allowed is not carried into the next.
+    extra: u64,
+    /// The window in which the staircase stops rising, at or below `CLOCK_END`.
+    last_window: u64,
 }
 
 impl Fixed {
-    fn step_out_of(&self, window: u64) -> u64 {
-        if window == 0 { self.first_step } else { self.count }
+    fn rising(windows: Windows, count: u64, base: u64, extra: u64) -> Self {
+        Self { windows, count, base, extra, last_window: CLOCK_END.saturating_sub(base + extra) / count.max(1) }
+    }
+
+    #[inline(always)]
+    fn window(&self, now: u64) -> u64 {
+        self.windows.locate(now).0.min(self.last_window)
+    }
+
+    /// The part of `extra` that is behind the window of `now`: none or all.
+    #[inline(always)]
+    fn extra_behind(&self, now: u64) -> u64 {
+        self.extra * self.window(now).min(1)
     }
 }
 
 impl Settings for Fixed {
     fn new(quota: &Quota, now: u64) -> Result<Self, Error> {
         let count = quota.count();
-        Ok(Self { windows: Windows::new(quota.period_nanos(), now), count, base: 0, first_step: count })
+        Ok(Self::rising(Windows::new(quota.period_nanos(), now), count, 0, 0))
     }
 
     fn changed(&self, quota: &Quota) -> Result<Self, Error> {
@@ -36,17 +47,14 @@ impl Settings for Fixed {
     }
 
     fn continuing(self, before: &Self, at: u64) -> Self {
-        Self {
-            windows: Windows::new(self.windows.period, at.max(before.windows.start)),
-            count: self.count,
-            base: before.floor(at),
-            first_step: self.count.max(before.step_out_of(before.windows.locate(at).0)),
-        }
+        let windows = Windows::new(self.windows.period, at.max(before.windows.start));
+        let step_before = before.count + before.extra - before.extra_behind(at);
+        Self::rising(windows, self.count, before.floor(at), step_before.saturating_sub(self.count))
     }
 
     fn to_words(&self) -> [u64; WORDS] {
         let Windows { start, period, reciprocal } = self.windows;
-        [start, period, reciprocal, self.count, self.base, self.first_step, 0]
+        [start, period, reciprocal, self.count, self.base, self.extra, self.last_window]
     }
 
     #[inline(always)]
@@ -55,7 +63,8 @@ impl Settings for Fixed {
             windows: Windows { start: word(0), period: word(1), reciprocal: word(2) },
             count: word(3),
             base: word(4),
-            first_step: word(5),
+            extra: word(5),
+            last_window: word(6),
         }
     }
 }
@@ -63,17 +72,14 @@ impl Settings for Fixed {
 impl Meter for Fixed {
     #[inline(always)]
     fn floor(&self, now: u64) -> u64 {
-        match self.windows.locate(now).0.checked_sub(1) {
-            None => self.base,
-            Some(steps) => steps.saturating_mul(self.count).saturating_add(self.base + self.first_step).min(CLOCK_END),
-        }
+        self.base + self.window(now) * self.count + self.extra_behind(now)
     }
 
     #[inline(always)]
     fn take(&self, state: u64, now: u64, cost: u64) -> Option<u64> {
         let floor = self.floor(now);
-        let start = select_unpredictable(state > floor, state, floor);
-        (start - floor <= self.count.checked_sub(cost)?).then(|| start + cost)
+        let used = state.saturating_sub(floor);
+        (used <= self.count.checked_sub(cost)?).then(|| floor + used + cost)
     }
 
     fn charge(&self, state: u64, now: u64, cost: u64) -> u64 {
@@ -97,12 +103,11 @@ impl Meter for Fixed {
 
     #[inline(always)]
     fn standing(&self, _found: u64, state: u64, now: u64) -> Standing {
-        let (window, left) = self.windows.locate(now);
         Standing::Fixed(Stair {
             used: state.saturating_sub(self.floor(now)),
             count: self.count,
-            step: self.step_out_of(window),
-            left,
+            step: self.count + self.extra - self.extra_behind(now),
+            left: self.windows.locate(now).1,
             period: self.windows.period,
         })
     }
@@ -118,7 +123,7 @@ impl Meter for Fixed {
     }
 
     fn end(&self) -> u64 {
-        self.windows.end_of(CLOCK_END.saturating_sub(self.base + self.first_step) / self.count.max(1))
+        self.windows.end_of(self.last_window)
     }
 }
 

@@ -113,11 +113,6 @@ pub(crate) fn mul_high(a: u64, b: u64) -> u64 {
     ((u128::from(a) * u128::from(b)) >> 64) as u64
 }
 
-/// Tells the compiler to lay the calling branch out of the way.
-#[cold]
-#[inline(always)]
-fn rarely() {}
-
 fn saturate(value: u128) -> u64 {
     u64::try_from(value).unwrap_or(u64::MAX)
 }

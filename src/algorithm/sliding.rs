@@ -142,7 +142,12 @@ impl Meter for Sliding {
 
     #[inline(always)]
     fn take(&self, state: u64, now: u64, cost: u64) -> Option<u64> {
-        let counters = self.rolled(state, now);
+        let stored = Counters::unpack(state, self.bits);
+        // A busy key that is well within its count needs no rolling and no weighting.
+        if stored.number == self.number(now) && (stored.current + stored.previous).saturating_add(cost) <= self.count {
+            return Some(state + (cost << self.bits));
+        }
+        let counters = stored.rolled_to(self.number(now));
         let room = self.count.checked_sub(cost)?.checked_sub(counters.current)?;
         let carried = u128::from(counters.previous) * u128::from(self.windows.locate(now).1);
         (counters.number == self.number(now) && carried <= u128::from(room) * u128::from(self.windows.period))
@@ -173,7 +178,7 @@ impl Meter for Sliding {
     fn standing(&self, _found: u64, state: u64, now: u64) -> Standing {
         let Self { count, bits, windows, .. } = *self;
         let (number, left) = (self.number(now), windows.locate(now).1);
-        Standing::Sliding(Weights { state, bits, number, count, left, period: windows.period })
+        Standing::Sliding(Weights { state, bits: bits.into(), number, count, left, period: windows.period })
     }
 
     #[inline(always)]
@@ -201,7 +206,7 @@ impl Meter for Sliding {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Weights {
     state: u64,
-    bits: u32,
+    bits: u64,
     number: u64,
     pub(super) count: u64,
     left: u64,
@@ -211,7 +216,7 @@ pub(crate) struct Weights {
 impl Weights {
     /// The counters belong to a later window after a reservation.
     fn counters(&self) -> Counters {
-        Counters::unpack(self.state, self.bits).rolled_to(self.number)
+        Counters::unpack(self.state, self.bits as u32).rolled_to(self.number)
     }
 
     pub(super) fn remaining(&self) -> u64 {

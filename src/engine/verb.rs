@@ -44,33 +44,30 @@ pub(crate) enum When {
 #[inline(always)]
 pub(super) fn step<M: Meter>(meter: &M, verb: Verb, state: u64, now: u64) -> (Answer, Receipt) {
     let unchanged = Receipt { time: now, before: state, after: state, ..Receipt::default() };
-    let allowed = |found, state, time| Ok(Allowed { standing: meter.standing(found, state, time) });
-    let denied = |cost, time| Err(Denied::new(meter.standing(state, state, time), cost));
-    let taken = |cost, time, after: Option<u64>| match after {
-        Some(after) => {
-            let (floor, reserved) = (meter.floor(time), time > now);
-            (allowed(state, after, time), Receipt { cost, time, floor, reserved, before: state, after })
+    let (cost, time) = match verb {
+        Verb::Peek(cost @ 1..) | Verb::Take(cost @ 1..) => (cost, now),
+        Verb::Reserve { cost: cost @ 1.., lead } => (cost, now.saturating_add(lead)),
+        _ => {
+            let after = match verb {
+                Verb::Charge(cost @ 1..) => meter.charge(state, now, cost),
+                Verb::Refund(cost) => meter.refund(state, now, cost),
+                Verb::Reset => 0,
+                Verb::Undo(receipt) => meter.undo(state, now, &receipt),
+                _ => state,
+            };
+            return (Ok(Allowed { standing: meter.standing(0, after, now) }), Receipt { after, ..unchanged });
         }
-        None => (denied(cost, time), unchanged),
     };
-    let after = match verb {
-        Verb::Peek(0) | Verb::Take(0) | Verb::Reserve { cost: 0, .. } | Verb::Charge(0) => state,
-        Verb::Peek(cost) => {
-            let fits = meter.take(state, now, cost).is_some();
-            return (if fits { allowed(state, state, now) } else { denied(cost, now) }, unchanged);
+    let standing = meter.standing(state, state, time);
+    let is_late = matches!(verb, Verb::Reserve { .. }) && standing.delay() > 0;
+    match meter.take(state, time, cost) {
+        Some(_) if matches!(verb, Verb::Peek(_)) => (Ok(Allowed { standing }), unchanged),
+        Some(after) if !is_late => {
+            let receipt = Receipt { cost, time, floor: meter.floor(time), reserved: time > now, before: state, after };
+            (Ok(Allowed { standing: meter.standing(state, after, time) }), receipt)
         }
-        Verb::Take(cost) => return taken(cost, now, meter.take(state, now, cost)),
-        Verb::Reserve { cost, lead } => {
-            let time = now.saturating_add(lead);
-            let is_prompt = meter.standing(state, state, time).delay() == 0;
-            return taken(cost, time, meter.take(state, time, cost).filter(|_| is_prompt));
-        }
-        Verb::Charge(cost) => meter.charge(state, now, cost),
-        Verb::Refund(cost) => meter.refund(state, now, cost),
-        Verb::Reset => 0,
-        Verb::Undo(receipt) => meter.undo(state, now, &receipt),
-    };
-    (allowed(0, after, now), Receipt { after, ..unchanged })
+        _ => (Err(Denied::new(standing, cost)), unchanged),
+    }
 }
 
 /// A verb on its way through the table.

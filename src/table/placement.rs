@@ -27,7 +27,8 @@ const ROOMY: usize = LINE + LINE / 4;
 /// Which slot is lowest is a coin toss, so the searches here select without branching.
 pub(super) struct Survey<'w, 'a> {
     window: &'w Window<'a>,
-    values: [u64; WINDOW],
+    /// Borrowed, so that the rest can stay in registers.
+    values: &'w mut [u64; WINDOW],
     floor: u64,
 }
 
@@ -61,8 +62,8 @@ struct Load {
 
 impl<'w, 'a> Survey<'w, 'a> {
     #[inline(always)]
-    pub(super) fn new(window: &'w Window<'a>, floor: u64) -> Self {
-        Self { window, values: [0; WINDOW], floor }
+    pub(super) fn new(window: &'w Window<'a>, values: &'w mut [u64; WINDOW], floor: u64) -> Self {
+        Self { window, values, floor }
     }
 
     #[inline(always)]

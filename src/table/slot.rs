@@ -1,7 +1,5 @@
 //! One key's two words, and the changes that can be made to them.
 
-use std::hint::select_unpredictable;
-
 use crate::sync::{AtomicU64, Ordering};
 
 /// The low bits of a key word, which count the slot's owners.
@@ -21,6 +19,15 @@ impl Fingerprint {
     #[inline(always)]
     pub(super) fn of(hash: u64) -> Self {
         Self(hash << 16)
+    }
+
+    /// Shifts into `later` one bit for each of `slots`, the first lowest: whether it hints at this.
+    ///
+    /// Which slot matches is a coin toss, so a branch would be mispredicted. The compiler turns
+    /// even an "unpredictable" selection back into one, but it leaves arithmetic alone.
+    #[inline(always)]
+    pub(super) fn hints(self, slots: &[Slot], later: u32) -> u32 {
+        slots.iter().rev().fold(later, |bits, slot| 2 * bits + u32::from(slot.hints_at(self)))
     }
 
     #[inline(always)]
@@ -93,9 +100,7 @@ impl<'a> Guess<'a> {
     /// word, and a key that returns takes the first vacant one.
     #[inline(always)]
     pub(super) fn among<const N: usize>(slots: &'a [Slot; N], fingerprint: Fingerprint) -> Self {
-        // Which slot matches is a coin toss, so select without branching.
-        let first = |found, at: usize| select_unpredictable(slots[at].hints_at(fingerprint), at, found);
-        Self(&slots[(0..N - 1).rev().fold(N - 1, first) % N])
+        Self(&slots[fingerprint.hints(&slots[..N - 1], 1).trailing_zeros() as usize % N])
     }
 
     /// Whether [`confirm`](Self::confirm) is likely to succeed.

@@ -5,6 +5,8 @@
 //! but the first, so only one can go live. Any thread with that key may commit the first, so a
 //! paused thread holds nobody up.
 
+use crossbeam_utils::Backoff;
+
 use super::{
     Table, Window,
     placement::{Place, Survey},
@@ -87,10 +89,9 @@ enum Scan<'a> {
 
 #[inline(always)]
 fn scan<'a>(window: &Window<'a>, fingerprint: Fingerprint) -> Scan<'a> {
-    // One bit for each slot, the first lowest. Which slots match is a coin toss, so no branch asks.
     let mut hints = 0;
     for line in window.iter().rev() {
-        hints = line.iter().rev().fold(hints, |hints, slot| 2 * hints + u32::from(slot.hints_at(fingerprint)));
+        hints = fingerprint.hints(*line, hints);
     }
     let mut first = None;
     while hints != 0 {
@@ -114,6 +115,7 @@ impl Table {
         let (window, fingerprint) = (self.window(hash), Fingerprint::of(hash));
         // The pending slot that this thread made, and the one that it had seen before its last fence.
         let (mut claimed, mut fenced) = (None::<Seen<'_>>, None::<Seen<'_>>);
+        let backoff = Backoff::new();
         let result = loop {
             let pending = match scan(&window, fingerprint) {
                 Scan::Raced => continue,
@@ -125,6 +127,8 @@ impl Table {
                     if step.next == state || seen.set(step.next) {
                         break Ok(());
                     }
+                    // Threads that keep colliding on one key do better in turns.
+                    backoff.spin();
                     continue;
                 }
                 Scan::Absent(pending) => pending,
@@ -170,7 +174,8 @@ impl Table {
         step: &Step,
         change: &mut impl Change,
     ) -> Result<Option<Seen<'a>>, Full> {
-        let mut survey = Survey::new(window, step.floor);
+        let mut values = Default::default();
+        let mut survey = Survey::new(window, &mut values, step.floor);
         let victim = match survey.choose() {
             Place::Free(victim, mut surplus) => {
                 while let Some(refilled) = survey.take_surplus(&mut surplus) {
