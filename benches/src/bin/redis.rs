@@ -9,9 +9,12 @@ use std::time::{Duration, Instant, SystemTime};
 use clap::Parser;
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
-use redis::{AsyncConnectionConfig, IntoConnectionInfo, Script};
+use redis::{AsyncConnectionConfig, IntoConnectionInfo, RedisResult, Script};
 use weirgate::redis::{SharedLimiter, Source, Store};
 use weirgate::{Algorithm, Quota};
+
+/// How long the server may take to start.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// It takes the time from its caller, which spares it the TIME call that weirgate makes.
 const TEXTBOOK: &str = r"
@@ -30,14 +33,17 @@ struct Options {
     /// The server to start
     #[arg(long, default_value = "redis-server")]
     server: String,
+    /// Make it a Cluster of one shard
+    #[arg(long)]
+    cluster: bool,
     /// The client's threads
     #[arg(long, default_value_t = 1)]
     threads: usize,
     /// Turns that each side takes in each row; the median is shown
-    #[arg(long, default_value_t = 5)]
+    #[arg(long, default_value_t = 9)]
     rounds: usize,
     /// The length of a turn
-    #[arg(long, default_value_t = 400)]
+    #[arg(long, default_value_t = 200)]
     millis: u64,
     /// Only the rows whose name holds this
     #[arg(default_value = "")]
@@ -141,8 +147,9 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 async fn compare(options: &Options, url: &str) -> Result<(), Box<dyn std::error::Error>> {
-    let store = Store::builder(url).deadline(Duration::from_secs(5)).build()?;
-    store.connected(Duration::from_secs(10)).await?;
+    let ours = if options.cluster { url.replace("://", "+cluster://") } else { url.to_owned() };
+    let store = Store::builder(&ours).deadline(Duration::from_secs(5)).build()?;
+    store.connected(PATIENCE).await?;
     // The client's settings that are quickest for the textbook script.
     let info = url.into_connection_info()?.set_tcp_settings(TcpSettings::default().set_nodelay(true));
     let config = AsyncConnectionConfig::new().set_response_timeout(None).set_pipeline_buffer_size(1_024);
@@ -177,12 +184,34 @@ async fn compare(options: &Options, url: &str) -> Result<(), Box<dyn std::error:
     Ok(())
 }
 
+/// Gives the server at `url` every slot, once it is up.
+fn form_cluster(url: &str) -> RedisResult<()> {
+    let (client, start) = (redis::Client::open(url)?, Instant::now());
+    let mut connection = loop {
+        match client.get_connection() {
+            Err(_) if start.elapsed() < PATIENCE => std::thread::sleep(Duration::from_millis(10)),
+            outcome => break outcome?,
+        }
+    };
+    redis::cmd("CLUSTER").arg(&["ADDSLOTSRANGE", "0", "16383"]).exec(&mut connection)
+}
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let options = Options::parse();
-    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
-    let arguments = ["--bind", "127.0.0.1", "--port", &port, "--save", ""];
-    let server = Command::new(&options.server).args(arguments).stdout(Stdio::null()).spawn();
+    let listeners = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
+    let [port, bus] = listeners.map(|listener| listener.local_addr().unwrap().port().to_string());
+    let directory = tempfile::tempdir()?;
+    let mut command = Command::new(&options.server);
+    command.args(["--bind", "127.0.0.1", "--port", &port, "--save", "", "--dir"]).arg(directory.path());
+    if options.cluster {
+        command.args(["--cluster-enabled", "yes", "--cluster-port", &bus]);
+    }
+    let server = command.stdout(Stdio::null()).spawn();
     let _server = Server(server.map_err(|error| format!("cannot start {}: {error}", options.server))?);
+    let url = format!("redis://127.0.0.1:{port}");
+    if options.cluster {
+        form_cluster(&url)?;
+    }
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(options.threads).enable_all().build()?;
-    runtime.block_on(compare(&options, &format!("redis://127.0.0.1:{port}")))
+    runtime.block_on(compare(&options, &url))
 }
