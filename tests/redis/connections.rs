@@ -9,6 +9,11 @@ use crate::servers::{Cluster, REDIS, Server, id};
 use crate::support::{PATIENCE, free_port};
 use crate::{connected, letters, limiter, patient};
 
+/// The permissions that the manual asks for.
+fn permissions() -> &'static str {
+    include_str!("../../docs/redis.md").lines().find(|line| line.starts_with("~weirgate:*")).unwrap()
+}
+
 /// Waits until the store at `url` gives `cause` as the reason that it cannot be used.
 async fn assert_unusable(url: &str, cause: &str) {
     let (store, start) = (patient(url).build().unwrap(), Instant::now());
@@ -24,9 +29,7 @@ async fn assert_unusable(url: &str, cause: &str) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn users_passwords_and_databases_come_from_the_url() {
-    // The second user has the permissions that the manual lists, and no others.
-    let commands = "+eval +evalsha +time +get +set +del +pexpire +lindex +llen +rpush +rpop +ltrim +select";
-    let server = Server::start(REDIS, &format!("requirepass p@ss/1\nuser app on >two ~weirgate:* {commands}"));
+    let server = Server::start(REDIS, &format!("requirepass p@ss/1\nuser app on >two {}", permissions()));
     let host = format!("127.0.0.1:{}", server.port);
     let check = async |url: String| letters(&limiter(&connected(patient(&url)).await, "1/day"), "k", 1).await;
     assert_eq!(check(format!("redis://:p%40ss%2F1@{host}/3")).await, "A");
@@ -62,15 +65,27 @@ async fn tls_checks_the_server_and_shows_a_client_certificate() {
     issue("stranger", "");
     issue("leaf", "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1");
 
-    let (at, port) = (directory.path().display(), free_port());
-    let settings = format!(
-        "tls-port {port}\ntls-cert-file {at}/leaf.pem\ntls-key-file {at}/leaf.key\ntls-ca-cert-file {at}/ca.pem"
-    );
-    let server = Server::start(REDIS, &settings);
-    let url = |ca: &str| format!("rediss://127.0.0.1:{port}?ca={at}/{ca}.pem&cert={at}/leaf.pem&key={at}/leaf.key");
-    assert_eq!(letters(&limiter(&connected(patient(&url("ca"))).await, "2/day"), "k", 3).await, "AAD");
-    assert_eq!(server.keys().len(), 1);
-    assert_unusable(&url("stranger"), "certificate").await;
+    let at = directory.path().display();
+    let start = |settings: &str| {
+        let port = free_port();
+        let files = format!("tls-cert-file {at}/leaf.pem\ntls-key-file {at}/leaf.key\ntls-ca-cert-file {at}/ca.pem");
+        (Server::start(REDIS, &format!("tls-port {port}\n{files}\n{settings}")), port)
+    };
+    let (single, port) = start("");
+    let (_sentinel, watcher) = start(&format!("tls-replication yes\nsentinel monitor main 127.0.0.1 {port} 1"));
+    let (shard, shard_port) = start(&format!("tls-cluster yes\ncluster-enabled yes\ncluster-port {}", free_port()));
+    shard.run("CLUSTER ADDSLOTSRANGE 0 16383");
+
+    for (base, expected) in [
+        (format!("rediss://127.0.0.1:{port}"), "AA"),
+        (format!("rediss+sentinel://127.0.0.1:{watcher}/main"), "AD"),
+        (format!("rediss+cluster://127.0.0.1:{shard_port}"), "AA"),
+    ] {
+        let url = |ca: &str| format!("{base}?ca={at}/{ca}.pem&cert={at}/leaf.pem&key={at}/leaf.key");
+        assert_eq!(letters(&limiter(&connected(patient(&url("ca"))).await, "3/day"), "k", 2).await, expected);
+        assert_unusable(&url("stranger"), "certificate").await;
+    }
+    assert_eq!([single.keys().len(), shard.keys().len()], [1, 1]);
 
     let not_pem = format!("rediss://127.0.0.1:{port}?cert={at}/leaf.pem&key={at}/leaf.pem");
     assert!(Store::new(&not_pem).unwrap_err().to_string().contains("TLS"));
@@ -78,8 +93,9 @@ async fn tls_checks_the_server_and_shows_a_client_certificate() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_key_keeps_its_count_while_its_slot_moves() {
-    let cluster = Cluster::of(3, "requirepass secret");
-    let url = cluster.url().replace("://", "://:secret@");
+    let settings = format!("requirepass secret\nuser app on >two {} +cluster|slots +asking", permissions());
+    let cluster = Cluster::of(3, &settings);
+    let url = cluster.url().replace("://", "://app:two@");
     let limiter = limiter(&connected(patient(&url)).await, "4/day");
     assert_eq!(letters(&limiter, "k", 1).await, "A");
 
