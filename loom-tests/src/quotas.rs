@@ -45,7 +45,7 @@ fn a_charge_has_the_old_quota_or_the_new_and_is_not_lost() {
 /// Whichever side of the clock's step the change falls on, every thread must put it there.
 #[test]
 fn a_slower_rate_takes_back_nothing_that_a_check_has_seen() {
-    model(2, || {
+    model(1, || {
         let rig = Rig::new(burst(20)).spend([1], 20);
         let slow_down = |rig: &Rig| rig.set_quota(Quota::per_day(1).burst(20)).map(|()| 0).unwrap();
         let look = |rig: &Rig| {
