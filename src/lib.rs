@@ -66,9 +66,15 @@ pub use reservation::Reservation;
 pub mod guide {
     #[doc = include_str!("../docs/algorithms.md")]
     pub mod algorithms {}
+    #[doc = include_str!("../docs/embedding.md")]
+    pub mod embedding {}
     #[doc = include_str!("../docs/guarantees.md")]
     pub mod guarantees {}
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
 
 #[cfg(all(doctest, feature = "policy"))]
 #[doc = include_str!("../docs/policies.md")]

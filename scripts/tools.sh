@@ -1,0 +1,50 @@
+# Sourced from the repository's root. `need PROGRAM...` installs those that are not on PATH.
+
+export PATH="$PATH:/usr/sbin:$PWD/.tools/conda/bin:$PWD/.tools/cargo/bin"
+
+has() { command -v "$1" >/dev/null; }
+
+apt_get() {
+    local sudo=()
+    ((EUID == 0)) || sudo=(sudo)
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends "$@" >/dev/null
+}
+
+# Installs the first of these Debian packages that this system offers.
+from_debian() {
+    has apt-get || return 1
+    [[ -n ${apt_is_current-} ]] || apt_get update || true
+    apt_is_current=1
+    local package
+    for package in "$@"; do
+        if apt-get --simulate install "$package" >/dev/null 2>&1; then
+            apt_get install "$package"
+            return
+        fi
+    done
+    return 1
+}
+
+from_conda() {
+    has micromamba || return 1
+    local verb=create
+    [[ ! -d .tools/conda/conda-meta ]] || verb=install
+    micromamba "$verb" -y -q -p "$PWD/.tools/conda" -c conda-forge "$1"
+}
+
+need() {
+    local program
+    for program in "$@"; do
+        has "$program" && continue
+        echo "installing $program"
+        case $program in
+            cargo-*) cargo install -q --debug --locked --root .tools/cargo "$program" ;;
+            promtool) from_debian promtool prometheus || from_conda prometheus ;;
+            *) from_debian "$program" || from_conda "$program" ;;
+        esac || true
+        if ! has "$program"; then
+            echo "cannot install $program: put it on PATH, or install micromamba to fetch it from conda-forge" >&2
+            return 1
+        fi
+    done
+}
