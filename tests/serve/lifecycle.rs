@@ -65,6 +65,25 @@ fn a_reload_keeps_what_clients_have_used_and_a_bad_file_changes_nothing() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn the_tables_that_reloads_drop_go_back_to_the_system() {
+    let one = rule("ip", "1/s", "");
+    let two = rule("ip", "1/s", "[[rule]]\nname = 'extra'\nby = ['ip']\nlimit = '1/s'");
+    let mut serve = Serve::start(&two);
+    let heap_kib = |serve: &Serve| {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", serve.process.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<u64>().unwrap()
+    };
+    let with_both = heap_kib(&serve);
+    for policy in [&one, &two].repeat(8) {
+        serve.reload(policy);
+    }
+    serve.reload(&one);
+    assert!(heap_kib(&serve) < with_both, "{} KiB with one table, {with_both} with two", heap_kib(&serve));
+}
+
+#[test]
 fn a_reload_withdraws_trust_from_open_connections() {
     let mut serve = Serve::start(&rule("ip", "9/day", ""));
     let mut open = send(serve.port, CHECK);

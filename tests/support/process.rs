@@ -28,6 +28,11 @@ impl Process {
         Self { name, child, output }
     }
 
+    /// Its process id.
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     /// All that it has written to stdout and stderr so far.
     pub fn output(&self) -> String {
         String::from_utf8_lossy(&std::fs::read(self.output.path()).unwrap()).into_owned()

@@ -77,11 +77,22 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         .log_internal_errors(false)
         .init();
 
+    return_freed_tables();
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     if let Some(workers) = args.workers {
         runtime.worker_threads(workers.into());
     }
     runtime.enable_all().build()?.block_on(serve(args))
+}
+
+/// Once glibc has freed one large block, it takes the next ones from its heaps, and keeps them.
+/// Reloads that replace a table then left ten tables' worth resident. A fixed threshold ends that.
+fn return_freed_tables() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes no pointer, and no other thread has started yet.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 * 1024);
+    }
 }
 
 async fn serve(args: Args) -> anyhow::Result<()> {
