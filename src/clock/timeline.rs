@@ -12,6 +12,8 @@ const SYNC_INTERVAL: u64 = 1_000_000_000;
 /// of a poorly calibrated counter, and keeps a system clock that is set back from stalling the windows.
 const SLEW: u64 = 1_000;
 
+const WEEK: u64 = 604_800_000_000_000;
+
 #[derive(Debug)]
 pub(crate) struct Timeline {
     pub(crate) clock: Clock,
@@ -56,16 +58,6 @@ fn unix_now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, nanos)
 }
 
-/// `unix`, less whole weeks if it is over a year ahead of `shown`, as when a machine starts in 1970
-/// and then learns the date. States have room for ten years, and common windows divide a week.
-fn without_leap(unix: u64, shown: u64) -> u64 {
-    const MINUTE: u64 = 60_000_000_000;
-    const WEEK: u64 = 7 * 24 * 60 * MINUTE;
-    let ahead = unix.saturating_sub(shown);
-    // The minute keeps a little drift from counting as almost a week.
-    if ahead > 52 * WEEK { unix.saturating_sub((ahead + MINUTE) / WEEK * WEEK) } else { unix }
-}
-
 /// Follows the system clock without going back. The first check after each second measures it again.
 ///
 /// Racing measurements differ by microseconds and any of them will do, so the last store wins.
@@ -77,6 +69,8 @@ struct UnixOffset {
     hold: AtomicU64,
     /// The reading at which the offset is measured again.
     due: AtomicU64,
+    /// Whole weeks of Unix time that were leapt over. It only rises and publishes nothing, so Relaxed.
+    skipped: AtomicU64,
 }
 
 impl UnixOffset {
@@ -85,6 +79,7 @@ impl UnixOffset {
             offset: AtomicU64::new(unix.wrapping_sub(reading)),
             hold: AtomicU64::new(0),
             due: AtomicU64::new(reading + SYNC_INTERVAL),
+            skipped: AtomicU64::new(0),
         }
     }
 
@@ -101,6 +96,16 @@ impl UnixOffset {
         reading.wrapping_add(offset).max(self.hold.load(Ordering::Relaxed))
     }
 
+    /// `unix`, less the whole weeks of any leap of over a year, as when a machine starts in 1970 and
+    /// then learns the date. States have room for ten years, and common windows divide a week.
+    fn without_leaps(&self, unix: u64, shown: u64) -> u64 {
+        let ahead = unix.saturating_sub(shown);
+        if ahead.saturating_sub(self.skipped.load(Ordering::Relaxed)) > 52 * WEEK {
+            self.skipped.fetch_max(ahead - ahead % WEEK, Ordering::Relaxed);
+        }
+        unix.saturating_sub(self.skipped.load(Ordering::Relaxed))
+    }
+
     fn sync(&self, unix: u64, reading: u64) {
         // The offset is read first. If another thread has just stored both, `due` is then either
         // new, and there is nothing to do, or old, and the hold below is no later than its own.
@@ -108,7 +113,8 @@ impl UnixOffset {
         let due = self.due.load(Ordering::Acquire);
         let Some(late) = reading.checked_sub(due) else { return };
         let shown = reading.wrapping_add(offset);
-        let (lowest, unix) = (shown.saturating_sub((late + SYNC_INTERVAL) / SLEW), without_leap(unix, shown));
+        let lowest = shown.saturating_sub((late + SYNC_INTERVAL) / SLEW);
+        let unix = self.without_leaps(unix, shown);
         self.hold.fetch_max(due.wrapping_add(offset), Ordering::Relaxed);
         self.offset.store(unix.max(lowest).wrapping_sub(reading), Ordering::Release);
         self.due.store(reading + SYNC_INTERVAL, Ordering::Release);
@@ -146,12 +152,13 @@ mod tests {
 
     #[test]
     fn a_leap_from_1970_keeps_the_time_of_week_and_skips_the_decades() {
-        const WEEK: u64 = 604_800 * SECOND;
         let offset = UnixOffset::new(5 * SECOND, 0);
         offset.sync(START, SECOND);
         assert_eq!(offset.apply(SECOND), START % WEEK);
         offset.sync(START + SECOND - 100, 2 * SECOND);
         assert_eq!(offset.apply(3 * SECOND), START % WEEK + 2 * SECOND - 100);
+        offset.sync(START - 3_600 * SECOND, 3 * SECOND);
+        assert_eq!(offset.apply(4 * SECOND) / 1_000_000, (START % WEEK + 3 * SECOND) / 1_000_000 - 2);
     }
 
     #[test]

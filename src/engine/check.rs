@@ -116,7 +116,7 @@ impl Engine {
         answer: &mut Option<Answer>,
         receipt: &mut Receipt,
     ) -> Option<Seen<'_>> {
-        let (seen, state) = self.table.find(hash).filter(|_| cost > 0)?;
+        let (seen, state) = self.table.find(hash).or_else(|| self.table.search(hash)).filter(|_| cost > 0)?;
         with_meter!(self.algorithm,
             M => {
                 let meter: M = self.tuning.try_load()?;

@@ -109,6 +109,13 @@ fn scan<'a>(window: &Window<'a>, fingerprint: Fingerprint) -> Scan<'a> {
 }
 
 impl Table {
+    /// As [`find`](Self::find), but in the key's whole window.
+    #[cold]
+    pub(crate) fn search(&self, hash: u64) -> Option<(Seen<'_>, u64)> {
+        let Scan::Live(seen, state) = scan(&self.window(hash), Fingerprint::of(hash)) else { return None };
+        Some((seen, state))
+    }
+
     /// Applies `change` to the key's state as one atomic step.
     #[inline(always)]
     pub(crate) fn update(&self, hash: u64, change: &mut impl Change) -> Result<(), Full> {

@@ -68,7 +68,8 @@ fn main() -> std::io::Result<()> {
         table.shapes(&std::fs::read(&options.log)?);
     }
     if wanted(Part::Flood) {
-        table.floods();
+        [100_000, 1_000_000, 10_000_000].into_iter().for_each(|keys| table.flood(keys, keys));
+        table.flood(1_000_000, 100_000);
     }
     if wanted(Part::Algorithms) {
         throughput::algorithms(&options);

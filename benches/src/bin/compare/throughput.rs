@@ -115,23 +115,22 @@ impl<'a> Table<'a> {
         }
     }
 
-    /// Every round has new limiters, and checks a million keys that they have not seen.
-    pub fn floods(&mut self) {
-        let all = keys::distinct(CHECKS + 300_000);
-        let (fresh, earlier) = all.split_at(CHECKS);
-        for (work, max_keys, known) in
-            [("1M new keys", CHECKS, &[][..]), ("1M new keys, table for 100k overfull", 100_000, earlier)]
-        {
-            let mut results = Vec::new();
-            for _ in 0..self.options.rounds {
-                let field = self.field(Limit::IN_DEBT, max_keys, known);
-                results.resize(field.len(), Rounds::default());
-                for (checks, result) in field.iter().zip(&mut results) {
-                    result.time(checks, &Dealer::new(fresh).deal(CHECKS, 1));
-                }
+    /// Every round has new limiters, which check `count` keys that they have not seen. A table for
+    /// fewer than that is first overfilled.
+    pub fn flood(&mut self, count: usize, max_keys: usize) {
+        let is_overfull = max_keys < count;
+        let all = keys::distinct(count + if is_overfull { 3 * max_keys } else { 0 });
+        let (fresh, earlier) = all.split_at(count);
+        let mut results = Vec::new();
+        for _ in 0..self.options.rounds {
+            let field = self.field(Limit::IN_DEBT, max_keys, earlier);
+            results.resize(field.len(), Rounds::default());
+            for (checks, result) in field.iter().zip(&mut results) {
+                result.time(checks, &Dealer::new(fresh).deal(count, 1));
             }
-            self.print(work, 1, &results);
         }
+        let table = if is_overfull { format!(", table for {} overfull", short(max_keys)) } else { String::new() };
+        self.print(&format!("{} new keys{table}", short(count)), 1, &results);
     }
 }
 
