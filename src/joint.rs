@@ -1,8 +1,8 @@
 //! Charging several limiters all or nothing.
 //!
 //! Every claim is first decided without charging, so an ordinary refusal writes nothing. Only if
-//! all fit are they charged, one after the other. If another thread gets in between and one of them
-//! no longer fits, the earlier ones are undone.
+//! all fit, or all but one that then goes first, are they charged, one after the other. If another
+//! thread gets in between and one of them no longer fits, the earlier ones are undone.
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -57,44 +57,61 @@ pub struct Refusal {
 ///
 /// The [guarantees](crate::guide::guarantees#all-or-nothing) say what a concurrent caller can see.
 pub fn check_all(claims: &mut [Claim<'_>]) -> Result<Allowed, Refusal> {
+    claims.iter().for_each(Claim::prefetch);
     merge_repeats(claims);
-    check_distinct(claims)?;
-    let answers = claims.iter().filter_map(|claim| claim.answer?.ok());
+    read_clocks(claims);
+    charge(claims)?;
+    let answers = claims.iter().filter_map(Claim::allowed).copied();
     let delay = answers.clone().map(|allowed| allowed.standing.delay()).max().unwrap_or(0);
     let unlimited = crate::algorithm::Figures { remaining: u64::MAX, capacity: u64::MAX, ..Default::default() };
     Ok(answers.min_by_key(Allowed::remaining).unwrap_or(Allowed::from_figures(unlimited)).with_delay(delay))
 }
 
-/// As [`check_all`], for claims that all differ in limiter or key. The answers stay in the claims.
+/// As [`check_all`], for claims that share a clock and differ in limiter or key. The answers stay in the claims.
 #[inline(always)]
 pub(crate) fn check_distinct(claims: &mut [Claim<'_>]) -> Result<(), Refusal> {
-    read_clocks(claims);
-    let alone = claims.len() == 1;
-    let mut all_fit = true;
-    for claim in claims.iter_mut() {
-        let Claim { engine, answer, receipt, .. } = claim;
-        claim.slot = engine.prepare(claim.hash, claim.cost, claim.now, answer, receipt);
-        if claim.slot.is_none() && !alone {
-            all_fit &= claim.peek();
+    let Some(reading) = claims.first().map(|claim| claim.engine.timeline.clock.read()) else { return Ok(()) };
+    claims.iter_mut().for_each(|claim| claim.now = claim.engine.timeline.at(reading));
+    charge(claims)
+}
+
+/// Charges all or none of `claims`, which are distinct and know their time.
+#[inline(always)]
+fn charge(claims: &mut [Claim<'_>]) -> Result<(), Refusal> {
+    let (mut unready, mut early) = (0, None);
+    for (index, claim) in claims.iter_mut().enumerate() {
+        if !claim.prepare() {
+            (unready, early) = (unready + 1, Some(index));
         }
     }
-    if !all_fit && let Some(refusal) = longest_refusal(claims) {
+    if unready > 1
+        && let Some(refusal) = longest_refusal(claims)
+    {
         return Err(refusal);
     }
-    for index in 0..claims.len() {
+    // A claim that is the only one in doubt needs no look before it is charged, if it goes first.
+    if let Some(index) = early {
+        claims[index].take().map_err(|denied| Refusal { index, denied })?;
+    }
+    for index in (0..claims.len()).filter(|&index| Some(index) != early) {
         let claim = &mut claims[index];
         if !claim.slot.is_some_and(|slot| slot.set(claim.receipt.after))
             && let Err(denied) = claim.take()
         {
             undo(&claims[..index]);
+            undo(early.filter(|&early| early > index).map_or(&[], |early| &claims[early..=early]));
             return Err(Refusal { index, denied });
         }
     }
     Ok(())
 }
 
+/// Decides the claims that have no slot, and charges nothing.
 #[inline(never)]
-fn longest_refusal(claims: &[Claim<'_>]) -> Option<Refusal> {
+fn longest_refusal(claims: &mut [Claim<'_>]) -> Option<Refusal> {
+    for claim in claims.iter_mut().filter(|claim| claim.slot.is_none()) {
+        claim.answer = Some(claim.engine.peek(claim.hash, claim.cost, When::Since(claim.now)));
+    }
     let refusal = |(index, claim): (usize, &Claim<'_>)| Some(Refusal { index, denied: claim.answer?.err()? });
     claims.iter().enumerate().filter_map(refusal).reduce(Refusal::longer)
 }
@@ -138,10 +155,8 @@ pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reser
 }
 
 /// Reads each clock once, however many of the limiters share it.
-#[inline(always)]
 fn read_clocks(claims: &mut [Claim<'_>]) {
     let Some(first) = claims.first().map(|claim| claim.engine) else { return };
-    claims.iter().for_each(|claim| claim.engine.prefetch(claim.hash));
     let reading = first.timeline.clock.read();
     for claim in claims {
         let timeline = &claim.engine.timeline;
@@ -182,10 +197,26 @@ impl<'a> Claim<'a> {
         self.answer
     }
 
-    /// Whether the claim fits.
+    /// Starts to load the key's line.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self) {
+        self.engine.prefetch(self.hash);
+    }
+
+    /// The answer where it lies, if the claim fitted.
+    #[inline(always)]
+    pub(crate) fn allowed(&self) -> Option<&Allowed> {
+        self.answer.as_ref()?.as_ref().ok()
+    }
+
+    /// Whether the claim fits and one CAS can charge it.
+    ///
+    /// Inlined into a loop, the search of the key's line would be compiled to branches that no
+    /// processor can predict.
     #[inline(never)]
-    fn peek(&mut self) -> bool {
-        self.answer.insert(self.engine.peek(self.hash, self.cost, When::Since(self.now))).is_ok()
+    fn prepare(&mut self) -> bool {
+        self.slot = self.engine.prepare(self.hash, self.cost, self.now, &mut self.answer, &mut self.receipt);
+        self.slot.is_some()
     }
 
     #[inline(never)]

@@ -33,6 +33,7 @@ impl Rules {
             } else {
                 claims.push(matched.bucket.limiter.claim(&matched.key, matched.cost));
                 enforced.push(matched);
+                claims[claims.len() - 1].prefetch();
             }
         });
         if let Some(verdict) = skipped {
@@ -47,7 +48,8 @@ impl Rules {
         }
         // A shadow rule sees what it would see if it were enforced: a denied request costs it nothing.
         let shadows = shadows.iter().map(|m| (*m, m.bucket.limiter.check_n(&m.key, m.cost).is_ok()));
-        admit(&enforced, |place| claims[place].answer()?.ok(), shadows)
+        let claims = &claims[..];
+        admit(&enforced, |place| claims[place].allowed(), shadows)
     }
 
     /// Counts the denial of `verdict` for its rule, unless a reload has removed that.
@@ -62,9 +64,9 @@ impl Rules {
 ///
 /// Answers are large, so they are read where they lie and only the tightest is copied.
 #[inline(always)]
-pub(super) fn admit<'a>(
+pub(super) fn admit<'a, 'b>(
     enforced: &[Match<'a>],
-    answer: impl Fn(usize) -> Option<Allowed>,
+    answer: impl Fn(usize) -> Option<&'b Allowed>,
     shadows: impl Iterator<Item = (Match<'a>, bool)>,
 ) -> Verdict {
     let seat = Seat::mine();
@@ -74,17 +76,18 @@ pub(super) fn admit<'a>(
         shadow_denied |= !fits;
     }
     // The least of remaining / cost, kept as a fraction. It starts out infinite.
-    let (mut tightest, mut least, mut delay) = (0, (1, 0), 0);
+    let (mut tightest, mut least, mut delay) = (0, (1u64, 0u64), 0);
     for (place, Match { rule, .. }) in enforced.iter().enumerate() {
         rule.tally.add(seat, Outcome::Allowed);
         let Some(allowed) = answer(place) else { continue };
         delay = delay.max(allowed.standing.delay());
-        let room = (u128::from(allowed.remaining()), u128::from(rule.cost));
-        if room.0 * least.1 < least.0 * room.1 {
+        let room = (allowed.remaining(), rule.cost);
+        if u128::from(room.0) * u128::from(least.1) < u128::from(least.0) * u128::from(room.1) {
             (tightest, least) = (place, room);
         }
     }
     match enforced.get(tightest).and_then(|matched| Some((matched, answer(tightest)?))) {
+        Some((matched, allowed)) if delay == 0 => matched.decides(Ok(*allowed), shadow_denied),
         Some((matched, allowed)) => matched.decides(Ok(allowed.with_delay(delay)), shadow_denied),
         None => Verdict { shadow_denied, ..Verdict::UNLIMITED },
     }

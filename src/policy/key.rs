@@ -59,6 +59,10 @@ impl Key<'_> {
     /// The key in the rule's local table, or `None` if the rule skips the request.
     #[inline(always)]
     pub(super) fn hash(&self, seed: &ahash::RandomState) -> Option<u64> {
+        // The limiter hashes its keys, so one that fits needs no hash of its own.
+        if let ([By::Ip], Some(IpAddr::V4(ip))) = (self.by, self.address) {
+            return Some(ip.to_bits().into());
+        }
         let mut hasher = seed.build_hasher();
         self.parts(
             #[inline(always)]

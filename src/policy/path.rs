@@ -37,17 +37,15 @@ pub(super) struct Path<'a> {
 }
 
 impl<'a> Path<'a> {
-    /// Cleans a request target, using `buffer` only if that changes it.
-    #[inline]
-    pub(super) fn new(target: &'a [u8], buffer: &'a mut Buffer) -> Self {
-        match plain(target) {
-            Some(raw) => Self { raw, clean: raw, sent: Sent::Clean },
-            None => Self::cleaned(target, buffer),
-        }
+    /// The path of a request target that plainly needs no cleaning.
+    #[inline(always)]
+    pub(super) fn plain(target: &'a [u8]) -> Option<Self> {
+        plain(target).map(|raw| Self { raw, clean: raw, sent: Sent::Clean })
     }
 
+    /// The path of any request target.
     #[inline(never)]
-    fn cleaned(target: &'a [u8], buffer: &'a mut Buffer) -> Self {
+    pub(super) fn cleaned(target: &'a [u8], buffer: &'a mut Buffer) -> Self {
         let end = target.iter().position(|&b| b == b'?' || b == b'#');
         let target = &target[..end.unwrap_or(target.len())];
         let raw = without_origin(target);

@@ -115,9 +115,13 @@ impl Rules {
         let mut buffer = Buffer::new();
         let mut clean: &[u8] = &[];
         if self.needs_path && !request.path.is_empty() {
-            let path = Path::new(request.path, &mut buffer);
-            exempt |= self.route(path, &mut hits);
-            clean = path.clean;
+            // Each kind has its own copy of `route`, so that a plain path stays in registers.
+            if let Some(path) = Path::plain(request.path) {
+                (exempt, clean) = (exempt | self.route(path, &mut hits), path.clean);
+            } else {
+                let path = Path::cleaned(request.path, &mut buffer);
+                (exempt, clean) = (exempt | self.route(path, &mut hits), path.clean);
+            }
         }
         let mut upper = Buffer::new();
         let method = upper_case(request.method, &mut upper);
@@ -159,7 +163,7 @@ impl Rules {
     }
 
     /// Fills `hits` with each rule's best pattern for `path`, and tells whether the path is exempt.
-    #[inline]
+    #[inline(always)]
     fn route(&self, path: Path<'_>, hits: &mut Hits) -> bool {
         let mut exempt = false;
         let mut visit = |route: &Route| match *route {

@@ -21,5 +21,5 @@ pub(crate) fn settle<'a>(answers: impl Iterator<Item = (Match<'a>, Answer)> + Cl
     }
     let (matches, allowed): (SmallVec<[_; INLINE]>, SmallVec<[_; INLINE]>) = enforced.unzip();
     let shadows = answers.filter(|(matched, _)| matched.rule.shadow).map(|(m, answer)| (m, answer.is_ok()));
-    admit(&matches, |place| allowed[place].ok(), shadows)
+    admit(&matches, |place| allowed[place].as_ref().ok(), shadows)
 }

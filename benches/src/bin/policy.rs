@@ -48,9 +48,9 @@ fn clients(path: impl Fn(usize) -> String) -> Vec<Client> {
     (0..CLIENTS).map(client).collect()
 }
 
-fn rule(name: &str, by: &[&str], more: &str) -> String {
+fn rule(name: &str, by: &[&str], max_keys: usize, more: &str) -> String {
     let limit = format!("{PER_HOUR}/hour burst {BURST}");
-    format!("\n[[rule]]\nname = {name:?}\nby = {by:?}\nlimit = {limit:?}\nmax_keys = {CLIENTS}\n{more}\n")
+    format!("\n[[rule]]\nname = {name:?}\nby = {by:?}\nlimit = {limit:?}\nmax_keys = {max_keys}\n{more}\n")
 }
 
 /// Nanoseconds for each request on each of `threads` threads, which pick clients at random.
@@ -82,9 +82,10 @@ fn governor<K: Clone + Eq + std::hash::Hash>() -> DefaultKeyedRateLimiter<K> {
     RateLimiter::keyed(governor::Quota::per_hour(nonzero(PER_HOUR)).allow_burst(nonzero(BURST)))
 }
 
-fn three_rules(label: &str, exemptions: &str, threads: usize) {
-    let login = rule("login", &["ip", "endpoint"], &format!("methods = ['POST']\npaths = {PATTERNS:?}"));
-    let text = [exemptions.into(), rule("per-ip", &["ip"], ""), rule("per-user", &["user"], ""), login];
+fn three_rules(label: &str, exemptions: &str, max_keys: usize, threads: usize) {
+    let login = rule("login", &["ip", "endpoint"], max_keys, &format!("methods = ['POST']\npaths = {PATTERNS:?}"));
+    let text =
+        [exemptions.into(), rule("per-ip", &["ip"], max_keys, ""), rule("per-user", &["user"], max_keys, ""), login];
     let policy: Policy = text.concat().parse().unwrap();
     let (by_ip, by_user, by_endpoint) = (governor(), governor(), governor());
     let clients = clients(|i| PATTERNS[i % 2].replace("{id}", &(i * 97).to_string()));
@@ -100,7 +101,7 @@ fn three_rules(label: &str, exemptions: &str, threads: usize) {
     let charged = (ROUNDS * threads * CHECKS) as u64;
     assert!(policy.stats().rules.iter().all(|rule| rule.counts.allowed == charged && rule.evictions == 0));
     println!(
-        "| {label} | {threads} | {:.0} ns | {:.0} ns | {:.2} |",
+        "| {label} | {max_keys} | {threads} | {:.0} ns | {:.0} ns | {:.2} |",
         median(rounds.iter().map(|round| round.0)),
         median(rounds.iter().map(|round| round.1)),
         median(rounds.iter().map(|round| round.0 / round.1)),
@@ -109,7 +110,7 @@ fn three_rules(label: &str, exemptions: &str, threads: usize) {
 
 /// Each of `count` rules has a path of its own, and the requests go to ten of them. Then none has a path.
 fn many_rules(count: usize) {
-    let one = |i| rule(&format!("r{i}"), &["ip"], &format!("paths = ['/api/r{i}/{{id}}']"));
+    let one = |i| rule(&format!("r{i}"), &["ip"], CLIENTS, &format!("paths = ['/api/r{i}/{{id}}']"));
     let text: String = (0..count).map(one).collect();
     let millis = |work: &dyn Fn()| {
         median((0..5).map(|_| {
@@ -129,17 +130,22 @@ fn many_rules(count: usize) {
         median((0..9).map(|_| time(1, checks, &clients, admits)))
     };
     let one = check(&policy, CHECKS);
-    let text: String = (0..count).map(|i| rule(&format!("r{i}"), &["ip"], "")).collect();
+    let text: String = (0..count).map(|i| rule(&format!("r{i}"), &["ip"], CLIENTS, "")).collect();
     let all = check(&text.parse().unwrap(), CHECKS / count) / count as f64;
     println!("| {count} | {load:.1} ms | {reload:.1} ms | {memory:.1} MiB | {one:.0} ns | {all:.0} ns a rule |");
 }
 
 fn main() {
     println!("{CLIENTS} clients picked evenly at random, all in debt, all admitted; medians of {ROUNDS} rounds\n");
-    println!("| Three rules | Threads | weirgate | Three governor checks | Ratio |\n|---|---|---|---|---|");
+    println!(
+        "| Three rules | `max_keys` | Threads | weirgate | Three governor checks | Ratio |\n|---|---|---|---|---|---|"
+    );
     for threads in [1, 2] {
-        three_rules("alone", "", threads);
-        three_rules("with exempt networks, users and paths", EXEMPTIONS, threads);
+        // The default size, and a table that is full.
+        for max_keys in [100_000, CLIENTS] {
+            three_rules("alone", "", max_keys, threads);
+            three_rules("with exemptions", EXEMPTIONS, max_keys, threads);
+        }
     }
     println!(
         "\n| Rules | Load | Reload | Memory | A check that one rule matches | That all match |\n|---|---|---|---|---|---|"
