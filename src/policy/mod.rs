@@ -62,7 +62,7 @@ pub use self::rule::{By, Rule};
 pub use self::stats::{RuleStats, Stats};
 pub use self::verdict::Verdict;
 
-use self::reload::{LocalQuota, Tables};
+use self::reload::Tables;
 #[cfg(any(feature = "tower", feature = "redis"))]
 pub(crate) use self::select::Match;
 pub(crate) use self::select::Rules;
@@ -98,12 +98,16 @@ impl Policy {
     /// Like [`new`](Self::new), on a clock of your choice, such as a
     /// [`ManualClock`](crate::ManualClock).
     pub fn with_clock(config: Config, clock: impl Into<Clock>) -> Result<Self, Error> {
-        Self::with_local_quota(config, clock.into(), Box::new(|quota| Ok(*quota)))
+        Self::with_tables(config, Tables { clock: clock.into(), local_quota: None })
     }
 
     /// A policy whose tables hold `local_quota` of each limit, but for rules that are `local`.
-    pub(crate) fn with_local_quota(config: Config, clock: Clock, local_quota: LocalQuota) -> Result<Self, Error> {
-        let tables = Tables { clock, local_quota };
+    #[cfg(feature = "redis")]
+    pub(crate) fn with_local_quota(config: Config, clock: Clock, quota: reload::LocalQuota) -> Result<Self, Error> {
+        Self::with_tables(config, Tables { clock, local_quota: Some(quota) })
+    }
+
+    fn with_tables(config: Config, tables: Tables) -> Result<Self, Error> {
         let (rules, _) = reload::build(&config, &tables, None)?;
         let shared = Shared { rules: ArcSwap::from_pointee(rules), tables, reloading: Mutex::new(()) };
         Ok(Self { shared: Arc::new(shared) })
@@ -211,5 +215,19 @@ impl Snapshot {
 
     pub(crate) fn rules(&self) -> &Arc<Rules> {
         &self.0
+    }
+}
+
+#[cfg(all(test, feature = "redis"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn local_moves_a_rule_only_beside_a_shared_store() {
+        let config = |local| format!("rule = [{{ name = 'r', by = [], limit = '5/h', local = {local} }}]").parse();
+        let change = |policy: Policy| policy.reload(config(true).unwrap()).unwrap().rules.remove(0).1;
+        let shared = Policy::with_local_quota(config(false).unwrap(), Clock::default(), Box::new(|quota| Ok(*quota)));
+        assert_eq!(change(shared.unwrap()), Change::Fresh("its `local` changed".into()));
+        assert_eq!(change(Policy::new(config(false).unwrap()).unwrap()), Change::Kept);
     }
 }

@@ -24,7 +24,7 @@ pub struct Reload {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Change {
-    /// Every key keeps what it has used, under the new limit.
+    /// Every key keeps what it has used, under the new limit. The buckets of a new plan start full.
     Kept,
     /// As `Kept`, but a new `max_keys` or `when_full` is not in force: a table keeps those
     /// that it was built with. Rename the rule or restart to apply them.
@@ -70,7 +70,8 @@ pub(super) type LocalQuota = Box<dyn Fn(&Quota) -> Result<Quota, crate::Error> +
 /// What every version of a policy builds its tables with.
 pub(super) struct Tables {
     pub(super) clock: Clock,
-    pub(super) local_quota: LocalQuota,
+    /// Only where limits are kept elsewhere.
+    pub(super) local_quota: Option<LocalQuota>,
 }
 
 /// Which tables of its old version a rule takes over.
@@ -84,14 +85,16 @@ struct Inheritance<'a> {
 /// Builds the version of a policy that follows `old`. If it fails, `old` is as it was.
 pub(super) fn build(config: &Config, tables: &Tables, old: Option<&Rules>) -> Result<(Rules, Reload), Error> {
     let Blueprint { client, exempt, routes, needs_path, rules: mut wanted } = Blueprint::new(config)?;
-    for rule in wanted.iter_mut().filter(|rule| !rule.source.local) {
-        for bucket in &mut rule.buckets {
-            bucket.local_quota = (tables.local_quota)(&bucket.quota).map_err(|why| blame(&rule.name, &why))?;
+    if let Some(local_quota) = &tables.local_quota {
+        for rule in wanted.iter_mut().filter(|rule| !rule.source.local) {
+            for bucket in &mut rule.buckets {
+                bucket.local_quota = local_quota(&bucket.quota).map_err(|why| blame(&rule.name, &why))?;
+            }
         }
     }
     let old_rules = old.map_or(&[][..], |old| &old.rules);
     let mut unclaimed: HashMap<_, _> = old_rules.iter().map(|rule| (rule.name.as_str(), rule)).collect();
-    let heirs: Vec<_> = wanted.iter().map(|rule| inherit(rule, unclaimed.remove(rule.name.as_str()))).collect();
+    let heirs: Vec<_> = wanted.iter().map(|rule| inherit(rule, unclaimed.remove(rule.name.as_str()), tables)).collect();
     ensure_room(wanted.iter().zip(&heirs).map(|(rule, heir)| {
         let new = rule.buckets.iter().zip(&heir.buckets).filter(|(_, old)| old.is_none());
         (rule, new.fold(0, |sum: usize, (bucket, _)| sum.saturating_add(bucket.memory)))
@@ -129,13 +132,16 @@ fn blame(rule: &Name, why: &crate::Error) -> Error {
     Error::new(format!("rule {rule:?}: {why}"))
 }
 
-fn inherit<'a>(rule: &RuleBlueprint<'_>, old: Option<&'a ActiveRule>) -> Inheritance<'a> {
+fn inherit<'a>(rule: &RuleBlueprint<'_>, old: Option<&'a ActiveRule>, tables: &Tables) -> Inheritance<'a> {
     let mut heir = Inheritance { old, buckets: vec![None; rule.buckets.len()], change: Change::Kept };
     let Some(old) = old else {
         return Inheritance { change: Change::Added, ..heir };
     };
     if old.by != rule.by {
         return Inheritance { change: Change::Fresh("its `by` changed".into()), ..heir };
+    }
+    if tables.local_quota.is_some() && old.local != rule.source.local {
+        return Inheritance { change: Change::Fresh("its `local` changed".into()), ..heir };
     }
     let mut reasons = Vec::new();
     for (new, kept) in rule.buckets.iter().zip(&mut heir.buckets) {

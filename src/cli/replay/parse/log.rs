@@ -8,7 +8,7 @@ use std::str;
 use jiff::Timestamp;
 use memchr::{memchr_iter, memchr3, memrchr};
 
-use super::{Field, Request, Unreadable, address, peer, timestamp_micros};
+use super::{Field, Request, SECOND, Unreadable, address, peer, timestamp_micros};
 
 pub fn parse<'a>(line: &'a [u8], last: &mut LastStamp) -> Result<Request<'a>, Unreadable> {
     // Servers escape quotes in the user name, so a client cannot forge this landmark.
@@ -91,7 +91,7 @@ fn unescape_path(mut text: &[u8]) -> Cow<'_, [u8]> {
     }
 }
 
-/// The latest timestamp and its value: in a busy log, most lines repeat the one before.
+/// The latest timestamp and its value: in a busy log, most lines are from the same minute as the one before.
 #[derive(Default)]
 pub struct LastStamp {
     text: Vec<u8>,
@@ -103,6 +103,12 @@ impl LastStamp {
         if let Some(time) = self.time.filter(|_| self.text == text) {
             return Ok(time);
         }
+        if let (Some(time), Some((minute, second)), Some((last_minute, last_second))) =
+            (self.time, split_second(text), split_second(&self.text))
+            && minute == last_minute
+        {
+            return Ok(time - last_second * SECOND + second * SECOND);
+        }
         let stamp = Timestamp::strptime("%d/%b/%Y:%H:%M:%S%.f %z", text)
             .ok()
             // nginx's $time_iso8601
@@ -113,4 +119,11 @@ impl LastStamp {
         self.time = Some(time);
         Ok(time)
     }
+}
+
+/// Splits `10/Oct/2025:13:55:36 +0000` into the text around its seconds, and their number.
+fn split_second(stamp: &[u8]) -> Option<([&[u8]; 2], u64)> {
+    let (minute @ [.., b':', _, _, b':', _, _, b':'], rest) = stamp.split_at_checked(18)? else { return None };
+    let [tens @ b'0'..=b'5', ones @ b'0'..=b'9', zone @ ..] = rest else { return None };
+    matches!(zone, [b' ', _, _, _, _, _]).then(|| ([minute, zone], u64::from((tens - b'0') * 10 + (ones - b'0'))))
 }
