@@ -136,3 +136,12 @@ fn no_user_name_hides_a_client() {
     let totals = Folder::of(lines + &with_virtual_host).totals(&LIMIT);
     assert_eq!([&totals["requests"], &totals["keys"], &totals["skipped"]], [6, 1, 0]);
 }
+
+#[test]
+fn a_time_does_not_depend_on_the_line_before() {
+    let stamps = ["00:30 +0000", "00:07 +0000", "00:59 +0000", "01:07 +0000", "01:08 -0001", "01:09.5 -0001"];
+    let line = |stamp| format!("192.0.2.1 - - [01/Jan/1970:00:{stamp}] \"GET / HTTP/1.1\" 200 1\n");
+    let decisions = Folder::of(stamps.map(line).concat()).decisions(&LIMIT);
+    let times: Vec<_> = decisions.iter().map(|decision| decision["time"].as_f64().unwrap()).collect();
+    assert_eq!(times, [7.0, 30.0, 59.0, 67.0, 128.0, 129.5]);
+}
