@@ -127,7 +127,7 @@ fn a_policy_beyond_the_memory_fails_before_the_log_is_opened() {
 fn of_a_thousand_rules_the_report_lists_those_that_deny_most() {
     let rule = |i| format!("[[rule]]\nname = 'r{i}'\nby = []\nlimit = '1/min'\npaths = ['/{i}']\n");
     let trace = [7, 7, 900, 900, 900, 500].map(|i| format!("{{\"time\": 0, \"path\": \"/{i}\"}}\n"));
-    let folder = folder(&(0..1000).map(rule).collect::<String>(), &trace.concat());
+    let folder = folder(&(0..1000).map(rule).collect::<String>(), trace.concat());
     let run = folder.replay(&ARGS);
     let rows = run.text().lines().filter(|line| line.starts_with("  r"));
     let names: Vec<_> = rows.filter_map(|row| row.split_whitespace().next()).collect();
