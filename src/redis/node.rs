@@ -200,6 +200,8 @@ impl Link {
             }
             // A breaker is closed only by a timely reply. One that is closed already stays so.
             if sent.elapsed() > self.connector.deadline && self.health.load(Relaxed) == DOWN {
+                // The trip itself is not logged if it closely follows another fault.
+                self.report(&self.too_slow());
                 sleep(FIRST_PAUSE).await;
                 continue;
             }
