@@ -60,7 +60,7 @@ impl sealed::Register for Policy {
 /// use weirgate::policy::{Policy, Request};
 ///
 /// let policy = Policy::from_quota(Quota::per_minute(10))?;
-/// policy.check(&Request::new().ip("192.0.2.1".parse()?));
+/// policy.check(&Request::new().ip([192, 0, 2, 1]));
 ///
 /// let text = weirgate::metrics::render(&policy);
 /// assert!(text.contains(r#"weirgate_requests_total{rule="default",outcome="allowed"} 1"#));

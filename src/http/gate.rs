@@ -146,7 +146,7 @@ impl Gate {
 
     /// All that can be done without waiting.
     #[inline]
-    pub(super) fn step(&self, request: &Parts, peer: Option<IpAddr>) -> Step {
+    pub(super) fn step(&self, request: &Parts, has_body: bool, peer: Option<IpAddr>) -> Step {
         static NOBODY: Identity<'static> = Identity::new();
         let identified;
         let identity = match &self.identify {
@@ -163,7 +163,8 @@ impl Gate {
             Ok(caller) => caller,
             Err(problem) => return Step::Answer(problem.answer(request)),
         };
-        let slot = self.stale.as_ref().and_then(|store| store.slot(request, &caller));
+        // A body could say who is asking, or for what, and the cache cannot see it.
+        let slot = self.stale.as_ref().filter(|_| !has_body).and_then(|store| store.slot(request, &caller));
         let verdict = match &self.limits.0 {
             Source::Local(_) => snapshot.rules().decide(&caller.request(request)),
             Source::Quota(lone) => lone.decide(caller.address.expect("its rule needs one"), caller.cost),

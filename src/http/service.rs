@@ -41,6 +41,7 @@ impl<S> RateLimit<S> {
 impl<S, In, Out> Service<Request<In>> for RateLimit<S>
 where
     S: Service<Request<In>, Response = Response<Out>> + Clone,
+    In: Body,
     Out: Body<Data = Bytes>,
 {
     type Response = Response<ResponseBody<Out>>;
@@ -62,12 +63,13 @@ where
 
 impl<S: Clone> RateLimit<S> {
     #[inline(never)]
-    fn decide<In>(&mut self, request: Request<In>) -> ResponseFuture<S, In>
+    fn decide<In: Body>(&mut self, request: Request<In>) -> ResponseFuture<S, In>
     where
         S: Service<Request<In>>,
     {
         let (head, body) = request.into_parts();
-        let state = match self.gate.step(&head, self.peer) {
+        let has_body = !body.is_end_stream() && body.size_hint().exact() != Some(0);
+        let state = match self.gate.step(&head, has_body, self.peer) {
             Step::Pass(pass) => State::Called { future: self.inner.call(Request::from_parts(head, body)), pass },
             Step::Answer(response) => State::Answered { response },
             Step::Later(pending) => {

@@ -132,6 +132,10 @@ impl Entries {
     }
 
     fn insert(&mut self, key: Key, entry: Entry, max_bytes: usize) {
+        // A slow reader's response can end after a newer one.
+        if self.by_key.peek(&key).is_some_and(|kept| kept.received > entry.received) {
+            return;
+        }
         self.remove(&key);
         self.bytes += entry.bytes;
         self.by_key.put(key, Arc::new(entry));
@@ -182,6 +186,9 @@ impl Slot {
             return None;
         };
         let is_public = has_directive(response.headers(), &["public"]);
+        if !is_public {
+            self.store.lock().remove(&self.key.public());
+        }
         let recording = Box::new(Recording {
             key: if is_public { self.key.public() } else { self.key },
             store: self.store,

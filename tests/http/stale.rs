@@ -260,3 +260,38 @@ fn nested_routers_do_not_share_a_path() {
     let stale = server.curl("/a/page").send();
     assert_eq!((&*stale.body, stale.header("weirgate-degraded")), ("a", Some("stale")));
 }
+
+#[tokio::test]
+async fn clients_behind_an_untrusted_proxy_are_kept_apart() {
+    for name in ["x-forwarded-for", "x-real-ip", "true-client-ip", "cf-connecting-ip"] {
+        let layer = RateLimitLayer::new(weirgate::Quota::per_day(1)).stale_cache(StaleCache::new(1 << 20));
+        for (client, status) in [("10.0.0.5", 200), ("203.0.113.9", 429), ("10.0.0.5", 200)] {
+            let reply = call(&layer, &crate::harness::hello(), get("/").header(name, client)).await;
+            assert_eq!(reply.status, status, "{name}: {client}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_get_with_a_body_is_neither_kept_nor_answered() {
+    for (bodies, expected) in [(["a", "b"], 429), (["", "b"], 429), (["a", ""], 429), (["", ""], 200)] {
+        let layer = RateLimitLayer::new(weirgate::Quota::per_day(1)).stale_cache(StaleCache::new(1 << 20));
+        let app = crate::harness::hello().layer(layer);
+        let send = |body| tower::ServiceExt::oneshot(app.clone(), get("/").body(String::from(body)).unwrap());
+        http_body_util::BodyExt::collect(send(bodies[0]).await.unwrap().into_body()).await.unwrap();
+        assert_eq!(send(bodies[1]).await.unwrap().status(), expected, "{bodies:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_response_that_is_no_longer_public_ends_the_public_one() {
+    let layer = RateLimitLayer::new(weirgate::Quota::per_day(2)).stale_cache(StaleCache::new(1 << 20));
+    let app = |directive| axum::Router::new().fallback(axum::routing::any(([("cache-control", directive)], "hello")));
+    let other = |path| get(path).extension(crate::harness::peer("192.0.2.2"));
+    call(&layer, &app("public"), get("/")).await;
+    for (path, status) in [("/a", 200), ("/a", 200), ("/", 200)] {
+        assert_eq!(call(&layer, &app("public"), other(path)).await.status, status);
+    }
+    call(&layer, &app("max-age=1"), get("/")).await;
+    assert_eq!(call(&layer, &app("public"), other("/")).await.status, 429);
+}

@@ -17,9 +17,9 @@ const TWO_A_DAY: &str = "rule = [{ name = 'r', by = ['ip'], limit = '2/day' }]";
 
 /// Sends `request` from 192.0.2.1 to a service that answers `hello`.
 async fn send(layer: &RateLimitLayer, request: http::request::Builder) -> Response<String> {
-    let hello = service_fn(async |_: Request<()>| Ok::<_, Infallible>(Response::new(String::from("hello"))));
+    let hello = service_fn(async |_: Request<String>| Ok::<_, Infallible>(Response::new(String::from("hello"))));
     let service = layer.layer(hello).with_peer([192, 0, 2, 1].into());
-    let (head, body) = service.oneshot(request.body(()).unwrap()).await.unwrap().into_parts();
+    let (head, body) = service.oneshot(request.body(String::new()).unwrap()).await.unwrap().into_parts();
     Response::from_parts(head, String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap())
 }
 

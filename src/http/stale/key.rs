@@ -26,11 +26,6 @@ const IMPERSONAL: &[&str] = &[
     "referer",
     "upgrade-insecure-requests",
     "user-agent",
-    // The address, which the key holds once it has been read.
-    "cf-connecting-ip",
-    "true-client-ip",
-    "x-forwarded-for",
-    "x-real-ip",
     // Tracing.
     "b3",
     "cf-ray",
@@ -47,6 +42,9 @@ const IMPERSONAL: &[&str] = &[
 ];
 const IMPERSONAL_PREFIXES: &[&str] = &["sec-ch-", "sec-fetch-", "x-b3-"];
 
+/// These count as part of the address, since the service may believe one that the layer does not.
+const ADDRESSES: [&str; 4] = ["cf-connecting-ip", "true-client-ip", "x-forwarded-for", "x-real-ip"];
+
 #[derive(PartialEq, Eq, Hash)]
 pub(super) struct Key {
     audience: Audience,
@@ -57,13 +55,14 @@ pub(super) struct Key {
 #[derive(PartialEq, Eq, Hash)]
 enum Audience {
     Public,
-    Address(Option<IpAddr>),
+    /// The client as the layer sees it, and the fields of the [`ADDRESSES`] headers.
+    Address(Option<IpAddr>, Box<[u8]>),
 }
 
 impl Key {
     pub(super) fn new(request: &Parts, caller: &Caller<'_>, ignored: &[HeaderName]) -> Self {
-        let mut fields = Vec::with_capacity(256);
-        let mut push = |field: &[u8]| {
+        let (mut fields, mut claims) = (Vec::with_capacity(256), Vec::new());
+        let push = |fields: &mut Vec<u8>, field: &[u8]| {
             fields.extend_from_slice(&field.len().to_ne_bytes());
             fields.extend_from_slice(field);
         };
@@ -74,22 +73,23 @@ impl Key {
             uri.authority().map(|authority| authority.as_str()),
             uri.path_and_query().map(|target| target.as_str()),
         ] {
-            push(field.unwrap_or_default().as_bytes());
+            push(&mut fields, field.unwrap_or_default().as_bytes());
         }
-        push(caller.user);
-        push(caller.plan);
+        push(&mut fields, caller.user);
+        push(&mut fields, caller.plan);
 
         let mut headers: Vec<_> = (request.headers.iter())
             .filter(|(name, _)| !is_impersonal(name.as_str()) && !ignored.contains(name))
             .collect();
         headers.sort_by_key(|(name, _)| name.as_str());
         for (name, value) in headers {
-            push(name.as_ref());
-            push(value.as_bytes());
+            let part = if ADDRESSES.contains(&name.as_str()) { &mut claims } else { &mut fields };
+            push(part, name.as_ref());
+            push(part, value.as_bytes());
         }
 
         let request = fields.into_boxed_slice().into();
-        Self { audience: Audience::Address(caller.address), request }
+        Self { audience: Audience::Address(caller.address, claims.into()), request }
     }
 
     /// The key of the same request from any address.
@@ -98,7 +98,10 @@ impl Key {
     }
 
     pub(super) fn len(&self) -> usize {
-        self.request.len()
+        match &self.audience {
+            Audience::Public => self.request.len(),
+            Audience::Address(_, claims) => self.request.len() + claims.len(),
+        }
     }
 }
 
