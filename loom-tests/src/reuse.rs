@@ -57,9 +57,8 @@ fn an_old_time_does_not_refill_a_key_that_lost_its_slot() {
     for key in 1..=4 {
         model(3, move || {
             let rig = Rig::new(burst(1)).spend(1..=4, 1);
-            let jobs: [fn(&(Rig, u64)) -> bool; 2] =
-                [|(rig, key)| rig.admits_at(*key, 0), |(rig, _)| rig.admits_at(5, 10)];
-            let [early, newcomer] = race(&(rig.clone(), key), jobs);
+            let [early, newcomer] =
+                race(&(rig.clone(), key), [|(rig, key)| rig.admits_at(*key, 0), |(rig, _)| rig.admits_at(5, 10)]);
             assert!(newcomer);
             assert_eq!(count([early, rig.admits_at(key, 10)]), 1);
         });
