@@ -11,12 +11,16 @@ fn both(first: &Rig, second: &Rig) -> bool {
 #[test]
 fn a_request_that_loses_the_last_unit_has_cost_nothing() {
     for quota in every_algorithm(3) {
-        for spent in [0, 1] {
+        // A new key is charged first, wherever it stands among the claims.
+        for (spent, request) in [(0, both as fn(&Rig, &Rig) -> bool), (0, |wide, narrow| both(narrow, wide)), (1, both)]
+        {
             model(3, move || {
                 let [wide, narrow] = Rig::pair([quota, burst(2)]);
                 let rigs = [wide.spend([1], spent), narrow.spend([1], 1)];
-                let [joint, single] =
-                    race(&rigs, [|[wide, narrow]| both(wide, narrow), |[_, narrow]| narrow.admits(1)]);
+                let [joint, single] = race(
+                    &(rigs.clone(), request),
+                    [|([wide, narrow], request)| request(wide, narrow), |([_, narrow], _)| narrow.admits(1)],
+                );
                 assert_ne!(joint, single);
                 assert_eq!(rigs.map(|rig| rig.remaining(1)), [3 - spent - u64::from(joint), 0], "{quota:?}");
             });
