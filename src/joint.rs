@@ -68,6 +68,7 @@ pub fn check_all(claims: &mut [Claim<'_>]) -> Result<Allowed, Refusal> {
 }
 
 /// As [`check_all`], for claims that share a clock and differ in limiter or key. The answers stay in the claims.
+#[cfg(feature = "policy")]
 #[inline(always)]
 pub(crate) fn check_distinct(claims: &mut [Claim<'_>]) -> Result<(), Refusal> {
     let Some(reading) = claims.first().map(|claim| claim.engine.timeline.clock.read()) else { return Ok(()) };
