@@ -7,6 +7,8 @@ mod bucket;
 mod fixed;
 mod sliding;
 mod standing;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use bucket::Bucket;
 pub(crate) use fixed::Fixed;

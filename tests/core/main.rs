@@ -3,6 +3,7 @@
 mod cases;
 mod clocks;
 mod exactness;
+mod filling;
 mod joint;
 mod model;
 mod operations;

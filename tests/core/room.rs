@@ -6,38 +6,15 @@ use weirgate::{Reason, WhenFull};
 
 use super::*;
 
-/// Fills a table to `max_keys` three times: fresh, after every slot has been used, and with keys
-/// that were first seen singly and then all go into debt in reverse order.
-fn holds_all_its_keys(max_keys: u64) {
-    let (builder, clock) = on_manual_clock(Quota::per_second(1));
-    let limiter = builder.max_keys(max_keys as usize).build().unwrap();
-    let fill = |keys: &mut dyn Iterator<Item = u64>| {
-        let evictions = limiter.stats().evictions;
-        keys.for_each(|key| assert!(limiter.check(&key).is_ok()));
-        assert_eq!((limiter.stats().evictions, limiter.keys_in_debt() as u64), (evictions, max_keys));
-        clock.advance(seconds(1.0));
-    };
-    fill(&mut (0..max_keys));
-    (max_keys..5 * max_keys).for_each(|key| assert!(limiter.check(&key).is_ok()));
-    clock.advance(seconds(1.0));
-    fill(&mut (0..max_keys));
-    let singly = 5 * max_keys..6 * max_keys;
-    for key in singly.clone() {
-        assert!(limiter.check(&key).is_ok());
-        clock.advance(seconds(1.0));
-    }
-    fill(&mut singly.rev());
-}
-
 #[test]
 fn no_key_in_debt_is_forgotten_up_to_max_keys() {
-    [1, 16, 17, 100, 1_000, 30_000].into_iter().for_each(holds_all_its_keys);
+    [1, 16, 17, 100, 1_000, 30_000].into_iter().for_each(filling::holds_all_its_keys);
 }
 
 #[test]
-#[ignore = "needs a release build"]
-fn no_key_in_debt_is_forgotten_among_millions() {
-    [1_000_000, 10_000_000].into_iter().for_each(holds_all_its_keys);
+fn the_table_takes_three_groups_for_ten_keys() {
+    let memory = |max_keys| Limiter::<u64>::builder(Quota::per_second(1)).max_keys(max_keys).memory().unwrap();
+    assert_eq!([1, 10, 13, 14, 19, 1_000_000].map(memory), [256, 384, 384, 512, 640, 38_400_000]);
 }
 
 #[test]

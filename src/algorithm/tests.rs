@@ -1,0 +1,68 @@
+//! What the engine relies on in every algorithm, and no answer shows.
+
+use std::time::Duration;
+
+use super::*;
+
+const SECOND: u64 = 1_000_000_000;
+const BEGAN: u64 = 1_800_000_000 * SECOND + 123;
+
+fn meter<M: Meter>(count: u64, period: Duration) -> M {
+    M::new(&Quota::new(count, period), BEGAN).unwrap()
+}
+
+fn a_denial_is_close_only_just_before_it_passes<M: Meter>() {
+    for count in [3, 1_000, 100_000] {
+        let meter: M = meter(count, Duration::from_secs(1));
+        let state = meter.take(0, BEGAN, count).unwrap();
+        let passes = BEGAN + meter.standing(state, state, BEGAN).retry(2).unwrap();
+        for (early, is_close) in [(1, true), (2_000, true), (10_000, false)] {
+            assert_eq!(meter.take(state, passes - early, 2), None);
+            assert_eq!(meter.is_close(state, passes - early, 2), is_close, "{count}/s, {early} ns early");
+        }
+    }
+}
+
+#[test]
+fn close_denials() {
+    a_denial_is_close_only_just_before_it_passes::<Bucket<false>>();
+    a_denial_is_close_only_just_before_it_passes::<Fixed>();
+    a_denial_is_close_only_just_before_it_passes::<Sliding>();
+}
+
+fn the_floor_rises_until_the_end_and_then_stands<M: Meter>(count: u64) {
+    let first: M = meter(count, Duration::from_millis(1));
+    let lowered = first.changed(&Quota::new(count - 1, Duration::from_millis(1))).unwrap();
+    for meter in [first, lowered.continuing(&first, BEGAN + 86_400 * SECOND)] {
+        let end = meter.end();
+        assert!(end >= BEGAN + crate::quota::TEN_YEARS);
+        assert!(meter.floor(end - 1_000_000) < meter.floor(end));
+        assert_eq!(meter.floor(end), meter.floor(end + 1_000_000));
+        assert!(meter.take(0, end, count - 1).is_some_and(|state| state <= MAX_STATE));
+    }
+}
+
+#[test]
+fn the_end_of_time() {
+    the_floor_rises_until_the_end_and_then_stands::<Bucket<false>>(12_500_000);
+    the_floor_rises_until_the_end_and_then_stands::<Fixed>(12_500_000);
+    the_floor_rises_until_the_end_and_then_stands::<Sliding>(4_095);
+}
+
+#[test]
+fn token_clocks_stop_just_below_their_end() {
+    let first: Fixed = meter(12_500_000, Duration::from_millis(1));
+    let lowered = first.changed(&Quota::new(3_000, Duration::from_micros(1))).unwrap();
+    let fixed = lowered.continuing(&first, BEGAN + SECOND);
+    assert!((CLOCK_END - 3_000..=CLOCK_END).contains(&fixed.floor(u64::MAX)));
+
+    let first: Bucket<false> = meter(12_500_000, Duration::from_millis(1));
+    let bucket = first.continuing(&first, BEGAN + SECOND);
+    assert!((CLOCK_END - 25..=CLOCK_END).contains(&bucket.floor(u64::MAX)));
+}
+
+#[test]
+fn a_window_ends_a_nanosecond_before_the_next() {
+    let windows = Windows::new(SECOND, BEGAN);
+    assert_eq!(windows.locate(windows.end_of(7)), (7, 1));
+}
