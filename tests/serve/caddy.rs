@@ -36,6 +36,11 @@ fn curl_retry_waits_and_then_succeeds() {
 }
 
 #[test]
+fn an_outage_is_marked_on_what_it_admits_and_denies() {
+    proxy::an_outage_is_marked_on_what_it_admits_and_denies(start);
+}
+
+#[test]
 fn checks_share_one_connection() {
     proxy::checks_share_one_connection(start, |_| "HTTP/1.1 429 No\r\nContent-Length: 2\r\n\r\n{}".into());
 }

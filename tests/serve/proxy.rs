@@ -87,7 +87,7 @@ pub fn limits_each_client_and_passes_on_the_headers(start: Start) {
     assert_eq!(first.header("x-ratelimit-limit"), Some("2"));
     assert_eq!(first.header("x-ratelimit-remaining"), Some("1"));
     assert_eq!(first.header("x-ratelimit-reset"), Some("3600"));
-    assert_eq!(first.header("retry-after"), None);
+    assert_eq!((first.header("retry-after"), first.header("weirgate-outage")), (None, None));
 
     let post = proxy.curl("/a").post("a body").send();
     assert!(post.body.starts_with("post /a ") && post.body.contains("content-length: 6"), "{post:?}");
@@ -170,4 +170,14 @@ pub fn checks_share_one_connection(start: Start, denial: fn(&str) -> String) {
     let proxy = start(port);
     assert_eq!([(); 5].map(|()| proxy.curl("/").send().status), [429; 5]);
     assert_eq!(connections.load(Relaxed), 1);
+}
+
+pub fn an_outage_is_marked_on_what_it_admits_and_denies(start: Start) {
+    let down = format!("redis://127.0.0.1:{}", free_port());
+    let serve = Serve::start_with(&rule("ip", "1/hour", ""), &["--redis", &down]);
+    let proxy = start(serve.port);
+    for status in [200, 429] {
+        let reply = proxy.curl("/").send();
+        assert_eq!((reply.status, reply.header("weirgate-outage")), (status, Some("true")));
+    }
 }
