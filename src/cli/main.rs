@@ -42,12 +42,28 @@ fn run(command: Command) -> anyhow::Result<()> {
 }
 
 fn main() -> ExitCode {
-    run(Cli::parse().command).map_or_else(fail, |()| ExitCode::SUCCESS)
+    let outcome = Cli::try_parse().map_err(anyhow::Error::from).and_then(|cli| run(cli.command));
+    outcome.map_or_else(fail, |()| ExitCode::SUCCESS)
+}
+
+/// clap quotes the argument that it refuses, and a URL may hold a password.
+fn refuse(usage: &clap::Error) -> ExitCode {
+    let shown = usage.to_string();
+    let hidden =
+        std::env::args_os().fold(shown.clone(), |text, argument| match argument.to_string_lossy().split_once("://") {
+            Some((_, rest)) if rest.contains(['@', '?']) => text.replace(rest, "..."),
+            _ => text,
+        });
+    if hidden == shown {
+        usage.exit();
+    }
+    let _ = write!(io::stderr(), "{hidden}");
+    ExitCode::from(2)
 }
 
 fn fail(error: anyhow::Error) -> ExitCode {
     if let Some(usage) = error.downcast_ref::<clap::Error>() {
-        usage.exit();
+        return refuse(usage);
     }
     // `weirgate replay --decisions | head`: the reader has all that it wants.
     let closed_pipe = error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);

@@ -121,6 +121,8 @@ fn no_output_shows_the_password() {
         (url(&right), &[][..], "counting in Redis"),
         (url(&wrong), &[], "WRONGPASS"),
         (url(&right), &["--help"], "WEIRGATE_REDIS"),
+        (url(&right), &[&*url(&right)], "unexpected argument 'redis://...'"),
+        (url(&right), &["--on-outage", &url(&right)], "invalid value 'redis://...'"),
         (url(&right) + "/db", &[], "the database must be a number"),
     ] {
         let mut process = with_variable(&url, flags);
