@@ -198,6 +198,18 @@ impl<'a> Claim<'a> {
         self.answer
     }
 
+    /// Decides the claim alone, and charges nothing.
+    #[cfg(feature = "redis")]
+    pub(crate) fn peek(&self) -> Answer {
+        self.engine.peek(self.hash, self.asked, When::Now)
+    }
+
+    /// The same for all claims on one key of one limiter.
+    #[cfg(feature = "redis")]
+    pub(crate) fn bucket(&self) -> (usize, u64) {
+        (Arc::as_ptr(self.engine).addr(), self.hash)
+    }
+
     /// Starts to load the key's line.
     #[inline(always)]
     pub(crate) fn prefetch(&self) {

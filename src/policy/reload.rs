@@ -147,7 +147,10 @@ fn inherit<'a>(rule: &RuleBlueprint<'_>, old: Option<&'a ActiveRule>, tables: &T
     for (new, kept) in rule.buckets.iter().zip(&mut heir.buckets) {
         let Some(place) = old.place_of(new.plan.unwrap_or_default().as_bytes()) else { continue };
         let bucket = &old.buckets[place];
+        // Redis keeps a shared rule's buckets under any new limit, whatever becomes of its table here.
+        let survives = tables.local_quota.is_some() && !old.local && bucket.quota.algorithm() == new.quota.algorithm();
         match (misfit(bucket, new.local_quota), new.plan) {
+            (Some(_), _) if survives => {}
             (Some(why), None) => reasons.push(why),
             (Some(why), Some(plan)) => reasons.push(format!("for the plan {plan:?}, {why}")),
             (None, _) => {

@@ -1,74 +1,31 @@
 //! Decides one request under one or more limits, all or nothing.
+//!
+//! What cannot be undone is charged last: this server's buckets, and on Cluster the leaky queues.
 
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::notes::Place;
+use super::errand::Errand;
+use super::part::{Paid, Part, Subject};
 use super::reading::{Reading, Shape};
-use super::recall::{Lease, Recalled};
+use super::recall::Recalled;
 use super::store::{OUTAGE_ANSWERS, REDIS_CHECKS, Shared};
 use super::wire::{Op, Record, Step};
 use super::{Answer, OnOutage, Source, key};
-use crate::{Allowed, Claim, Denied, Reason, joint};
+use crate::{Allowed, Denied, Reason};
 
 /// Nanoseconds after which a request that was denied for an outage should try again.
 const OUTAGE_RETRY: u64 = 1_000_000_000;
 
-/// A limit that is kept in Redis, and one key of it.
-#[derive(Clone, Copy)]
-pub(super) struct Subject<'a> {
-    pub name: &'a str,
-    pub shape: Shape,
-    pub lease: bool,
-    /// The bytes that the Redis key is made from.
-    pub identity: &'a [u8],
-    /// What the key's notes go by. It differs between limits, and between quotas of one limit.
-    pub id: u64,
+fn refused(parts: &[Part<'_>]) -> bool {
+    parts.iter().any(Part::refuses)
 }
 
-/// One limit's part in a request.
-pub(super) struct Part<'a> {
-    /// `None` for a rule that stays local.
-    subject: Option<Subject<'a>>,
-    /// The limit on this server: the only one of a local rule, and otherwise that for outages.
-    local: Option<Claim<'a>>,
-    cost: u64,
-    shadow: bool,
-    paid: Paid,
-    /// Whether this request fetches the key's next lease.
-    renewing: bool,
-    /// Stays `None` if another limit denies the request before this one is asked.
-    pub answer: Option<Answer>,
-}
-
-#[derive(Clone, Copy)]
-enum Paid {
-    Nothing,
-    Locally,
-    FromLease(Place, Reading),
-    ToRedis { units: u64, after: Reading },
-}
-
-/// A step, and the part to whose `Take` its record is the reply.
-type Errand = (Option<usize>, Step);
-
-impl<'a> Part<'a> {
-    pub fn new(subject: Option<Subject<'a>>, local: Option<Claim<'a>>, cost: u64, shadow: bool) -> Self {
-        Self { subject, local, cost, shadow, paid: Paid::Nothing, renewing: false, answer: None }
-    }
-
-    fn refuses(&self) -> bool {
-        !self.shadow && self.answer.is_some_and(|answer| !answer.is_allowed())
-    }
-
-    fn charge_locally(&mut self) -> Option<Result<Allowed, Denied>> {
-        let claim = self.local.as_mut()?;
-        if joint::check_distinct(std::slice::from_mut(claim)).is_ok() {
-            self.paid = Paid::Locally;
-        }
-        claim.answer()
-    }
+/// The shared queue to charge next. The fullest goes first, as the likeliest to refuse after all.
+fn next_queue<'a, 'b>(parts: &'a mut [Part<'b>]) -> Option<&'a mut Part<'b>> {
+    let room = |part: &Part<'_>| Some(part.answer?.result().ok()?.remaining() / part.cost);
+    parts.iter_mut().filter(|part| part.peeked && part.subject.is_some()).min_by_key(|part| (part.shadow, room(part)))
 }
 
 impl Shared {
@@ -76,22 +33,32 @@ impl Shared {
         self.step(self.key_of(subject), &subject.shape, op)
     }
 
-    fn key_of(&self, subject: &Subject<'_>) -> Vec<u8> {
+    pub fn key_of(&self, subject: &Subject<'_>) -> Vec<u8> {
         key::key(&self.router.connector.stem, subject.name, subject.shape.kind, subject.identity)
     }
 
     /// Leaves an answer in each part that was asked. If any refuses, none stays charged.
-    pub async fn decide(self: &Arc<Self>, parts: &mut [Part<'_>]) {
+    pub async fn decide<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>]) {
         self.decide_here(parts);
-        if !parts.iter().any(Part::refuses) && parts.iter().any(|part| part.answer.is_none()) {
-            let asked = self.clock.read();
-            self.ask_redis(parts, asked).await;
-            self.decide_without_redis(parts);
-            if !parts.iter().any(Part::refuses) {
-                return self.keep_leases(parts, asked);
+        if parts.iter().any(|part| part.answer.is_none()) {
+            for index in 0..parts.len() {
+                if parts[index].owes_locally() && !refused(parts) {
+                    parts[index].set_aside(&self.holds);
+                }
+            }
+            if !refused(parts) {
+                self.decide_shared(parts).await;
             }
         }
-        if parts.iter().any(Part::refuses) {
+        // A shadow rule sees only what the others admit.
+        for shadow in [false, true] {
+            for index in 0..parts.len() {
+                if parts[index].owes_locally() && parts[index].shadow == shadow && !refused(parts) {
+                    parts[index].pay_locally();
+                }
+            }
+        }
+        if refused(parts) {
             self.undo(parts).await;
         }
     }
@@ -99,85 +66,84 @@ impl Shared {
     /// Local rules, cached denials and leases.
     fn decide_here(&self, parts: &mut [Part<'_>]) {
         for part in parts {
-            part.answer = match &part.subject {
-                None => part.charge_locally().map(|result| Answer::new(result, Source::Redis)),
-                Some(subject) => match self.recall(subject.id, &subject.shape, part.cost) {
-                    Recalled::Denied(denied) => Some(Answer::new(Err(denied), Source::Cache)),
-                    Recalled::Spent(allowed, place, after) => {
-                        part.paid = Paid::FromLease(place, after);
-                        Some(Answer::new(Ok(allowed), Source::Lease))
-                    }
-                    Recalled::Nothing => None,
-                },
+            let Some(subject) = &part.subject else {
+                part.peek_locally();
+                continue;
+            };
+            part.answer = match self.recall(subject.id, &subject.shape, part.cost) {
+                Recalled::Denied(denied) => Some(Answer::new(Err(denied), Source::Cache)),
+                Recalled::Spent(allowed, place, after) => {
+                    part.paid = Paid::FromLease(place, after);
+                    Some(Answer::new(Ok(allowed), Source::Lease))
+                }
+                Recalled::Nothing => None,
             };
         }
     }
 
-    async fn ask_redis(&self, parts: &mut [Part<'_>], asked: u64) {
-        let mut errands = SmallVec::<[Errand; 2]>::new();
-        for (index, part) in parts.iter_mut().enumerate() {
-            let (Some(subject), None) = (&part.subject, &part.answer) else { continue };
-            let renewal = (subject.lease && part.cost > 0).then(|| self.renew(subject.id, part.cost)).flatten();
-            part.renewing = renewal.is_some();
-            let renewal = renewal.unwrap_or_default();
-            errands.extend(renewal.leftover.map(|op| (None, self.step_for(subject, op))));
-            let take = Op::Take { cost: part.cost, extra: renewal.extra, shadow: part.shadow };
-            errands.push((Some(index), self.step_for(subject, take)));
-        }
-
-        let mut answered = false;
-        self.run(errands, |group| {
-            answered = true;
-            let refused =
-                group.iter().any(|&(index, record)| matches!(record, Record::Refused(_)) && !parts[index].shadow);
-            for &(index, record) in group {
-                self.accept(&mut parts[index], record, !refused, asked);
+    /// Answers the remaining parts from Redis, or else by the outage setting.
+    async fn decide_shared(self: &Arc<Self>, parts: &mut [Part<'_>]) {
+        let (mut answered, mut outage) = (false, false);
+        loop {
+            answered |= self.ask_redis(parts).await;
+            outage |= self.decide_without_redis(parts);
+            if refused(parts) {
+                break;
             }
-        })
-        .await;
+            let Some(queue) = next_queue(parts) else { break };
+            (queue.peeked, queue.answer) = (false, None);
+        }
         if answered {
             self.counters.add(REDIS_CHECKS);
         }
+        if outage {
+            self.counters.add(OUTAGE_ANSWERS);
+        }
     }
 
-    /// Sends errands as one group, or on Cluster as a group for each key, all at once. Hands the
-    /// records of each group that is answered in time to `receive`.
-    async fn run(&self, errands: impl IntoIterator<Item = Errand>, mut receive: impl FnMut(&[(usize, Record)])) {
-        let router = &self.router;
-        let deadline = router.prepare().await;
-        let mut groups = SmallVec::<[_; 1]>::new();
-        let (mut owners, mut steps) = (SmallVec::<[Option<usize>; 2]>::new(), Vec::with_capacity(1));
-        let mut errands = errands.into_iter().peekable();
-        while let Some((owner, step)) = errands.next() {
-            let ends = errands.peek().is_none_or(|(_, next)| router.is_cluster() && next.key() != step.key());
-            owners.push(owner);
-            steps.push(step);
-            if ends {
-                groups.push((std::mem::take(&mut owners), router.send(std::mem::take(&mut steps), deadline)));
-            }
+    /// Asks about the parts that have no answer, and returns whether any reply came.
+    async fn ask_redis(self: &Arc<Self>, parts: &mut [Part<'_>]) -> bool {
+        let asked = self.clock.read();
+        // Shards charge apart from each other, so a queue is only peeked at until it is asked alone.
+        let apart = self.router.is_cluster() && parts.iter().filter(|part| part.answer.is_none()).count() > 1;
+        let mut errands = SmallVec::<[Errand; 1]>::new();
+        for (index, part) in parts.iter_mut().enumerate() {
+            let (Some(subject), None) = (&part.subject, &part.answer) else { continue };
+            let (cost, shadow) = (part.cost, part.shadow);
+            let renewal = (subject.lease && cost > 0).then(|| self.renew(subject, cost, asked)).flatten();
+            let (extra, leftover) = renewal.as_ref().map_or((0, None), |renewal| (renewal.extra, renewal.leftover));
+            errands.extend(leftover.map(|op| self.step_for(subject, op).into()));
+            part.peeked = apart && part.is_queue() && cost > 0;
+            let op = if part.peeked { Op::Peek { cost } } else { Op::Take { cost, extra, shadow } };
+            errands.push(Errand { step: self.step_for(subject, op), part: Some(index), shadow, renewal });
         }
-        for (owners, pending) in groups {
-            if let Some(records) = router.receive(pending, deadline).await {
-                let owned = owners.into_iter().zip(records).filter_map(|(owner, record)| Some((owner?, record)));
-                receive(&owned.collect::<SmallVec<[_; 4]>>());
-            }
-        }
+
+        let mut answered = false;
+        self.run(errands, |index, record, charged| {
+            answered = true;
+            self.accept(&mut parts[index], record, charged, asked);
+        })
+        .await;
+        parts.iter_mut().filter(|part| part.answer.is_none()).for_each(|part| part.peeked = false);
+        answered
     }
 
     fn accept(&self, part: &mut Part<'_>, record: Record, charged: bool, asked: u64) {
         let Some(subject) = &part.subject else { return };
         let (shape, cost) = (&subject.shape, part.cost);
         let result = match record {
+            Record::Fits { before, .. } if part.peeked => Ok(before.peeked(shape, cost)),
             Record::Fits { units, before } => {
                 let after = before.charged(shape, units);
                 if charged && units > 0 {
-                    part.paid = Paid::ToRedis { units, after };
+                    part.paid = Paid::ToRedis(after);
                 }
                 Ok(after.allowed(shape, cost, units.saturating_sub(cost), 0))
             }
             Record::Refused(reading) => {
                 let denied = reading.denied(shape, cost, cost, 0);
                 self.keep_denial(subject.id, cost, reading, &denied, asked);
+                part.peeked = false;
                 Err(denied)
             }
             Record::Foreign => return self.report_foreign(subject),
@@ -191,17 +157,17 @@ impl Shared {
         self.router.connector.report(&String::from_utf8_lossy(&key), &cause);
     }
 
-    /// Applies the outage setting to the parts that Redis left unanswered.
-    fn decide_without_redis(&self, parts: &mut [Part<'_>]) {
-        if parts.iter().any(Part::refuses) || parts.iter().all(|part| part.answer.is_some()) {
-            return;
+    /// Applies the outage setting to the parts that Redis left unanswered, and returns whether it did.
+    fn decide_without_redis(&self, parts: &mut [Part<'_>]) -> bool {
+        if refused(parts) || parts.iter().all(|part| part.answer.is_some()) {
+            return false;
         }
-        self.counters.add(OUTAGE_ANSWERS);
         for part in parts.iter_mut().filter(|part| part.answer.is_none()) {
             if let Some(Subject { shape, .. }) = part.subject {
                 part.answer = Some(self.outage_answer(&shape, part.cost, || part.charge_locally()));
             }
         }
+        true
     }
 
     pub fn outage_answer(
@@ -224,33 +190,19 @@ impl Shared {
         Answer::new(result, Source::Outage)
     }
 
-    fn keep_leases(self: &Arc<Self>, parts: &[Part<'_>], asked: u64) {
-        for part in parts.iter().filter(|part| part.renewing) {
-            if let (Some(subject), Paid::ToRedis { units, after }) = (&part.subject, part.paid) {
-                let tokens = units.saturating_sub(part.cost);
-                let key = if tokens > 0 { self.key_of(subject) } else { Vec::new() };
-                self.keep_lease(Lease { id: subject.id, shape: subject.shape, key, units, tokens, after, asked });
-            }
-        }
-    }
-
-    async fn undo(&self, parts: &mut [Part<'_>]) {
-        let mut errands = Vec::new();
+    async fn undo(self: &Arc<Self>, parts: &mut [Part<'_>]) {
+        let mut errands = Vec::<Errand>::new();
         for part in parts {
+            part.undo_locally();
             let op = match part.paid {
-                Paid::Nothing => continue,
-                Paid::Locally => {
-                    joint::undo(part.local.as_slice());
-                    continue;
-                }
+                Paid::Nothing | Paid::Locally => continue,
                 Paid::FromLease(place, _) if self.notes.unspend(place, part.cost) => continue,
-                Paid::FromLease(_, after) => Op::Undo { units: part.cost, after },
-                Paid::ToRedis { units, after } => Op::Undo { units, after },
+                Paid::FromLease(_, after) | Paid::ToRedis(after) => Op::Undo { units: part.cost, after },
             };
-            errands.extend(part.subject.iter().map(|subject| (None, self.step_for(subject, op))));
+            errands.extend(part.subject.iter().map(|subject| self.step_for(subject, op).into()));
         }
         if !errands.is_empty() {
-            self.run(errands, |_| ()).await;
+            self.run(errands, |_, _, _| ()).await;
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::decide::{Part, Subject};
+use super::part::{Part, Subject};
 use super::reading::{Kind, Shape};
 use super::recall::Recalled;
 use super::wire::{Op, Record};
@@ -94,7 +94,7 @@ impl SharedLimiter {
 
     /// Charges `key` the whole of `cost`, or nothing.
     ///
-    /// If the future is dropped once the call has been sent, the charge stands.
+    /// If the future is dropped once the call has been sent, the charge of `cost` stands.
     #[inline]
     pub async fn check_n(&self, key: impl AsRef<[u8]>, cost: u64) -> Answer {
         // A loop of checks that never reach Redis must not starve the tasks that talk to it.
@@ -168,7 +168,7 @@ impl Inner {
 
     async fn decide(&self, subject: Subject<'_>, cost: u64) -> Answer {
         let local = self.local.as_ref().map(|limiter| limiter.claim(&subject.id, cost));
-        let mut parts = [Part::new(Some(subject), local, cost, false)];
+        let mut parts = [Part::new(Some(subject), local, &self.quota, cost)];
         self.store.0.decide(&mut parts).await;
         parts[0].answer.expect("a lone part is always answered")
     }

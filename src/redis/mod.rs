@@ -21,10 +21,13 @@
 mod connect;
 mod decide;
 mod discover;
+mod errand;
+mod holds;
 mod key;
 mod limiter;
 mod node;
 mod notes;
+mod part;
 mod policy;
 mod reading;
 mod recall;

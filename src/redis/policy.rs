@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::decide::{Part, Subject};
+use super::part::{Part, Subject};
 use super::reading::Shape;
 use super::{Source, Store};
 use crate::policy::{By, Config, Error, Key, Match, Policy, Reload, Request, Rules, Snapshot, Stats, Verdict, settle};
@@ -39,9 +39,11 @@ impl SharedPolicy {
     }
 
     /// Charges every rule that applies to `request`, or none of them, in one round trip at most.
-    /// On Cluster a denial takes a second, to undo what the other shards charged.
+    /// On Cluster a denial takes a second, to undo what the other shards charged, and so does each
+    /// leaky bucket that is not the request's only shared rule. `docs/redis.md` names the races in
+    /// which a charge stays.
     ///
-    /// If the future is dropped before it ends, what it has charged so far stands.
+    /// If the future is dropped before it ends, what the request has paid so far stands.
     pub async fn check(&self, request: &Request<'_>) -> Verdict {
         let verdict = self.decide(&self.local.snapshot(), request).await;
         if !verdict.is_allowed() {
@@ -75,7 +77,9 @@ impl SharedPolicy {
                     (rule.name.as_str(), Shape::of(&bucket.quota), &identities[identity.clone()]);
                 Subject { name, shape, lease: rule.lease, identity, id: store.seed.hash_one((name, shape, identity)) }
             });
-            parts.push(Part::new(subject, Some(bucket.limiter.claim(key, *cost)), *cost, rule.shadow));
+            let mut part = Part::new(subject, Some(bucket.limiter.claim(key, *cost)), &bucket.quota, *cost);
+            part.shadow = rule.shadow;
+            parts.push(part);
         }
         store.decide(&mut parts).await;
 
@@ -89,7 +93,8 @@ impl SharedPolicy {
     }
 
     /// Replaces the rules, as [`Policy::reload`] does. Keys keep what they have used in Redis,
-    /// under the new limits.
+    /// under the new limits. One that its rule neither charges nor denies before the old limit would
+    /// have refilled it expires then.
     ///
     /// # Errors
     ///

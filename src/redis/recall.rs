@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::notes::{MAX_TOKENS, Note, Place, Subject};
+use super::part;
 use super::reading::{Kind, Reading, Shape};
 use super::store::Shared;
 use super::wire::Op;
@@ -25,13 +26,21 @@ pub(super) enum Recalled {
     Nothing,
 }
 
-/// A caller's part in replacing a lease.
-#[derive(Default)]
+/// A caller's part in replacing a lease. Dropped without a new lease, it leaves that to the next caller.
 pub(super) struct Renewal {
     /// Tokens to ask for on top of the cost.
     pub extra: u64,
     /// Returns what the last lease had left.
     pub leftover: Option<Op>,
+    store: Arc<Shared>,
+    id: u64,
+    shape: Shape,
+    /// Empty unless `extra` may have to go back.
+    key: Vec<u8>,
+    cost: u64,
+    asked: u64,
+    /// The note that marks this renewal, and the end of the lease that it replaced.
+    mark: Option<(Note, u64)>,
 }
 
 impl Shared {
@@ -65,54 +74,33 @@ impl Shared {
 
     /// Takes on the fetching of the key's next lease. `None` if another caller is at it, in which
     /// case this one pays Redis for its own cost and waits for nobody.
-    pub fn renew(&self, id: u64, cost: u64) -> Option<Renewal> {
-        let now = self.clock.read();
+    pub fn renew(self: &Arc<Self>, subject: &part::Subject<'_>, cost: u64, now: u64) -> Option<Renewal> {
+        let part::Subject { id, shape, .. } = *subject;
+        let renewal = |extra, leftover, mark| {
+            let key = if extra > 0 { self.key_of(subject) } else { Vec::new() };
+            Some(Renewal { extra, leftover, store: self.clone(), id, shape, key, cost, asked: now, mark })
+        };
         let (last, place) = match self.notes.find(id) {
             Some((note, place)) if note.subject == Subject::Lease => (note, place),
             Some((note, _)) if note.subject == Subject::Renewal && now < note.until => return None,
-            _ => return Some(Renewal::default()),
+            _ => return renewal(0, None, None),
         };
         if now < last.until && place.tokens() >= cost {
             return None;
         }
         let until = now + self.router.connector.deadline.as_nanos() as u64;
-        let left = self.notes.replace(place, id, &Note { subject: Subject::Renewal, until, ..last })?;
+        let mark = Note { subject: Subject::Renewal, until, ..last };
+        let left = self.notes.replace(place, id, &mark)?;
 
         // At most double what the last lease spent: a short burst must not take a long lease.
-        let spent = u128::from(last.units.saturating_sub(left));
+        let spent = last.units.saturating_sub(left);
         let elapsed = now.saturating_sub(last.made).max(LEASE_AIM / 2);
-        let wanted = (spent * u128::from(LEASE_AIM) / u128::from(elapsed)) as u64;
-        Some(Renewal {
-            extra: wanted.saturating_sub(cost).min(MAX_TOKENS),
-            leftover: (left > 0).then_some(Op::Undo { units: left, after: last.reading }),
-        })
-    }
-
-    /// Keeps a lease, and sees that whatever is not spent in time goes back to Redis.
-    pub fn keep_lease(self: &Arc<Self>, lease: Lease) {
-        let Lease { id, shape, key, units, tokens, after, asked } = lease;
-        let mut life = LEASE_LIFE.as_nanos() as u64;
-        if shape.kind == Kind::Fixed {
-            life = life.min(after.window_left(&shape) * 1_000);
-        }
-        let note =
-            Note { subject: Subject::Lease, units, made: self.clock.read(), until: asked + life, reading: after };
-        let place = self.notes.put(id, &note, tokens);
-        if tokens == 0 {
-            return;
-        }
-        let (store, outstanding) = (self.clone(), self.leases.subscribe());
-        self.router.runtime.spawn(async move {
-            let mut units = tokens;
-            if let Some(place) = place {
-                tokio::time::sleep(LEASE_LIFE).await;
-                units = store.notes.remove(place).unwrap_or(0);
-            }
-            if units > 0 {
-                store.router.call(vec![store.step(key, &shape, Op::Undo { units, after })]).await;
-            }
-            drop(outstanding);
-        });
+        let wanted = (u128::from(spent) * u128::from(LEASE_AIM) / u128::from(elapsed)) as u64;
+        renewal(
+            wanted.saturating_sub(cost).min(MAX_TOKENS),
+            (left > 0).then_some(Op::Undo { units: left, after: last.reading }),
+            Some((Note { units: spent, ..mark }, last.until)),
+        )
     }
 
     /// Drops the key's denial, and if `lease_too` its lease.
@@ -125,14 +113,51 @@ impl Shared {
     }
 }
 
-/// A batch that Redis has granted.
-pub(super) struct Lease {
-    pub id: u64,
-    pub shape: Shape,
-    pub key: Vec<u8>,
-    /// All that was charged, and the part of it that is still to spend.
-    pub units: u64,
-    pub tokens: u64,
-    pub after: Reading,
-    pub asked: u64,
+impl Renewal {
+    /// Whether tokens are lost if its call is abandoned.
+    pub fn moves_tokens(&self) -> bool {
+        self.extra > 0 || self.leftover.is_some()
+    }
+
+    /// Keeps the `units` that Redis granted in the state `before`, and sees that whatever is not
+    /// spent in time goes back.
+    pub fn keep(mut self, units: u64, before: Reading) {
+        let (store, shape, key) = (self.store.clone(), self.shape, std::mem::take(&mut self.key));
+        let (tokens, after) = (units.saturating_sub(self.cost), before.charged(&shape, units));
+        let mut life = LEASE_LIFE.as_nanos() as u64;
+        if shape.kind == Kind::Fixed {
+            life = life.min(after.window_left(&shape) * 1_000);
+        }
+        let (made, until) = (store.clock.read(), self.asked + life);
+        let place =
+            store.notes.put(self.id, &Note { subject: Subject::Lease, units, made, until, reading: after }, tokens);
+        self.mark = None;
+        if tokens == 0 {
+            return;
+        }
+        let outstanding = store.leases.subscribe();
+        self.store.router.runtime.spawn(async move {
+            let mut units = tokens;
+            if let Some(place) = place {
+                tokio::time::sleep(LEASE_LIFE).await;
+                units = store.notes.remove(place).unwrap_or(0);
+            }
+            if units > 0 {
+                store.router.call(vec![store.step(key, &shape, Op::Undo { units, after })]).await;
+            }
+            drop(outstanding);
+        });
+    }
+}
+
+/// Puts the last lease back, spent, so that the next caller asks for a batch of the same size.
+impl Drop for Renewal {
+    fn drop(&mut self) {
+        if let Some((mark, until)) = self.mark
+            && let Some((note, place)) = self.store.notes.find(self.id)
+            && (note.subject, note.until) == (Subject::Renewal, mark.until)
+        {
+            self.store.notes.replace(place, self.id, &Note { subject: Subject::Lease, until, ..mark });
+        }
+    }
 }

@@ -179,6 +179,18 @@ for i, key in ipairs(KEYS) do
       granted = REFUSED
       -- The flag marks a shadow rule, whose refusal spares its group.
       refused = refused or flag == 0
+      -- The expiry may be that of a looser limit, which would hand the key a full bucket too early.
+      if op == TAKE and used + taken > 0 then
+        local life = time - now
+        if kind == LOG then
+          life = life + newest + period - time
+        elseif kind == BUCKET then
+          life = life + (used * period - carry) / (count > 0 and count or 1)
+        else
+          life = life + ((kind == SLIDING and used > 0) and 2 or 1) * period - time % period
+        end
+        if call('PTTL', key) < min(floor(life / 1000), EXACT / 2) then call('PEXPIRE', key, millis(life + slack)) end
+      end
     elseif op == TAKE and cost > 0 then
       -- `x` is how many tokens a lease would like on top. It gets at most a tenth of what is left.
       granted = x > 0 and cost + min(x, floor(spare / 10)) or cost

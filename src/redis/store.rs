@@ -9,6 +9,7 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::connect::Connector;
+use super::holds::Holds;
 use super::key;
 use super::notes::Notes;
 use super::reading::Shape;
@@ -59,11 +60,12 @@ pub struct Store(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     pub router: Arc<Router>,
     pub notes: Notes,
+    pub holds: Holds,
     pub clock: Clock,
     pub on_outage: OnOutage,
     pub seed: ahash::RandomState,
     pub counters: Counters<2>,
-    /// The task that returns a lease holds a receiver until it has done so.
+    /// A task that fetches or returns a lease holds a receiver until it has done so.
     pub leases: watch::Sender<()>,
     share: f64,
 }
@@ -257,6 +259,7 @@ impl StoreBuilder {
         })?;
         Ok(Store(Arc::new(Shared {
             notes: Notes::new(self.cached_keys),
+            holds: Holds::default(),
             clock: self.clock.map_or_else(Clock::default, Clock::from),
             on_outage: self.on_outage,
             seed: ahash::RandomState::new(),

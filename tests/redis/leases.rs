@@ -4,7 +4,7 @@ use weirgate::redis::{SharedLimiter, Source, Store};
 use weirgate::{Algorithm, ManualClock, Quota};
 
 use crate::servers::Server;
-use crate::{connected, patient};
+use crate::{connected, letters, patient};
 
 const LEASABLE: [Algorithm; 4] =
     [Algorithm::TokenBucket, Algorithm::FixedWindow, Algorithm::SlidingWindow, Algorithm::SlidingLog];
@@ -101,4 +101,23 @@ async fn a_leaky_bucket_takes_no_leases() {
     let builder =
         SharedLimiter::builder(&patient(&server.url()).build().unwrap(), "test", Quota::per_second(5).queue(5));
     assert!(builder.lease(true).build().unwrap_err().to_string().contains("no leases"));
+}
+
+#[tokio::test]
+async fn a_batch_goes_back_though_its_caller_has_gone() {
+    let mut server = Server::redis();
+    let store = connected(patient(&server.url()).clock(ManualClock::new())).await;
+    let limiter = leasing(&store, Quota::per_day(1_000_000));
+    let mut admitted = 100;
+    assert_eq!(letters(&limiter, "k", 100).await, "A".repeat(100));
+
+    server.process.signal("STOP");
+    while tokio::time::timeout(Duration::from_millis(50), limiter.check("k")).await.is_ok() {
+        admitted += 1;
+    }
+    server.process.signal("CONT");
+    store.drain().await;
+    // The dropped request's own cost stands, if its call was sent.
+    let used = used(&limiter).await;
+    assert!((admitted..=admitted + 1).contains(&used), "{used} used for {admitted}");
 }

@@ -12,6 +12,7 @@ mod layer;
 mod leases;
 mod outages;
 mod policies;
+mod refusals;
 #[cfg(feature = "cli")]
 mod serve;
 mod servers;

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use weirgate::policy::{Config, Policy, Request};
+use weirgate::policy::{Change, Config, Policy, Request};
 use weirgate::redis::{OnOutage, SharedPolicy, Store};
 use weirgate::{Algorithm, ManualClock, Reason};
 
@@ -160,4 +160,46 @@ async fn a_dead_shard_takes_only_its_own_keys_along() {
     }
     assert_eq!(Vec::from_iter(seen), ["AD", "ad"]);
     assert!(!store.stats().up);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_denial_under_a_tighter_limit_puts_off_the_expiry() {
+    let server = Server::redis();
+    let store = connected(patient(&server.url()).clock(ManualClock::new())).await;
+    for algorithm in Algorithm::ALL.iter().copied() {
+        let queue = if algorithm == Algorithm::LeakyBucket { "queue 4" } else { "" };
+        let rules =
+            |limit| format!("rule = [{{ name = 'r', by = [], algorithm = '{algorithm}', limit = '{limit} {queue}' }}]");
+        server.run("FLUSHALL");
+        let policy = policy(&store, &rules("5/2s"));
+        assert_eq!(verdicts(&policy, Request::new(), 5).await, "AAAAA");
+        policy.reload(rules("5/day").parse().unwrap()).unwrap();
+        assert_eq!(verdicts(&policy, Request::new().cost(2), 1).await, "D");
+        // A manual clock adds an hour.
+        let hours = server.query::<u64>(&format!("TTL {}", server.keys()[0])).div_ceil(3_601);
+        assert_eq!(hours, if algorithm == Algorithm::SlidingWindow { 49 } else { 25 }, "{algorithm}");
+
+        let writes = server.calls("pexpire");
+        assert_eq!(verdicts(&policy, Request::new(), 1).await, "D");
+        assert_eq!(server.calls("pexpire"), writes, "the next denial writes nothing");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_reload_calls_a_shared_rule_fresh_only_if_it_is_so_in_redis() {
+    let server = Server::redis();
+    let rules = |limit: &str, algorithm: &str| {
+        let rest = format!("by = [], limit = '{limit}', algorithm = '{algorithm}'");
+        format!("rule = [{{ name = 'shared', {rest} }}, {{ name = 'here', local = true, {rest} }}]")
+    };
+    let store = connected(patient(&server.url()).clock(ManualClock::new())).await;
+    let policy = policy(&store, &rules("1/day", "token-bucket"));
+    let fresh = |algorithm| {
+        let report = policy.reload(rules("1000000000/day", algorithm).parse().unwrap()).unwrap();
+        Vec::from_iter(report.rules.iter().map(|(_, change)| matches!(change, Change::Fresh(_))))
+    };
+    assert_eq!(verdicts(&policy, Request::new(), 1).await, "A");
+    assert_eq!(fresh("token-bucket"), [false, true]);
+    assert_eq!(policy.check(&Request::new().cost(1_000_000_000)).await.rule(), Some("shared"));
+    assert_eq!(fresh("fixed-window"), [true, true]);
 }

@@ -1,0 +1,108 @@
+//! One limit's part in a request, and how it is charged on this server.
+
+use super::holds::{Hold, Holds};
+use super::notes::Place;
+use super::reading::{Reading, Shape};
+use super::{Answer, Source};
+use crate::{Algorithm, Allowed, Claim, Denied, Quota, joint};
+
+/// A limit that is kept in Redis, and one key of it.
+#[derive(Clone, Copy)]
+pub(super) struct Subject<'a> {
+    pub name: &'a str,
+    pub shape: Shape,
+    pub lease: bool,
+    /// The bytes that the Redis key is made from.
+    pub identity: &'a [u8],
+    /// What the key's notes go by. It differs between limits, and between quotas of one limit.
+    pub id: u64,
+}
+
+pub(super) struct Part<'a> {
+    /// `None` for a rule that stays local.
+    pub subject: Option<Subject<'a>>,
+    /// The limit on this server: the only one of a local rule, and otherwise that for outages.
+    pub local: Option<Claim<'a>>,
+    quota: &'a Quota,
+    pub cost: u64,
+    pub shadow: bool,
+    pub paid: Paid,
+    hold: Option<Hold<'a>>,
+    /// The answer is that of a peek, and the charge is still to be made.
+    pub peeked: bool,
+    /// Stays `None` if another limit denies the request before this one is asked.
+    pub answer: Option<Answer>,
+}
+
+/// Each reading is the state that the charge left in Redis.
+#[derive(Clone, Copy)]
+pub(super) enum Paid {
+    Nothing,
+    Locally,
+    FromLease(Place, Reading),
+    ToRedis(Reading),
+}
+
+impl<'a> Part<'a> {
+    pub fn new(subject: Option<Subject<'a>>, local: Option<Claim<'a>>, quota: &'a Quota, cost: u64) -> Self {
+        let paid = Paid::Nothing;
+        Self { subject, local, quota, cost, shadow: false, paid, hold: None, peeked: false, answer: None }
+    }
+
+    pub fn refuses(&self) -> bool {
+        !self.shadow && self.answer.is_some_and(|answer| !answer.is_allowed())
+    }
+
+    pub fn is_queue(&self) -> bool {
+        self.quota.algorithm() == Algorithm::LeakyBucket
+    }
+
+    /// Whether this is a local rule that is yet to be charged.
+    pub fn owes_locally(&self) -> bool {
+        self.peeked && self.subject.is_none()
+    }
+
+    pub fn peek_locally(&mut self) {
+        self.peeked = true;
+        self.answer = self.local.as_ref().map(|claim| Answer::new(claim.peek(), Source::Redis));
+    }
+
+    /// Keeps the room that a local rule's peek has found, for as long as Redis takes to answer.
+    pub fn set_aside(&mut self, holds: &'a Holds) {
+        let (Some(claim), Some(Ok(peeked))) = (&self.local, self.answer.map(|answer| answer.result())) else { return };
+        match self.quota.algorithm() {
+            _ if self.shadow || self.cost == 0 => {}
+            Algorithm::TokenBucket | Algorithm::LeakyBucket => {
+                match holds.take(claim.bucket(), self.quota, &peeked, self.cost) {
+                    Ok(hold) => self.hold = Some(hold),
+                    Err(denied) => self.answer = Some(Answer::new(Err(denied), Source::Redis)),
+                }
+            }
+            // A window or a log takes a charge back in full.
+            _ => self.pay_locally(),
+        }
+    }
+
+    /// Turns a local rule's peek into its charge.
+    pub fn pay_locally(&mut self) {
+        // The hold goes first, so that no other request finds this one counted twice.
+        (self.hold, self.peeked) = (None, false);
+        self.answer = self.charge_locally().map(|result| Answer::new(result, Source::Redis));
+    }
+
+    pub fn charge_locally(&mut self) -> Option<Result<Allowed, Denied>> {
+        let claim = self.local.as_mut()?;
+        if joint::check_distinct(std::slice::from_mut(claim)).is_ok() {
+            self.paid = Paid::Locally;
+        }
+        claim.answer()
+    }
+
+    /// Gives back what this part holds or has paid in this server's tables.
+    pub fn undo_locally(&mut self) {
+        self.hold = None;
+        if let Paid::Locally = self.paid {
+            joint::undo(self.local.as_slice());
+        }
+    }
+}
