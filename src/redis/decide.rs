@@ -12,7 +12,7 @@ use super::reading::{Reading, Shape};
 use super::recall::Recalled;
 use super::store::{OUTAGE_ANSWERS, REDIS_CHECKS, Shared};
 use super::wire::{Op, Record, Step};
-use super::{Answer, OnOutage, Source, key};
+use super::{Answer, OnOutage, Source, key, notes};
 use crate::{Allowed, Denied, Reason};
 
 /// Nanoseconds after which a request that was denied for an outage should try again.
@@ -25,7 +25,12 @@ fn refused(parts: &[Part<'_>]) -> bool {
 /// The shared queue to charge next. The fullest goes first, as the likeliest to refuse after all.
 fn next_queue<'a, 'b>(parts: &'a mut [Part<'b>]) -> Option<&'a mut Part<'b>> {
     let room = |part: &Part<'_>| Some(part.answer?.result().ok()?.remaining() / part.cost);
-    parts.iter_mut().filter(|part| part.peeked && part.subject.is_some()).min_by_key(|part| (part.shadow, room(part)))
+    parts.iter_mut().filter(|part| part.peeked && !part.owes_locally()).min_by_key(|part| (part.shadow, room(part)))
+}
+
+/// The part to charge next on this server. A shadow rule sees only what the others admit.
+fn next_local<'a, 'b>(parts: &'a mut [Part<'b>]) -> Option<&'a mut Part<'b>> {
+    parts.iter_mut().filter(|part| part.owes_locally()).min_by_key(|part| (part.shadow, part.is_queue()))
 }
 
 impl Shared {
@@ -40,23 +45,19 @@ impl Shared {
     /// Leaves an answer in each part that was asked. If any refuses, none stays charged.
     pub async fn decide<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>]) {
         self.decide_here(parts);
-        if parts.iter().any(|part| part.answer.is_none()) {
-            for index in 0..parts.len() {
-                if parts[index].owes_locally() && !refused(parts) {
-                    parts[index].set_aside(&self.holds);
-                }
-            }
-            if !refused(parts) {
-                self.decide_shared(parts).await;
+        let needs_redis = parts.iter().any(|part| part.answer.is_none());
+        for index in 0..parts.len() {
+            if parts[index].owes_locally() && !refused(parts) {
+                parts[index].set_aside(&self.holds, needs_redis);
             }
         }
-        // A shadow rule sees only what the others admit.
-        for shadow in [false, true] {
-            for index in 0..parts.len() {
-                if parts[index].owes_locally() && parts[index].shadow == shadow && !refused(parts) {
-                    parts[index].pay_locally();
-                }
-            }
+        if needs_redis && !refused(parts) {
+            self.decide_shared(parts).await;
+        }
+        while !refused(parts)
+            && let Some(part) = next_local(parts)
+        {
+            part.pay_locally();
         }
         if refused(parts) {
             self.undo(parts).await;
@@ -67,7 +68,7 @@ impl Shared {
     fn decide_here(&self, parts: &mut [Part<'_>]) {
         for part in parts {
             let Some(subject) = &part.subject else {
-                part.peek_locally();
+                part.answer = part.peek_locally().map(|result| Answer::new(result, Source::Redis));
                 continue;
             };
             part.answer = match self.recall(subject.id, &subject.shape, part.cost) {
@@ -136,7 +137,7 @@ impl Shared {
             Record::Fits { units, before } => {
                 let after = before.charged(shape, units);
                 if charged && units > 0 {
-                    part.paid = Paid::ToRedis(after);
+                    part.paid = self.payment(subject.id, cost, units, after);
                 }
                 Ok(after.allowed(shape, cost, units.saturating_sub(cost), 0))
             }
@@ -149,6 +150,17 @@ impl Shared {
             Record::Foreign => return self.report_foreign(subject),
         };
         part.answer = Some(Answer::new(result, Source::Redis));
+    }
+
+    /// A cost that came with a batch goes back into its lease. Redis caps each undo at what the
+    /// charge still owes, so two undos of one charge could together give back too much.
+    fn payment(&self, id: u64, cost: u64, units: u64, after: Reading) -> Paid {
+        match (units > cost).then(|| self.notes.find(id)).flatten() {
+            Some((note, place)) if note.subject == notes::Subject::Lease && note.reading.time == after.time => {
+                Paid::FromLease(place, after.without(units - cost))
+            }
+            _ => Paid::ToRedis(after.without(units - cost.min(units))),
+        }
     }
 
     pub fn report_foreign(&self, subject: &Subject<'_>) {
@@ -164,7 +176,7 @@ impl Shared {
         }
         for part in parts.iter_mut().filter(|part| part.answer.is_none()) {
             if let Some(Subject { shape, .. }) = part.subject {
-                part.answer = Some(self.outage_answer(&shape, part.cost, || part.charge_locally()));
+                part.answer = Some(self.outage_answer(&shape, part.cost, || part.peek_locally()));
             }
         }
         true

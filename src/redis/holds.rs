@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crossbeam_utils::CachePadded;
@@ -16,10 +17,24 @@ use crate::{Allowed, Denied, Quota};
 const SHARDS: usize = 32;
 
 /// The units held of each bucket, by its limiter and its key's hash.
-type Shard = HashMap<(usize, u64), u64, ahash::RandomState>;
+type Units = HashMap<(usize, u64), u64, ahash::RandomState>;
 
 #[derive(Default)]
-pub(super) struct Holds([CachePadded<Mutex<Shard>>; SHARDS]);
+struct Shard {
+    units: Mutex<Units>,
+    /// The length of `units`. Relaxed is enough: a hold that is missed costs a round trip, and the
+    /// bucket itself still keeps the limit.
+    buckets: AtomicUsize,
+}
+
+impl Shard {
+    fn lock(&self) -> MutexGuard<'_, Units> {
+        self.units.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Holds([CachePadded<Shard>; SHARDS]);
 
 /// Dropping it frees the room.
 pub(super) struct Hold<'a> {
@@ -29,19 +44,26 @@ pub(super) struct Hold<'a> {
 }
 
 impl Holds {
-    fn shard(&self, (_, hash): (usize, u64)) -> MutexGuard<'_, Shard> {
-        self.0[hash as usize % SHARDS].lock().unwrap_or_else(PoisonError::into_inner)
+    fn shard(&self, (_, hash): (usize, u64)) -> &Shard {
+        &self.0[hash as usize % SHARDS]
+    }
+
+    /// Whether any of the bucket's room may be held. It takes no lock.
+    pub fn may_cover(&self, bucket: (usize, u64)) -> bool {
+        self.shard(bucket).buckets.load(Relaxed) > 0
     }
 
     /// Sets `cost` aside in a bucket that a peek has found to have room for it, unless other
     /// requests hold that room.
     pub fn take(&self, bucket: (usize, u64), quota: &Quota, peeked: &Allowed, cost: u64) -> Result<Hold<'_>, Denied> {
-        let mut shard = self.shard(bucket);
-        let held = shard.entry(bucket).or_default();
+        let shard = self.shard(bucket);
+        let mut units = shard.lock();
+        let held = units.entry(bucket).or_default();
         if *held > 0 && cost > peeked.remaining().saturating_sub(*held) {
             return Err(denial(quota, peeked.standing.figures(0), *held, cost));
         }
         *held += cost;
+        shard.buckets.store(units.len(), Relaxed);
         Ok(Hold { holds: self, bucket, cost })
     }
 }
@@ -61,11 +83,14 @@ fn denial(quota: &Quota, figures: Figures, held: u64, cost: u64) -> Denied {
 
 impl Drop for Hold<'_> {
     fn drop(&mut self) {
-        if let Entry::Occupied(mut held) = self.holds.shard(self.bucket).entry(self.bucket) {
+        let shard = self.holds.shard(self.bucket);
+        let mut units = shard.lock();
+        if let Entry::Occupied(mut held) = units.entry(self.bucket) {
             *held.get_mut() -= self.cost;
             if *held.get() == 0 {
                 held.remove();
             }
         }
+        shard.buckets.store(units.len(), Relaxed);
     }
 }

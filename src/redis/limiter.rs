@@ -138,7 +138,8 @@ impl SharedLimiter {
         outcome.map(drop)
     }
 
-    /// Forgets all that `key` has used. Other servers may go on denying it for up to a second.
+    /// Forgets all that `key` has used. Other servers may go on denying it for up to a second, and
+    /// the tokens that they have on lease come on top of the new limit.
     ///
     /// # Errors
     ///

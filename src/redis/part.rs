@@ -57,21 +57,23 @@ impl<'a> Part<'a> {
         self.quota.algorithm() == Algorithm::LeakyBucket
     }
 
-    /// Whether this is a local rule that is yet to be charged.
+    /// Whether a local rule, or the limit for outages, is yet to be charged.
     pub fn owes_locally(&self) -> bool {
-        self.peeked && self.subject.is_none()
+        self.peeked && (self.subject.is_none() || self.answer.is_some_and(|answer| answer.source() == Source::Outage))
     }
 
-    pub fn peek_locally(&mut self) {
-        self.peeked = true;
-        self.answer = self.local.as_ref().map(|claim| Answer::new(claim.peek(), Source::Redis));
+    pub fn peek_locally(&mut self) -> Option<Result<Allowed, Denied>> {
+        self.peeked = self.local.is_some();
+        self.local.as_ref().map(Claim::peek)
     }
 
-    /// Keeps the room that a local rule's peek has found, for as long as Redis takes to answer.
-    pub fn set_aside(&mut self, holds: &'a Holds) {
+    /// Keeps the room that a local rule's peek has found, for as long as Redis takes to answer. A
+    /// request that needs no Redis only leaves alone the room that others keep.
+    pub fn set_aside(&mut self, holds: &'a Holds, needs_redis: bool) {
         let (Some(claim), Some(Ok(peeked))) = (&self.local, self.answer.map(|answer| answer.result())) else { return };
         match self.quota.algorithm() {
             _ if self.shadow || self.cost == 0 => {}
+            _ if !needs_redis && !holds.may_cover(claim.bucket()) => {}
             Algorithm::TokenBucket | Algorithm::LeakyBucket => {
                 match holds.take(claim.bucket(), self.quota, &peeked, self.cost) {
                     Ok(hold) => self.hold = Some(hold),
@@ -79,23 +81,20 @@ impl<'a> Part<'a> {
                 }
             }
             // A window or a log takes a charge back in full.
-            _ => self.pay_locally(),
+            _ if needs_redis => self.pay_locally(),
+            _ => {}
         }
     }
 
-    /// Turns a local rule's peek into its charge.
+    /// Turns a peek on this server into its charge.
     pub fn pay_locally(&mut self) {
         // The hold goes first, so that no other request finds this one counted twice.
         (self.hold, self.peeked) = (None, false);
-        self.answer = self.charge_locally().map(|result| Answer::new(result, Source::Redis));
-    }
-
-    pub fn charge_locally(&mut self) -> Option<Result<Allowed, Denied>> {
-        let claim = self.local.as_mut()?;
+        let (Some(claim), Some(peek)) = (&mut self.local, self.answer) else { return };
         if joint::check_distinct(std::slice::from_mut(claim)).is_ok() {
             self.paid = Paid::Locally;
         }
-        claim.answer()
+        self.answer = claim.answer().map(|result| Answer::new(result, peek.source()));
     }
 
     /// Gives back what this part holds or has paid in this server's tables.

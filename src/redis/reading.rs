@@ -89,6 +89,12 @@ impl Reading {
         self
     }
 
+    /// The state that the same charge would have left, had it been `units` smaller.
+    #[inline]
+    pub fn without(self, units: u64) -> Self {
+        Self { used: self.used.saturating_sub(units), ..self }
+    }
+
     /// The admission of `cost` that left this state, `age` nanoseconds ago. `held` of the units
     /// in use are still unspent in a lease.
     #[inline]

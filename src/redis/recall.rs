@@ -21,7 +21,7 @@ const LEASE_LIFE: Duration = Duration::from_millis(500);
 /// What this server can say by itself.
 pub(super) enum Recalled {
     Denied(Denied),
-    /// The cost is paid from the lease at this place, whose charge left this state in Redis.
+    /// The cost is paid from the lease at this place. Charged alone, it would have left this state in Redis.
     Spent(Allowed, Place, Reading),
     Nothing,
 }
@@ -55,7 +55,10 @@ impl Shared {
                 Recalled::Denied(note.reading.denied(shape, cost, note.units, age))
             }
             Subject::Lease => match self.notes.spend(place, cost) {
-                Some(left) => Recalled::Spent(note.reading.allowed(shape, cost, left, age), place, note.reading),
+                Some(left) => {
+                    let after = note.reading.without(note.units.saturating_sub(cost));
+                    Recalled::Spent(note.reading.allowed(shape, cost, left, age), place, after)
+                }
                 None => Recalled::Nothing,
             },
             _ => Recalled::Nothing,

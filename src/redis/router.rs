@@ -147,6 +147,10 @@ impl Router {
                 Reply::Done(records) => return Some(records),
                 Reply::Elsewhere { address, slot, asking, steps } => {
                     self.stale.fetch_or(!asking, Relaxed);
+                    // Another shard may have used up the time, which must not open this one's breaker.
+                    if Instant::now() >= deadline {
+                        return None;
+                    }
                     let slot = slot % discover::SLOTS;
                     node = self.node(address, slot..=slot);
                     reply = node.send(steps, asking, deadline)?;

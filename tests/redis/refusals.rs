@@ -1,6 +1,6 @@
 //! A request that one rule refuses, a round trip later, must cost the other rules nothing.
 //!
-//! These tests run on one thread, so that every request of a crowd starts before the first reply.
+//! Most of these tests run on one thread, so that all of a crowd starts before the first reply.
 
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use weirgate::policy::{Policy, Request, Verdict};
 use weirgate::redis::SharedPolicy;
 
 use crate::servers::{Cluster, Server};
+use crate::support::free_port;
 use crate::{connected, patient, policy, verdicts};
 
 fn crowd(policy: &SharedPolicy, size: usize) -> JoinSet<Verdict> {
@@ -89,4 +90,57 @@ async fn a_refused_request_leaves_the_next_to_renew_a_lease() {
     }
     let renewals = store.stats().redis_checks - 500;
     assert!(renewals < 250, "{renewals}");
+}
+
+#[tokio::test]
+async fn a_request_that_needs_no_redis_leaves_the_room_of_one_that_is_on_its_way() {
+    let mut server = Server::redis();
+    let rules = "rule = [{ name = 'g', by = [], limit = '2/h', local = true },
+                         { name = 'u', by = ['user'], limit = '99/h' }]";
+    let policy = policy(&connected(patient(&server.url()).clock(ManualClock::new())).await, rules);
+    server.process.signal("STOP");
+    let waiting = crowd(&policy, 1);
+    tokio::time::sleep(Duration::from_millis(20)).await;
+    assert_eq!(verdicts(&policy, Request::new(), 2).await, "AD");
+    server.process.signal("CONT");
+    assert_eq!(admitted(waiting).await, 1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn refused_requests_take_no_place_in_a_queue_during_an_outage() {
+    let rules =
+        "rule = [{ name = 'q', by = [], limit = '1/s queue 50' }, { name = 'u', by = ['user'], limit = '1/h' }]";
+    let down = format!("redis://127.0.0.1:{}", free_port());
+    let policy = policy(&patient(&down).clock(ManualClock::new()).build().unwrap(), rules);
+    assert_eq!(admitted(crowd(&policy, 1)).await, 1);
+    let flood = |policy: SharedPolicy| async move { verdicts(&policy, Request::new().user("m"), 5_000).await };
+    let floods: JoinSet<_> = (0..4).map(|_| flood(policy.clone())).collect();
+    assert!(floods.join_all().await.concat().chars().all(|letter| letter == 'd'));
+    assert_eq!(policy.check(&Request::new().user("bob")).await.delay(), Duration::from_secs(1));
+}
+
+#[tokio::test]
+async fn a_refused_request_and_its_batch_give_back_no_more_than_they_took() {
+    let (cluster, clock) = (Cluster::start(), ManualClock::new());
+    let rules = |lease| {
+        format!(
+            "rule = [{{ name = 'all', by = [], limit = '1000/s burst 10000', lease = {lease} }},
+                     {{ name = 'u', by = ['user'], limit = '0/day' }}]"
+        )
+    };
+    let store = connected(patient(&cluster.url()).clock(clock.clone())).await;
+    let other = connected(patient(&cluster.url()).clock(clock.clone())).await;
+    let (leasing, exact) = (policy(&store, &rules(true)), policy(&other, &rules(false)));
+    assert_eq!(verdicts(&leasing, Request::new().cost(30), 1).await, "A");
+    clock.advance(Duration::from_millis(50));
+    assert_eq!(verdicts(&leasing, Request::new().user("m").cost(30), 1).await, "D");
+    clock.advance(Duration::from_millis(50));
+
+    assert_eq!(verdicts(&exact, Request::new().cost(9_990), 1).await, "A");
+    let early = verdicts(&exact, Request::new().cost(10), 1).await;
+    store.drain().await;
+    // A third store has no denial cached.
+    let exact = policy(&connected(patient(&cluster.url()).clock(clock)).await, &rules(false));
+    let late = verdicts(&exact, Request::new().cost(10), 2).await;
+    assert_eq!((early + &late).matches('A').count(), 1);
 }
