@@ -89,8 +89,9 @@ pub fn governor_with_ahash<K: Key>(limit: Limit) -> Checks<K> {
 }
 
 /// It needs exclusive access, so it is run on one thread only, and locked once for many checks.
+/// Its other store, `AdaptiveStore`, sweeps the whole map on every check while that is 3/4 full.
 pub fn throttlecrab<K: Key>(limit: Limit) -> Checks<K> {
-    let limiter = Mutex::new(throttlecrab::RateLimiter::new(throttlecrab::AdaptiveStore::new()));
+    let limiter = Mutex::new(throttlecrab::RateLimiter::new(throttlecrab::PeriodicStore::new()));
     let count = (Duration::from_secs(3_600).as_nanos() / limit.interval.as_nanos()) as i64;
     Box::new(move |keys| {
         let (mut limiter, mut buffer) = (limiter.lock().unwrap(), String::new());
