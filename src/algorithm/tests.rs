@@ -66,3 +66,14 @@ fn a_window_ends_a_nanosecond_before_the_next() {
     let windows = Windows::new(SECOND, BEGAN);
     assert_eq!(windows.locate(windows.end_of(7)), (7, 1));
 }
+
+#[test]
+fn a_refused_change_of_a_sliding_window_names_the_true_limits() {
+    let sliding: Sliding = meter(4_000_000, Duration::from_secs(3_600));
+    let change = |count, millis| sliding.changed(&Quota::new(count, Duration::from_millis(millis)));
+    let message = change(1, 1).unwrap_err().to_string();
+    let after = |words| message.split_once(words).unwrap().1.split(' ').next().unwrap().parse::<u64>().unwrap();
+    let (most, shortest) = (after("counts from 0 to "), after("periods from "));
+    assert!(change(most, shortest).is_ok(), "{message}");
+    assert!(change(most + 1, shortest).is_err() && change(most, shortest - 1).is_err(), "{message}");
+}

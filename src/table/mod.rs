@@ -8,6 +8,8 @@
 mod memory;
 mod placement;
 mod slot;
+#[cfg(test)]
+mod tests;
 mod update;
 
 use crossbeam_utils::CachePadded;

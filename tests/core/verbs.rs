@@ -116,6 +116,15 @@ fn a_charge_with_waiters_behind_it_is_not_given_back() {
 }
 
 #[test]
+fn a_place_at_the_head_of_a_queue_is_not_given_back() {
+    let limiter = on_manual_clock(Quota::per_second(1).queue(5)).0.build().unwrap();
+    let head = limiter.reserve(&0, 1, FOREVER).unwrap();
+    assert_eq!(limiter.check(&0).unwrap().delay(), seconds(1.0));
+    head.cancel();
+    assert_eq!(limiter.check(&0).unwrap().delay(), seconds(2.0));
+}
+
+#[test]
 fn a_deadline_that_cannot_be_met_fails_at_once_and_charges_nothing() {
     let (limiter, _) = bucket("1/s burst 1");
     limiter.check(&0).unwrap();
