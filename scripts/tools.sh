@@ -39,6 +39,7 @@ need() {
         echo "installing $program"
         case $program in
             cargo-*) cargo install -q --debug --locked --root .tools/cargo "$program" ;;
+            faketime) from_debian faketime || from_conda libfaketime ;;
             promtool) from_debian promtool prometheus || from_conda prometheus ;;
             *) from_debian "$program" || from_conda "$program" ;;
         esac || true

@@ -165,3 +165,23 @@ impl Router {
         self.receive(self.send(steps, deadline), deadline).await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{super::url::Target, *};
+
+    #[tokio::test]
+    async fn a_redirect_after_the_deadline_opens_no_breaker() {
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let target = Target::parse(&format!("redis://{}", silent.local_addr().unwrap())).unwrap();
+        let address = target.seeds[0].clone();
+        let connector = Connector::new(target, "test:".to_owned(), Duration::from_secs(30)).unwrap();
+        let router = Router::start(connector, Handle::current());
+        let node = router.node(address.clone(), 0..=0);
+
+        let (sender, reply) = oneshot::channel();
+        assert!(sender.send(Reply::Elsewhere { address, slot: 0, asking: false, steps: Steps::new() }).is_ok());
+        assert!(router.receive(Pending(Some((node.clone(), reply))), Instant::now()).await.is_none());
+        assert!(!node.is_down());
+    }
+}

@@ -1,7 +1,8 @@
-//! Ten processes that hammer one key.
+//! Ten processes that hammer one key, with system clocks that are two days apart from each other.
 
+use std::collections::HashSet;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use weirgate::redis::{SharedLimiter, Source};
 use weirgate::{Algorithm, Quota};
@@ -18,6 +19,7 @@ const LIMITS: [(Algorithm, bool); 3] =
     [(Algorithm::TokenBucket, false), (Algorithm::SlidingLog, false), (Algorithm::TokenBucket, true)];
 
 async fn work(url: &str) {
+    println!("day {}", UNIX_EPOCH.elapsed().unwrap().as_secs() / 86_400);
     let store = connected(patient(url)).await;
     let gate = SharedLimiter::new(&store, "gate", Quota::per_day(10)).unwrap();
     assert!(gate.check("").await.is_allowed());
@@ -43,14 +45,21 @@ async fn work(url: &str) {
 }
 
 fn hammer(url: &str) {
+    // The faketime program forks, and so would let a worker outlive a failed test.
+    let mut faketime = Process::spawn(Command::new("faketime").args(["-f", "+0", "printenv", "LD_PRELOAD"]));
+    assert!(faketime.wait_for_exit().success());
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--exact", NAME, "--nocapture"]).env(WORKER, url);
-    let mut workers: Vec<_> = (0..10).map(|_| Process::spawn(&mut command)).collect();
+    command.env("LD_PRELOAD", faketime.output().trim()).env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+    let offsets = (-5..5).map(|worker| format!("{:+}d", 2 * worker));
+    let mut workers: Vec<_> = offsets.map(|offset| Process::spawn(command.env("FAKETIME", offset))).collect();
     let mut output = String::new();
     for worker in &mut workers {
         assert!(worker.wait_for_exit().success());
         output += &worker.output();
     }
+    let days: HashSet<_> = output.lines().filter_map(|line| Some(line.split_once("day ")?.1)).collect();
+    assert_eq!(days.len(), 10, "{days:?}");
     let admitted = [0, 1, 2].map(|index| output.matches(&format!("admitted {index}")).count());
     assert_eq!(admitted[..2], [100, 100]);
     assert!((50..=100).contains(&admitted[2]), "{admitted:?}");

@@ -1,4 +1,5 @@
-//! The shared store against real servers. `redis-server`, `valkey-server` and `openssl` must be on PATH.
+//! The shared store against real servers. `redis-server`, `valkey-server`, `openssl` and
+//! `faketime` must be on PATH.
 
 #[path = "../support/mod.rs"]
 mod support;
