@@ -42,8 +42,8 @@ pub(super) struct Candidate<'a> {
 pub(super) enum Place<'a> {
     /// A slot that is not busy.
     Free(Candidate<'a>, Surplus),
-    /// Every slot of the window is busy.
-    Crowded,
+    /// Every slot of the window is busy. This is the lowest live state, if there is one.
+    Crowded(Option<u64>),
 }
 
 /// How many more refilled slots are to be vacated in the group that begins at `start`.
@@ -52,12 +52,13 @@ pub(super) struct Surplus {
     count: usize,
 }
 
-/// How many slots of the group that begins at `start` are used and busy.
+/// How many slots of the group that begins at `start` are used and busy, and its lowest value.
 #[derive(Clone, Copy)]
 struct Load {
     start: usize,
     used: usize,
     busy: usize,
+    least: u64,
 }
 
 impl<'w, 'a> Survey<'w, 'a> {
@@ -73,26 +74,32 @@ impl<'w, 'a> Survey<'w, 'a> {
             return self.take_best(home);
         }
         let second = self.read_group(GROUP);
+        let least = home.least.min(second.least);
+        if least > self.floor {
+            return Place::Crowded((least < PENDING).then_some(least));
+        }
         let moves = (second.used < ROOMY) | ((home.busy >= ROOMY) & (second.busy < home.busy));
-        let group = select_unpredictable(moves, second, home);
-        if group.busy < GROUP { self.take_best(group) } else { Place::Crowded }
+        self.take_best(select_unpredictable(moves, second, home))
     }
 
     #[inline(always)]
     fn read_group(&mut self, start: usize) -> Load {
-        let mut load = Load { start, used: 0, busy: 0 };
+        let mut least = u64::MAX;
         for at in start..start + GROUP {
-            let value = slot_of(self.window, at).glance();
-            self.values[at] = value;
-            load.used += usize::from(value > 0);
-            load.busy += usize::from(value > self.floor);
+            self.values[at] = slot_of(self.window, at).glance();
+            least = least.min(self.values[at]);
         }
-        load
+        // Every group of an overfull table is like this, so a flood is spared the counting.
+        if least > self.floor {
+            return Load { start, used: GROUP, busy: GROUP, least };
+        }
+        let above = |bound| self.values[start..start + GROUP].iter().filter(|value| **value > bound).count();
+        Load { start, used: above(0), busy: above(self.floor), least }
     }
 
     /// The lowest state of the group's first line if that is not busy, else the lowest of its second.
     #[inline(always)]
-    fn take_best(&mut self, Load { start, used, busy }: Load) -> Place<'a> {
+    fn take_best(&mut self, Load { start, used, busy, .. }: Load) -> Place<'a> {
         let (mut at, value) = self.lowest::<LINE>(start, |value| value);
         if value > self.floor {
             at = self.lowest::<LINE>(start + LINE, |value| value).0;

@@ -192,8 +192,7 @@ impl Table {
                 self.watermark.cover(victim.state, step);
                 victim
             }
-            Place::Crowded => {
-                let lowest = survey.lowest_live(|state| state).map(|slot| slot.state);
+            Place::Crowded(lowest) => {
                 // This thread may have been paused since it read the time, while a slot refilled.
                 change.catch_up();
                 if lowest.is_some_and(|lowest| lowest <= change.decide(0, step.time).floor) {
