@@ -30,6 +30,14 @@ fn close_denials() {
     a_denial_is_close_only_just_before_it_passes::<Sliding>();
 }
 
+#[test]
+fn a_denial_is_close_before_a_tick_that_takes_milliseconds() {
+    let bucket = Bucket::<false>::new(&Quota::per_second(1).burst(1 << 45), BEGAN).unwrap();
+    let state = bucket.take(0, BEGAN, 1 << 45).unwrap();
+    assert_eq!(bucket.take(state, BEGAN + SECOND - 1, 1), None);
+    assert!(bucket.is_close(state, BEGAN + SECOND - 1, 1));
+}
+
 fn the_floor_rises_until_the_end_and_then_stands<M: Meter>(count: u64) {
     let first: M = meter(count, Duration::from_millis(1));
     let lowered = first.changed(&Quota::new(count - 1, Duration::from_millis(1))).unwrap();

@@ -53,13 +53,18 @@ fn available(meminfo: &str, cgroup_max: &str) -> Option<u64> {
 /// Asks for huge pages, which spare a large table a TLB miss on each check. A refusal is harmless.
 #[cfg(target_os = "linux")]
 fn advise_huge_pages(start: *mut u8, bytes: usize) {
-    let skip = start.align_offset(HUGE_PAGE);
-    let whole = bytes.saturating_sub(skip) / HUGE_PAGE * HUGE_PAGE;
-    if whole > 0 {
+    if let Some(pages) = huge_pages_within(start.addr(), bytes) {
         // SAFETY: the range lies inside the caller's allocation, and this advice changes neither
         // its contents nor its protection.
-        unsafe { libc::madvise(start.wrapping_add(skip).cast(), whole, libc::MADV_HUGEPAGE) };
+        unsafe { libc::madvise(start.with_addr(pages.start).cast(), pages.len(), libc::MADV_HUGEPAGE) };
     }
+}
+
+/// The addresses of the whole huge pages among `bytes` from `start`, if there are any.
+#[cfg(target_os = "linux")]
+fn huge_pages_within(start: usize, bytes: usize) -> Option<std::ops::Range<usize>> {
+    let pages = start.checked_next_multiple_of(HUGE_PAGE)?..(start + bytes) / HUGE_PAGE * HUGE_PAGE;
+    (!pages.is_empty()).then_some(pages)
 }
 
 /// Starts to load the cache line of `_value`, on processors where stable Rust can.
@@ -75,7 +80,7 @@ pub(super) fn prefetch<T>(_value: &T) {
 
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
-    use super::available;
+    use super::*;
 
     #[test]
     fn the_lower_of_machine_and_container_counts() {
@@ -83,5 +88,14 @@ mod tests {
         assert_eq!(available(meminfo, "max\n"), Some(2_048_000));
         assert_eq!(available(meminfo, "4096\n"), Some(4096));
         assert_eq!(available("", ""), None);
+    }
+
+    #[test]
+    fn advice_stays_inside_the_allocation() {
+        const PAGE: usize = HUGE_PAGE;
+        assert_eq!(huge_pages_within(PAGE, PAGE), Some(PAGE..2 * PAGE));
+        assert_eq!(huge_pages_within(PAGE + 1, 4 * PAGE), Some(2 * PAGE..5 * PAGE));
+        assert_eq!(huge_pages_within(PAGE + 1, 2 * PAGE - 2), None);
+        assert_eq!(huge_pages_within(PAGE + 1, 64), None);
     }
 }

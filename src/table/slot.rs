@@ -184,3 +184,42 @@ impl<'a> Seen<'a> {
         self.slot.word.compare_exchange(self.word, word, Ordering::AcqRel, Ordering::Relaxed).is_ok()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn live(slot: &Slot, hash: u64, state: u64) -> Seen<'_> {
+        assert!(slot.read().unwrap().claim(Fingerprint::of(hash)).unwrap().set(state));
+        slot.read().unwrap()
+    }
+
+    #[test]
+    fn a_change_for_one_owner_fails_under_the_next() {
+        let slot = Slot::default();
+        for hash in [1, 1, 2, 3] {
+            let stale = live(&slot, 1, 5);
+            let current = live(&slot, hash, 5);
+            assert!(!stale.is(&current) && !stale.set(6));
+            assert!(current.set(6));
+        }
+    }
+
+    #[test]
+    fn equal_claims_of_two_slots_differ() {
+        let slots = <[Slot; 2]>::default();
+        let (first, second) = (live(&slots[0], 1, 5), live(&slots[1], 1, 5));
+        assert!(first.is(&slots[0].read().unwrap()) && !first.is(&second));
+    }
+
+    #[test]
+    fn a_half_made_claim_is_no_state_of_the_last_owner() {
+        let slot = Slot::default();
+        for hash in 1..100 {
+            let last = live(&slot, hash, 5);
+            last.claim(Fingerprint::of(hash + 1_000)).unwrap();
+            slot.key.store(last.key, Ordering::Relaxed);
+            assert_eq!(slot.read().unwrap().content(), Content::Claimed);
+        }
+    }
+}
