@@ -211,3 +211,31 @@ impl Table {
         Ok(claimed)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sync::pausable::BEFORE_ACCESS;
+
+    #[test]
+    fn a_key_is_not_absent_if_its_later_slot_goes_live_during_the_scan() {
+        let fingerprint = Fingerprint::of(1);
+        let mut commits = 0;
+        for step in 0..40 {
+            let window = Box::leak(Box::new(Table::new(1).unwrap())).window(1);
+            let [_, later] = [0, 9].map(|at| slot_of(&window, at).read().unwrap().claim(fingerprint).unwrap());
+            let mut accesses = 0..;
+            BEFORE_ACCESS.set(Some(Box::new(move || {
+                if accesses.next() == Some(step) {
+                    std::thread::spawn(move || later.set(5)).join().unwrap();
+                }
+            })));
+            let is_absent = matches!(scan(&window, fingerprint), Scan::Absent(_));
+            BEFORE_ACCESS.set(None);
+            let is_live = slot_of(&window, 9).read().unwrap().state().is_some();
+            assert_ne!(is_absent, is_live, "committed at step {step}");
+            commits += usize::from(is_live);
+        }
+        assert!((1..40).contains(&commits), "the steps must reach past the scan's end");
+    }
+}
