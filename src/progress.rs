@@ -81,7 +81,7 @@ fn pause_at<A, B: Send + 'static>(
 }
 
 /// Gives `hook` the number of each atomic access of this thread, and panics if the thread spins.
-fn before_each_access(mut hook: impl FnMut(usize) + 'static) {
+pub(crate) fn before_each_access(mut hook: impl FnMut(usize) + 'static) {
     let mut accesses = 0..MOST_ACCESSES;
     BEFORE_ACCESS.set(Some(Box::new(move || hook(accesses.next().expect("this thread is spinning")))));
 }

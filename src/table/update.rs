@@ -212,10 +212,10 @@ impl Table {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(weirgate_loom)))]
 mod tests {
     use super::*;
-    use crate::sync::pausable::BEFORE_ACCESS;
+    use crate::{progress::before_each_access, sync::pausable::BEFORE_ACCESS};
 
     #[test]
     fn a_key_is_not_absent_if_its_later_slot_goes_live_during_the_scan() {
@@ -224,12 +224,11 @@ mod tests {
         for step in 0..40 {
             let window = Box::leak(Box::new(Table::new(1).unwrap())).window(1);
             let [_, later] = [0, 9].map(|at| slot_of(&window, at).read().unwrap().claim(fingerprint).unwrap());
-            let mut accesses = 0..;
-            BEFORE_ACCESS.set(Some(Box::new(move || {
-                if accesses.next() == Some(step) {
+            before_each_access(move |access| {
+                if access == step {
                     std::thread::spawn(move || later.set(5)).join().unwrap();
                 }
-            })));
+            });
             let is_absent = matches!(scan(&window, fingerprint), Scan::Absent(_));
             BEFORE_ACCESS.set(None);
             let is_live = slot_of(&window, 9).read().unwrap().state().is_some();
