@@ -3,59 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::part::{Part, Subject};
-use super::reading::{Kind, Shape};
-use super::recall::Recalled;
-use super::wire::{Op, Record};
-use super::{OnOutage, Store, key};
-use crate::{Allowed, Denied, Error, Limiter, Quota};
-
-/// A [`SharedLimiter`]'s decision, and where it was made.
-#[derive(Clone, Copy, Debug)]
-#[must_use = "the request may have been denied"]
-pub struct Answer {
-    result: Result<Allowed, Denied>,
-    source: Source,
-}
-
-/// Where a decision was made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Source {
-    /// In Redis.
-    Redis,
-    /// On this server, from tokens that it had leased.
-    Lease,
-    /// On this server, from a denial that Redis gave less than a second ago.
-    Cache,
-    /// By the outage setting, as Redis did not answer.
-    Outage,
-}
-
-impl Answer {
-    #[inline]
-    pub(super) fn new(result: Result<Allowed, Denied>, source: Source) -> Self {
-        Self { result, source }
-    }
-
-    /// The decision, as a local [`Limiter`] gives it.
-    #[inline]
-    pub fn result(&self) -> Result<Allowed, Denied> {
-        self.result
-    }
-
-    /// Whether the request may go ahead, after its [delay](Allowed::delay).
-    #[inline]
-    pub fn is_allowed(&self) -> bool {
-        self.result.is_ok()
-    }
-
-    /// Where the decision was made.
-    #[inline]
-    pub fn source(&self) -> Source {
-        self.source
-    }
-}
+use super::cache::leases::CacheAnswer;
+use super::decision::part::Part;
+use super::script::key;
+use super::script::key::SharedKey;
+use super::script::state::{Kind, ScriptQuota};
+use super::script::wire::{Op, Record};
+use super::{Answer, OnOutage, Source, Store};
+use crate::{Error, Limiter, Quota};
 
 /// A quota for each key, held across all the servers that use the same Redis, prefix and name.
 ///
@@ -67,7 +22,7 @@ struct Inner {
     store: Store,
     name: String,
     quota: Quota,
-    shape: Shape,
+    shape: ScriptQuota,
     lease: bool,
     /// Sets this limit's notes apart from those of the store's others.
     salt: u64,
@@ -101,10 +56,10 @@ impl SharedLimiter {
         tokio::task::coop::consume_budget().await;
         let subject = self.0.subject(key.as_ref());
         match self.0.store.0.recall(subject.id, &subject.shape, cost) {
-            Recalled::Denied(denied) => Answer::new(Err(denied), Source::Cache),
-            Recalled::Spent(allowed, ..) => Answer::new(Ok(allowed), Source::Lease),
+            CacheAnswer::Denied(denied) => Answer::new(Err(denied), Source::Cache),
+            CacheAnswer::Spent(allowed, ..) => Answer::new(Ok(allowed), Source::Lease),
             // Boxed, so that the answers above do not pay for moving a large future.
-            Recalled::Nothing => Box::pin(self.0.decide(subject, cost)).await,
+            CacheAnswer::Nothing => Box::pin(self.0.decide(subject, cost)).await,
         }
     }
 
@@ -162,19 +117,19 @@ impl SharedLimiter {
 
 impl Inner {
     #[inline]
-    fn subject<'a>(&'a self, identity: &'a [u8]) -> Subject<'a> {
+    fn subject<'a>(&'a self, identity: &'a [u8]) -> SharedKey<'a> {
         let id = self.store.0.seed.hash_one((self.salt, identity));
-        Subject { name: &self.name, shape: self.shape, lease: self.lease, identity, id }
+        SharedKey { name: &self.name, shape: self.shape, lease: self.lease, identity, id }
     }
 
-    async fn decide(&self, subject: Subject<'_>, cost: u64) -> Answer {
+    async fn decide(&self, subject: SharedKey<'_>, cost: u64) -> Answer {
         let local = self.local.as_ref().map(|limiter| limiter.claim(&subject.id, cost));
         let mut parts = [Part::new(Some(subject), local, &self.quota, cost)];
         self.store.0.decide(&mut parts).await;
         parts[0].answer.expect("a lone part is always answered")
     }
 
-    async fn call(&self, subject: &Subject<'_>, op: Op) -> Result<Record, Error> {
+    async fn call(&self, subject: &SharedKey<'_>, op: Op) -> Result<Record, Error> {
         let store = &self.store.0;
         let records = store.router.call(vec![store.step_for(subject, op)]).await;
         match records.as_deref() {
@@ -234,7 +189,7 @@ impl SharedLimiterBuilder {
         let Self { store, name, quota, lease, max_keys } = self;
         key::check_length("the name of a shared limiter", &name)?;
         let outage_quota = store.0.outage_quota(&quota)?;
-        let shape = Shape::of(&quota);
+        let shape = ScriptQuota::of(&quota);
         if lease && shape.kind == Kind::Leaky {
             return Err(quota.refusal("a leaky bucket gives each request its own turn, so it takes no leases"));
         }

@@ -18,24 +18,23 @@
 //! # }
 //! ```
 
-mod connect;
-mod decide;
-mod discover;
-mod errand;
-mod holds;
-mod key;
+// Imports point down this list:
+//
+// - `limiter`, `policy`: the public faces.
+// - `decision`: one request's answer, from the cache, Redis or the outage setting.
+// - `cache`: denials and leases that this server can answer from.
+// - `transport`: connections, pipelines and routing.
+// - `script`: the Lua script, its keys, its arguments and its replies.
+mod answer;
+mod cache;
+mod decision;
 mod limiter;
-mod node;
-mod notes;
-mod part;
 mod policy;
-mod reading;
-mod recall;
-mod router;
+mod script;
 mod store;
-mod url;
-mod wire;
+mod transport;
 
-pub use self::limiter::{Answer, SharedLimiter, SharedLimiterBuilder, Source};
+pub use self::answer::{Answer, Source};
+pub use self::limiter::{SharedLimiter, SharedLimiterBuilder};
 pub use self::policy::SharedPolicy;
 pub use self::store::{OnOutage, Store, StoreBuilder, StoreStats};

@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::part::{Part, Subject};
-use super::reading::Shape;
+use super::decision::part::Part;
+use super::script::key::SharedKey;
+use super::script::state::ScriptQuota;
 use super::{Source, Store};
 use crate::policy::{By, Config, Error, Key, Match, Policy, Reload, Request, Rules, Snapshot, Stats, Verdict, settle};
 
@@ -74,8 +75,8 @@ impl SharedPolicy {
         for (Match { rule, bucket, key, cost }, identity) in &matches {
             let subject = (!rule.local).then(|| {
                 let (name, shape, identity) =
-                    (rule.name.as_str(), Shape::of(&bucket.quota), &identities[identity.clone()]);
-                Subject { name, shape, lease: rule.lease, identity, id: store.seed.hash_one((name, shape, identity)) }
+                    (rule.name.as_str(), ScriptQuota::of(&bucket.quota), &identities[identity.clone()]);
+                SharedKey { name, shape, lease: rule.lease, identity, id: store.seed.hash_one((name, shape, identity)) }
             });
             let mut part = Part::new(subject, Some(bucket.limiter.claim(key, *cost)), &bucket.quota, *cost);
             part.shadow = rule.shadow;

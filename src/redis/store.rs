@@ -8,14 +8,14 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::connect::Connector;
-use super::holds::Holds;
-use super::key;
-use super::notes::Notes;
-use super::reading::Shape;
-use super::router::Router;
-use super::url::Target;
-use super::wire::{Op, Step};
+use super::cache::table::LocalCache;
+use super::decision::holds::Holds;
+use super::script::key;
+use super::script::state::ScriptQuota;
+use super::script::wire::{Op, Step};
+use super::transport::connect::Connector;
+use super::transport::router::Router;
+use super::transport::url::Target;
 use crate::counter::Counters;
 use crate::{Algorithm, Clock, Error, ManualClock, Quota};
 
@@ -55,11 +55,11 @@ impl FromStr for OnOutage {
 /// It connects in the background, and again after every failure, on the tokio runtime in which it
 /// was built.
 #[derive(Clone)]
-pub struct Store(pub(super) Arc<Shared>);
+pub struct Store(pub(super) Arc<StoreInner>);
 
-pub(super) struct Shared {
+pub(super) struct StoreInner {
     pub router: Arc<Router>,
-    pub notes: Notes,
+    pub cache: LocalCache,
     pub holds: Holds,
     pub clock: Clock,
     pub on_outage: OnOutage,
@@ -141,8 +141,8 @@ impl fmt::Debug for Store {
     }
 }
 
-impl Shared {
-    pub fn step(&self, key: Vec<u8>, shape: &Shape, op: Op) -> Step {
+impl StoreInner {
+    pub fn step(&self, key: Vec<u8>, shape: &ScriptQuota, op: Op) -> Step {
         Step::new(key, shape, op, self.clock.is_manual().then(|| self.clock.read() / 1_000))
     }
 
@@ -153,7 +153,7 @@ impl Shared {
 
     /// What this server enforces of `quota` in an outage. Refuses a quota that Redis cannot hold.
     pub fn outage_quota(&self, quota: &Quota) -> Result<Quota, Error> {
-        Shape::validate(quota)?;
+        ScriptQuota::validate(quota)?;
         if quota.count() == 0 || self.share == 1.0 {
             return Ok(*quota);
         }
@@ -257,8 +257,8 @@ impl StoreBuilder {
         let runtime = Handle::try_current().map_err(|_| {
             Error::new("a Redis store must be built inside a tokio runtime, which runs its connections")
         })?;
-        Ok(Store(Arc::new(Shared {
-            notes: Notes::new(self.cached_keys),
+        Ok(Store(Arc::new(StoreInner {
+            cache: LocalCache::new(self.cached_keys),
             holds: Holds::default(),
             clock: self.clock.map_or_else(Clock::default, Clock::from),
             on_outage: self.on_outage,

@@ -16,10 +16,10 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::connect::Connector;
-use super::discover::{self, Scout, Shard};
 use super::node::{Node, Reply};
+use super::topology::{self, Shard, TopologyPoller};
 use super::url::{Address, Layout};
-use super::wire::{Records, Steps};
+use crate::redis::script::wire::{Records, Steps};
 
 /// How often the layout is asked for while something is wrong with it.
 const URGENT_SURVEY: Duration = Duration::from_millis(200);
@@ -28,7 +28,7 @@ const ROUTINE_SURVEY: Duration = Duration::from_secs(2);
 /// A MOVED, then an ASK, then one to spare.
 const REDIRECTS: usize = 3;
 
-pub(super) struct Router {
+pub(in crate::redis) struct Router {
     pub connector: Arc<Connector>,
     pub runtime: Handle,
     /// Sorted by slot.
@@ -41,7 +41,7 @@ pub(super) struct Router {
 }
 
 /// A call on its way. Dropping it before it has been sent withdraws it.
-pub(super) struct Pending(Option<(Arc<Node>, oneshot::Receiver<Reply>)>);
+pub(in crate::redis) struct Pending(Option<(Arc<Node>, oneshot::Receiver<Reply>)>);
 
 impl Router {
     pub fn start(connector: Connector, runtime: Handle) -> Arc<Self> {
@@ -55,7 +55,7 @@ impl Router {
         });
         let target = &router.connector.target;
         if let Layout::Single = target.layout {
-            router.adopt(discover::whole(target.seeds[0].clone()));
+            router.adopt(topology::whole(target.seeds[0].clone()));
             router.surveyed.send_replace(true);
         } else {
             router.runtime.spawn(Self::follow(Arc::downgrade(&router), router.connector.clone()));
@@ -65,15 +65,15 @@ impl Router {
 
     /// Keeps the routes current for as long as the router lives.
     async fn follow(router: Weak<Self>, connector: Arc<Connector>) {
-        let mut scout = Scout::new(&connector);
+        let mut poller = TopologyPoller::new(&connector);
         let mut due = Instant::now();
         while let Some(router) = router.upgrade() {
             let troubled = !router.is_up() && *router.surveyed.borrow();
             if troubled {
-                scout.move_on();
+                poller.move_on();
             }
             if router.stale.swap(false, Relaxed) || troubled || Instant::now() >= due {
-                if let Some(shards) = scout.survey(&connector).await {
+                if let Some(shards) = poller.survey(&connector).await {
                     router.adopt(shards);
                 }
                 router.surveyed.send_replace(true);
@@ -99,7 +99,7 @@ impl Router {
         let node = nodes.entry(address).or_insert_with_key(|address| {
             let probe_key = (0..u32::MAX)
                 .map(|n| format!("{}probe:{n}", self.connector.stem).into_bytes())
-                .find(|key| slots.contains(&discover::slot(key)))
+                .find(|key| slots.contains(&topology::slot(key)))
                 .unwrap_or_default();
             Arc::new(Node::spawn(&self.runtime, self.connector.clone(), address.clone(), probe_key))
         });
@@ -133,7 +133,7 @@ impl Router {
     pub fn send(&self, mut steps: Steps, deadline: Instant) -> Pending {
         let Some(last) = steps.last_mut() else { return Pending(None) };
         last.end_group();
-        let slot = if self.is_cluster() { discover::slot(last.key()) } else { 0 };
+        let slot = if self.is_cluster() { topology::slot(last.key()) } else { 0 };
         let routes = self.routes.load();
         let route = routes.get(routes.partition_point(|(slots, _)| *slots.end() < slot));
         Pending(route.and_then(|(_, node)| Some((node.clone(), node.send(steps, false, deadline)?))))
@@ -151,7 +151,7 @@ impl Router {
                     if Instant::now() >= deadline {
                         return None;
                     }
-                    let slot = slot % discover::SLOTS;
+                    let slot = slot % topology::SLOTS;
                     node = self.node(address, slot..=slot);
                     reply = node.send(steps, asking, deadline)?;
                 }

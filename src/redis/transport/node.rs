@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::connect::Connector;
 use super::url::{Address, Layout};
-use super::wire::{self, Records, Script, Step, Steps};
+use crate::redis::script::wire::{self, Records, Script, Step, Steps};
 
 /// Pipelines that may await their replies at once. Calls that arrive meanwhile join the next one.
 const FLIGHTS: usize = 4;
@@ -34,7 +34,7 @@ const UP: u8 = 1;
 /// The breaker is open: calls fail at once, and only probes are sent.
 const DOWN: u8 = 2;
 
-pub(super) enum Reply {
+pub(in crate::redis) enum Reply {
     Done(Records),
     /// The call was not run, because its key lives on another shard.
     Elsewhere {
@@ -59,7 +59,7 @@ impl Call {
     }
 }
 
-pub(super) struct Node {
+pub(in crate::redis) struct Node {
     link: Arc<Link>,
     calls: mpsc::UnboundedSender<Call>,
     task: AbortHandle,

@@ -8,7 +8,7 @@ use crate::{Algorithm, Allowed, Denied, Error, Quota};
 const MAX_UNITS: u64 = 1_000_000_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Kind {
+pub(in crate::redis) enum Kind {
     Bucket,
     Leaky,
     Fixed,
@@ -18,7 +18,7 @@ pub(super) enum Kind {
 
 /// A quota in the script's terms.
 #[derive(Clone, Copy, Debug, Hash)]
-pub(super) struct Shape {
+pub(in crate::redis) struct ScriptQuota {
     pub kind: Kind,
     pub count: u64,
     /// In microseconds.
@@ -26,7 +26,7 @@ pub(super) struct Shape {
     pub capacity: u64,
 }
 
-impl Shape {
+impl ScriptQuota {
     /// Refuses a quota that the script cannot count exactly.
     pub fn validate(quota: &Quota) -> Result<(), Error> {
         quota.validate()?;
@@ -53,7 +53,7 @@ impl Shape {
 
 /// One key's state at one moment. Times are in Unix microseconds.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Reading {
+pub(in crate::redis) struct KeyState {
     /// How far `time` is ahead of the server's clock: above zero after that clock has gone back.
     pub lag: u64,
     pub time: u64,
@@ -68,7 +68,7 @@ pub(super) struct Reading {
     pub frees: u64,
 }
 
-impl Reading {
+impl KeyState {
     pub const WORDS: usize = 6;
 
     pub fn from_words([lag, time, used, carry, newest, frees]: [u64; Self::WORDS]) -> Self {
@@ -80,7 +80,7 @@ impl Reading {
     }
 
     /// The state once `units` are charged.
-    pub fn charged(mut self, shape: &Shape, units: u64) -> Self {
+    pub fn charged(mut self, shape: &ScriptQuota, units: u64) -> Self {
         if shape.kind == Kind::Log && units > 0 {
             self.carry = if self.used == 0 { self.time } else { self.carry };
             self.newest = self.time;
@@ -98,32 +98,32 @@ impl Reading {
     /// The admission of `cost` that left this state, `age` nanoseconds ago. `held` of the units
     /// in use are still unspent in a lease.
     #[inline]
-    pub fn allowed(&self, shape: &Shape, cost: u64, held: u64, age: u64) -> Allowed {
+    pub fn allowed(&self, shape: &ScriptQuota, cost: u64, held: u64, age: u64) -> Allowed {
         let mut figures = self.figures(shape, self.delay(shape, cost, self.used.saturating_sub(cost)), age);
         figures.remaining = (figures.remaining + held).min(shape.capacity);
         Allowed::from_figures(figures)
     }
 
     /// The admission that `cost` would get, with what remains before it.
-    pub fn peeked(&self, shape: &Shape, cost: u64) -> Allowed {
+    pub fn peeked(&self, shape: &ScriptQuota, cost: u64) -> Allowed {
         Allowed::from_figures(self.figures(shape, self.delay(shape, cost, self.used), 0))
     }
 
     /// Nanoseconds that a request of `cost` is held for, with `ahead` units before it in the queue.
     #[inline]
-    fn delay(&self, shape: &Shape, cost: u64, ahead: u64) -> u64 {
+    fn delay(&self, shape: &ScriptQuota, cost: u64, ahead: u64) -> u64 {
         if shape.kind == Kind::Leaky && cost > 0 { self.nanos(self.time_to_earn(shape, ahead)) } else { 0 }
     }
 
     /// The denial of `cost` in this state, which refused `refused` units `age` nanoseconds ago.
     #[inline]
-    pub fn denied(&self, shape: &Shape, cost: u64, refused: u64, age: u64) -> Denied {
+    pub fn denied(&self, shape: &ScriptQuota, cost: u64, refused: u64, age: u64) -> Denied {
         let wait = if cost <= shape.capacity { self.wait_for(shape, cost, refused) } else { 0 };
         Denied::from_figures(self.figures(shape, wait, age), cost)
     }
 
     #[inline]
-    fn figures(&self, shape: &Shape, wait: u64, age: u64) -> Figures {
+    fn figures(&self, shape: &ScriptQuota, wait: u64, age: u64) -> Figures {
         let remaining = self.remaining(shape);
         Figures {
             remaining,
@@ -135,12 +135,12 @@ impl Reading {
     }
 
     /// Microseconds until the present window ends.
-    pub fn window_left(&self, shape: &Shape) -> u64 {
+    pub fn window_left(&self, shape: &ScriptQuota) -> u64 {
         shape.period - self.time % shape.period
     }
 
     #[inline]
-    fn remaining(&self, shape: &Shape) -> u64 {
+    fn remaining(&self, shape: &ScriptQuota) -> u64 {
         let faded = match shape.kind {
             Kind::Sliding => (wide(self.carry) * wide(self.window_left(shape))).div_ceil(wide(shape.period)) as u64,
             _ => 0,
@@ -150,7 +150,7 @@ impl Reading {
 
     /// Nanoseconds until `units`, at most the capacity, fit.
     #[inline]
-    fn wait_for(&self, shape: &Shape, units: u64, refused: u64) -> u64 {
+    fn wait_for(&self, shape: &ScriptQuota, units: u64, refused: u64) -> u64 {
         let period = wide(shape.period);
         let room = shape.capacity - units;
         let excess = self.used.saturating_sub(room);
@@ -181,7 +181,7 @@ impl Reading {
 
     /// Microseconds until a bucket has earned `tokens`.
     #[inline]
-    fn time_to_earn(&self, shape: &Shape, tokens: u64) -> u128 {
+    fn time_to_earn(&self, shape: &ScriptQuota, tokens: u64) -> u128 {
         (wide(tokens) * wide(shape.period)).saturating_sub(wide(self.carry)).div_ceil(wide(shape.count.max(1)))
     }
 

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use tokio::task::JoinHandle;
 
-use super::recall::Renewal;
-use super::router::Pending;
-use super::store::Shared;
-use super::wire::{Record, Records, Step};
+use crate::redis::cache::leases::Renewal;
+use crate::redis::script::wire::{Record, Records, Step};
+use crate::redis::store::StoreInner;
+use crate::redis::transport::router::Pending;
 
-pub(super) struct Errand {
+pub(in crate::redis) struct StepCall {
     pub step: Step,
     /// The place of the part that waits for the step's record.
     pub part: Option<usize>,
@@ -19,7 +19,7 @@ pub(super) struct Errand {
     pub renewal: Option<Renewal>,
 }
 
-impl From<Step> for Errand {
+impl From<Step> for StepCall {
     fn from(step: Step) -> Self {
         Self { step, part: None, shadow: false, renewal: None }
     }
@@ -57,21 +57,21 @@ impl Group {
     }
 }
 
-impl Shared {
-    /// Sends errands as one group, or on Cluster as a group for each key, all at once. Hands each
+impl StoreInner {
+    /// Sends calls as one group, or on Cluster as a group for each key, all at once. Hands each
     /// record that comes in time to `receive`, with its part and whether its group was charged.
     pub async fn run(
         self: &Arc<Self>,
-        errands: impl IntoIterator<Item = Errand>,
+        calls: impl IntoIterator<Item = StepCall>,
         mut receive: impl FnMut(usize, Record, bool),
     ) {
         let router = &self.router;
         let deadline = router.prepare().await;
         let mut flights = SmallVec::<[Flight; 1]>::new();
         let (mut group, mut steps) = (Group::default(), Vec::with_capacity(1));
-        let mut errands = errands.into_iter().peekable();
-        while let Some(Errand { step, part, shadow, renewal }) = errands.next() {
-            let goes_on = errands.peek().is_some_and(|next| !router.is_cluster() || next.step.key() == step.key());
+        let mut calls = calls.into_iter().peekable();
+        while let Some(StepCall { step, part, shadow, renewal }) = calls.next() {
+            let goes_on = calls.peek().is_some_and(|next| !router.is_cluster() || next.step.key() == step.key());
             group.renewals.extend(renewal.map(|renewal| (steps.len(), renewal)));
             group.owners.push((part, shadow));
             steps.push(step);

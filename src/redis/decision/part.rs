@@ -1,26 +1,15 @@
 //! One limit's part in a request, and how it is charged on this server.
 
 use super::holds::{Hold, Holds};
-use super::notes::Place;
-use super::reading::{Reading, Shape};
-use super::{Answer, Source};
+use crate::redis::answer::{Answer, Source};
+use crate::redis::cache::table::EntryRef;
+use crate::redis::script::key::SharedKey;
+use crate::redis::script::state::KeyState;
 use crate::{Algorithm, Allowed, Claim, Denied, Quota, joint};
 
-/// A limit that is kept in Redis, and one key of it.
-#[derive(Clone, Copy)]
-pub(super) struct Subject<'a> {
-    pub name: &'a str,
-    pub shape: Shape,
-    pub lease: bool,
-    /// The bytes that the Redis key is made from.
-    pub identity: &'a [u8],
-    /// What the key's notes go by. It differs between limits, and between quotas of one limit.
-    pub id: u64,
-}
-
-pub(super) struct Part<'a> {
+pub(in crate::redis) struct Part<'a> {
     /// `None` for a rule that stays local.
-    pub subject: Option<Subject<'a>>,
+    pub subject: Option<SharedKey<'a>>,
     /// The limit on this server: the only one of a local rule, and otherwise that for outages.
     pub local: Option<Claim<'a>>,
     quota: &'a Quota,
@@ -36,15 +25,15 @@ pub(super) struct Part<'a> {
 
 /// Each reading is the state that the charge left in Redis.
 #[derive(Clone, Copy)]
-pub(super) enum Paid {
+pub(in crate::redis) enum Paid {
     Nothing,
     Locally,
-    FromLease(Place, Reading),
-    ToRedis(Reading),
+    FromLease(EntryRef, KeyState),
+    ToRedis(KeyState),
 }
 
 impl<'a> Part<'a> {
-    pub fn new(subject: Option<Subject<'a>>, local: Option<Claim<'a>>, quota: &'a Quota, cost: u64) -> Self {
+    pub fn new(subject: Option<SharedKey<'a>>, local: Option<Claim<'a>>, quota: &'a Quota, cost: u64) -> Self {
         let paid = Paid::Nothing;
         Self { subject, local, quota, cost, shadow: false, paid, hold: None, peeked: false, answer: None }
     }

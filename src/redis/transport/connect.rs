@@ -15,7 +15,7 @@ use crate::Error;
 const WARNING_GAP: Duration = Duration::from_secs(5);
 
 /// What all the connections of one store have in common.
-pub(super) struct Connector {
+pub(in crate::redis) struct Connector {
     pub target: Target,
     /// What every key begins with.
     pub stem: String,

@@ -3,7 +3,7 @@
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ring::digest::{SHA256, digest};
 
-use super::reading::Kind;
+use super::state::{Kind, ScriptQuota};
 use crate::Error;
 
 const VERSION: &str = "v1";
@@ -12,8 +12,20 @@ const LONGEST_TEXT: usize = 64;
 const DIGEST_BYTES: usize = 16;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
+/// A limit that is kept in Redis, and one key of it.
+#[derive(Clone, Copy)]
+pub(in crate::redis) struct SharedKey<'a> {
+    pub name: &'a str,
+    pub shape: ScriptQuota,
+    pub lease: bool,
+    /// The bytes that the Redis key is made from.
+    pub identity: &'a [u8],
+    /// What the key's notes go by. It differs between limits, and between quotas of one limit.
+    pub id: u64,
+}
+
 /// What every key of a store begins with.
-pub(super) fn stem(prefix: &str) -> Result<String, Error> {
+pub(in crate::redis) fn stem(prefix: &str) -> Result<String, Error> {
     if prefix.contains(['{', '}']) {
         return Err(Error::new("the Redis prefix cannot hold braces: Cluster would put every key on one shard"));
     }
@@ -24,7 +36,7 @@ pub(super) fn stem(prefix: &str) -> Result<String, Error> {
     Ok(format!("{prefix}:{VERSION}:"))
 }
 
-pub(super) fn check_length(what: &str, text: &str) -> Result<(), Error> {
+pub(in crate::redis) fn check_length(what: &str, text: &str) -> Result<(), Error> {
     match text.len() {
         1..=LONGEST_TEXT => Ok(()),
         length => Err(Error::new(format!("{what} must have 1 to {LONGEST_TEXT} bytes, not {length}"))),
@@ -33,7 +45,7 @@ pub(super) fn check_length(what: &str, text: &str) -> Result<(), Error> {
 
 /// The key under which the limit called `name` counts `identity`. Hashing keeps its length fixed,
 /// API keys out of Redis, and a client's braces out of Cluster's routing.
-pub(super) fn key(stem: &str, name: &str, kind: Kind, identity: &[u8]) -> Vec<u8> {
+pub(in crate::redis) fn key(stem: &str, name: &str, kind: Kind, identity: &[u8]) -> Vec<u8> {
     let mut key = Vec::with_capacity(stem.len() + name.len() + 4 + 2 * DIGEST_BYTES);
     key.extend_from_slice(stem.as_bytes());
     for text in utf8_percent_encode(name, ESCAPED) {

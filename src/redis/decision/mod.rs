@@ -2,17 +2,25 @@
 //!
 //! What cannot be undone is charged last: this server's buckets, and on Cluster the leaky queues.
 
+mod call;
+pub(super) mod holds;
+pub(super) mod part;
+
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::errand::Errand;
-use super::part::{Paid, Part, Subject};
-use super::reading::{Reading, Shape};
-use super::recall::Recalled;
-use super::store::{OUTAGE_ANSWERS, REDIS_CHECKS, Shared};
-use super::wire::{Op, Record, Step};
-use super::{Answer, OnOutage, Source, key, notes};
+use self::call::StepCall;
+use self::part::{Paid, Part};
+use crate::redis::answer::{Answer, Source};
+use crate::redis::cache::leases::CacheAnswer;
+use crate::redis::cache::table::EntryKind;
+use crate::redis::script::key;
+use crate::redis::script::key::SharedKey;
+use crate::redis::script::state::{KeyState, ScriptQuota};
+use crate::redis::script::wire::{Op, Record, Step};
+use crate::redis::store::OnOutage;
+use crate::redis::store::{OUTAGE_ANSWERS, REDIS_CHECKS, StoreInner};
 use crate::{Allowed, Denied, Reason};
 
 /// Nanoseconds after which a request that was denied for an outage should try again.
@@ -33,12 +41,12 @@ fn next_local<'a, 'b>(parts: &'a mut [Part<'b>]) -> Option<&'a mut Part<'b>> {
     parts.iter_mut().filter(|part| part.owes_locally()).min_by_key(|part| (part.shadow, part.is_queue()))
 }
 
-impl Shared {
-    pub fn step_for(&self, subject: &Subject<'_>, op: Op) -> Step {
+impl StoreInner {
+    pub fn step_for(&self, subject: &SharedKey<'_>, op: Op) -> Step {
         self.step(self.key_of(subject), &subject.shape, op)
     }
 
-    pub fn key_of(&self, subject: &Subject<'_>) -> Vec<u8> {
+    pub fn key_of(&self, subject: &SharedKey<'_>) -> Vec<u8> {
         key::key(&self.router.connector.stem, subject.name, subject.shape.kind, subject.identity)
     }
 
@@ -72,12 +80,12 @@ impl Shared {
                 continue;
             };
             part.answer = match self.recall(subject.id, &subject.shape, part.cost) {
-                Recalled::Denied(denied) => Some(Answer::new(Err(denied), Source::Cache)),
-                Recalled::Spent(allowed, place, after) => {
+                CacheAnswer::Denied(denied) => Some(Answer::new(Err(denied), Source::Cache)),
+                CacheAnswer::Spent(allowed, place, after) => {
                     part.paid = Paid::FromLease(place, after);
                     Some(Answer::new(Ok(allowed), Source::Lease))
                 }
-                Recalled::Nothing => None,
+                CacheAnswer::Nothing => None,
             };
         }
     }
@@ -107,20 +115,20 @@ impl Shared {
         let asked = self.clock.read();
         // Shards charge apart from each other, so a queue is only peeked at until it is asked alone.
         let apart = self.router.is_cluster() && parts.iter().filter(|part| part.answer.is_none()).count() > 1;
-        let mut errands = SmallVec::<[Errand; 1]>::new();
+        let mut calls = SmallVec::<[StepCall; 1]>::new();
         for (index, part) in parts.iter_mut().enumerate() {
             let (Some(subject), None) = (&part.subject, &part.answer) else { continue };
             let (cost, shadow) = (part.cost, part.shadow);
             let renewal = (subject.lease && cost > 0).then(|| self.renew(subject, cost, asked)).flatten();
             let (extra, leftover) = renewal.as_ref().map_or((0, None), |renewal| (renewal.extra, renewal.leftover));
-            errands.extend(leftover.map(|op| self.step_for(subject, op).into()));
+            calls.extend(leftover.map(|op| self.step_for(subject, op).into()));
             part.peeked = apart && part.is_queue() && cost > 0;
             let op = if part.peeked { Op::Peek { cost } } else { Op::Take { cost, extra, shadow } };
-            errands.push(Errand { step: self.step_for(subject, op), part: Some(index), shadow, renewal });
+            calls.push(StepCall { step: self.step_for(subject, op), part: Some(index), shadow, renewal });
         }
 
         let mut answered = false;
-        self.run(errands, |index, record, charged| {
+        self.run(calls, |index, record, charged| {
             answered = true;
             self.accept(&mut parts[index], record, charged, asked);
         })
@@ -154,16 +162,16 @@ impl Shared {
 
     /// A cost that came with a batch goes back into its lease. Redis caps each undo at what the
     /// charge still owes, so two undos of one charge could together give back too much.
-    fn payment(&self, id: u64, cost: u64, units: u64, after: Reading) -> Paid {
-        match (units > cost).then(|| self.notes.find(id)).flatten() {
-            Some((note, place)) if note.subject == notes::Subject::Lease && note.reading.time == after.time => {
+    fn payment(&self, id: u64, cost: u64, units: u64, after: KeyState) -> Paid {
+        match (units > cost).then(|| self.cache.find(id)).flatten() {
+            Some((entry, place)) if entry.kind == EntryKind::Lease && entry.reading.time == after.time => {
                 Paid::FromLease(place, after.without(units - cost))
             }
             _ => Paid::ToRedis(after.without(units - cost.min(units))),
         }
     }
 
-    pub fn report_foreign(&self, subject: &Subject<'_>) {
+    pub fn report_foreign(&self, subject: &SharedKey<'_>) {
         let key = self.key_of(subject);
         let cause = "the key holds something that weirgate did not write; delete it, or choose another prefix";
         self.router.connector.report(&String::from_utf8_lossy(&key), &cause);
@@ -175,7 +183,7 @@ impl Shared {
             return false;
         }
         for part in parts.iter_mut().filter(|part| part.answer.is_none()) {
-            if let Some(Subject { shape, .. }) = part.subject {
+            if let Some(SharedKey { shape, .. }) = part.subject {
                 part.answer = Some(self.outage_answer(&shape, part.cost, || part.peek_locally()));
             }
         }
@@ -184,37 +192,37 @@ impl Shared {
 
     pub fn outage_answer(
         &self,
-        shape: &Shape,
+        shape: &ScriptQuota,
         cost: u64,
         local: impl FnOnce() -> Option<Result<Allowed, Denied>>,
     ) -> Answer {
         let unavailable = Denied::because(Reason::Unavailable, shape.capacity, OUTAGE_RETRY);
         let result = match self.on_outage {
-            _ if cost > shape.capacity => Err(Reading::default().denied(shape, cost, cost, 0)),
+            _ if cost > shape.capacity => Err(KeyState::default().denied(shape, cost, cost, 0)),
             OnOutage::Local => match local() {
                 // Too large for this server's share, but not for the limit.
                 Some(Err(denied)) if denied.reason() == Reason::NeverFits => Err(unavailable),
                 result => result.unwrap_or(Err(unavailable)),
             },
             OnOutage::Deny if cost > 0 => Err(unavailable),
-            OnOutage::Allow | OnOutage::Deny => Ok(Reading::default().allowed(shape, 0, 0, 0)),
+            OnOutage::Allow | OnOutage::Deny => Ok(KeyState::default().allowed(shape, 0, 0, 0)),
         };
         Answer::new(result, Source::Outage)
     }
 
     async fn undo(self: &Arc<Self>, parts: &mut [Part<'_>]) {
-        let mut errands = Vec::<Errand>::new();
+        let mut calls = Vec::<StepCall>::new();
         for part in parts {
             part.undo_locally();
             let op = match part.paid {
                 Paid::Nothing | Paid::Locally => continue,
-                Paid::FromLease(place, _) if self.notes.unspend(place, part.cost) => continue,
+                Paid::FromLease(place, _) if self.cache.unspend(place, part.cost) => continue,
                 Paid::FromLease(_, after) | Paid::ToRedis(after) => Op::Undo { units: part.cost, after },
             };
-            errands.extend(part.subject.iter().map(|subject| self.step_for(subject, op).into()));
+            calls.extend(part.subject.iter().map(|subject| self.step_for(subject, op).into()));
         }
-        if !errands.is_empty() {
-            self.run(errands, |_, _, _| ()).await;
+        if !calls.is_empty() {
+            self.run(calls, |_, _, _| ()).await;
         }
     }
 }

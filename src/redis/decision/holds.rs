@@ -34,10 +34,10 @@ impl Shard {
 }
 
 #[derive(Default)]
-pub(super) struct Holds([CachePadded<Shard>; SHARDS]);
+pub(in crate::redis) struct Holds([CachePadded<Shard>; SHARDS]);
 
 /// Dropping it frees the room.
-pub(super) struct Hold<'a> {
+pub(in crate::redis) struct Hold<'a> {
     holds: &'a Holds,
     bucket: (usize, u64),
     cost: u64,

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use redis::{Cmd, Value};
 use smallvec::SmallVec;
 
-use super::reading::{Kind, Reading, Shape};
+use super::state::{KeyState, Kind, ScriptQuota};
 
 const SOURCE: &str = include_str!("script.lua");
 static DIGEST: LazyLock<String> = LazyLock::new(|| redis::Script::new(SOURCE).get_hash().to_owned());
@@ -16,11 +16,11 @@ const STEP_SIZE: usize = 4 + 8 * 8;
 /// Seven doubles: `RECORD` in the script.
 const RECORD_SIZE: usize = 7 * 8;
 
-pub(super) type Steps = Vec<Step>;
-pub(super) type Records = SmallVec<[Record; 1]>;
+pub(in crate::redis) type Steps = Vec<Step>;
+pub(in crate::redis) type Records = SmallVec<[Record; 1]>;
 
 #[derive(Clone, Copy)]
-pub(super) enum Op {
+pub(in crate::redis) enum Op {
     /// Charges `cost`, and up to `extra` more for a lease. A shadow's refusal spares its group.
     Take {
         cost: u64,
@@ -36,21 +36,21 @@ pub(super) enum Op {
     /// Gives back units of the charge that left the state `after`, as far as that is safe.
     Undo {
         units: u64,
-        after: Reading,
+        after: KeyState,
     },
     Reset,
     Probe,
 }
 
 /// One operation on one key.
-pub(super) struct Step {
+pub(in crate::redis) struct Step {
     key: Vec<u8>,
     packed: [u8; STEP_SIZE],
 }
 
 impl Step {
     /// `now` is in Unix microseconds; without it the script reads the server's clock.
-    pub fn new(key: Vec<u8>, shape: &Shape, op: Op, now: Option<u64>) -> Self {
+    pub fn new(key: Vec<u8>, shape: &ScriptQuota, op: Op, now: Option<u64>) -> Self {
         let (code, units, [x, y, z]) = match op {
             Op::Take { cost, extra, .. } => (0, cost, [extra, 0, 0]),
             Op::Peek { cost } => (1, cost, [0; 3]),
@@ -78,7 +78,7 @@ impl Step {
     }
 
     pub fn probe(key: Vec<u8>) -> Self {
-        let shape = Shape { kind: Kind::Bucket, count: 1, period: 1, capacity: 1 };
+        let shape = ScriptQuota { kind: Kind::Bucket, count: 1, period: 1, capacity: 1 };
         Self::new(key, &shape, Op::Probe, None)
     }
 
@@ -93,25 +93,25 @@ impl Step {
 
 /// What one step found, before its own charge.
 #[derive(Clone, Copy)]
-pub(super) enum Record {
+pub(in crate::redis) enum Record {
     /// The cost fits. These units are charged, unless another step of the group was refused.
     Fits {
         units: u64,
-        before: Reading,
+        before: KeyState,
     },
-    Refused(Reading),
+    Refused(KeyState),
     /// The key holds something that the script did not write, and was left alone.
     Foreign,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Script {
+pub(in crate::redis) enum Script {
     Digest,
     /// Also leaves the script in the server's cache.
     Source,
 }
 
-pub(super) fn command<'a>(script: Script, steps: impl Iterator<Item = &'a Step> + Clone) -> Cmd {
+pub(in crate::redis) fn command<'a>(script: Script, steps: impl Iterator<Item = &'a Step> + Clone) -> Cmd {
     let (verb, script) = match script {
         Script::Digest => ("EVALSHA", DIGEST.as_str()),
         Script::Source => ("EVAL", SOURCE),
@@ -130,7 +130,7 @@ pub(super) fn command<'a>(script: Script, steps: impl Iterator<Item = &'a Step> 
 }
 
 /// The records in a reply; none if it is of another type.
-pub(super) fn records(reply: &Value) -> impl Iterator<Item = Record> {
+pub(in crate::redis) fn records(reply: &Value) -> impl Iterator<Item = Record> {
     let bytes = match reply {
         Value::BulkString(bytes) => &bytes[..],
         _ => &[],
@@ -138,7 +138,7 @@ pub(super) fn records(reply: &Value) -> impl Iterator<Item = Record> {
     bytes.as_chunks::<RECORD_SIZE>().0.iter().map(|record| {
         let fields = record.as_chunks::<8>().0;
         let number = |index: usize| f64::from_le_bytes(fields[index]);
-        let before = Reading::from_words(std::array::from_fn(|index| number(index + 1) as u64));
+        let before = KeyState::from_words(std::array::from_fn(|index| number(index + 1) as u64));
         match number(0) {
             -1.0 => Record::Refused(before),
             units @ 0.0.. => Record::Fits { units: units as u64, before },

@@ -12,7 +12,7 @@ const REDIS_PORT: u16 = 6379;
 const SENTINEL_PORT: u16 = 26379;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Address {
+pub(in crate::redis) struct Address {
     pub host: String,
     pub port: u16,
 }
@@ -36,7 +36,7 @@ impl fmt::Display for Address {
 }
 
 #[derive(Debug)]
-pub(super) enum Layout {
+pub(in crate::redis) enum Layout {
     Single,
     Cluster,
     Sentinel { service: String, login: RedisConnectionInfo },
@@ -44,7 +44,7 @@ pub(super) enum Layout {
 
 /// Everything that a URL says. Its `Debug` hides passwords and keys.
 #[derive(Debug)]
-pub(super) struct Target {
+pub(in crate::redis) struct Target {
     pub layout: Layout,
     pub seeds: Vec<Address>,
     pub login: RedisConnectionInfo,

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::notes::{MAX_TOKENS, Note, Place, Subject};
-use super::part;
-use super::reading::{Kind, Reading, Shape};
-use super::store::Shared;
-use super::wire::Op;
+use super::table::{Entry, EntryKind, EntryRef, MAX_TOKENS};
+use crate::redis::script::key::SharedKey;
+use crate::redis::script::state::{KeyState, Kind, ScriptQuota};
+use crate::redis::script::wire::Op;
+use crate::redis::store::StoreInner;
 use crate::{Allowed, Denied};
 
 /// The longest that a denial is kept, in nanoseconds: a refund or a reset on another server goes
@@ -19,81 +19,81 @@ const LEASE_AIM: u64 = 200_000_000;
 const LEASE_LIFE: Duration = Duration::from_millis(500);
 
 /// What this server can say by itself.
-pub(super) enum Recalled {
+pub(in crate::redis) enum CacheAnswer {
     Denied(Denied),
     /// The cost is paid from the lease at this place. Charged alone, it would have left this state in Redis.
-    Spent(Allowed, Place, Reading),
+    Spent(Allowed, EntryRef, KeyState),
     Nothing,
 }
 
 /// A caller's part in replacing a lease. Dropped without a new lease, it leaves that to the next caller.
-pub(super) struct Renewal {
+pub(in crate::redis) struct Renewal {
     /// Tokens to ask for on top of the cost.
     pub extra: u64,
     /// Returns what the last lease had left.
     pub leftover: Option<Op>,
-    store: Arc<Shared>,
+    store: Arc<StoreInner>,
     id: u64,
-    shape: Shape,
+    shape: ScriptQuota,
     /// Empty unless `extra` may have to go back.
     key: Vec<u8>,
     cost: u64,
     asked: u64,
-    /// The note that marks this renewal, and the end of the lease that it replaced.
-    mark: Option<(Note, u64)>,
+    /// The entry that marks this renewal, and the end of the lease that it replaced.
+    mark: Option<(Entry, u64)>,
 }
 
-impl Shared {
+impl StoreInner {
     #[inline]
-    pub fn recall(&self, id: u64, shape: &Shape, cost: u64) -> Recalled {
-        let Some((note, place)) = self.notes.find(id) else { return Recalled::Nothing };
+    pub fn recall(&self, id: u64, shape: &ScriptQuota, cost: u64) -> CacheAnswer {
+        let Some((entry, place)) = self.cache.find(id) else { return CacheAnswer::Nothing };
         let now = self.clock.read();
-        let age = now.saturating_sub(note.made);
-        match note.subject {
-            _ if now >= note.until => Recalled::Nothing,
-            Subject::Denial if cost >= note.units => {
-                Recalled::Denied(note.reading.denied(shape, cost, note.units, age))
+        let age = now.saturating_sub(entry.made);
+        match entry.kind {
+            _ if now >= entry.until => CacheAnswer::Nothing,
+            EntryKind::Denial if cost >= entry.units => {
+                CacheAnswer::Denied(entry.reading.denied(shape, cost, entry.units, age))
             }
-            Subject::Lease => match self.notes.spend(place, cost) {
+            EntryKind::Lease => match self.cache.spend(place, cost) {
                 Some(left) => {
-                    let after = note.reading.without(note.units.saturating_sub(cost));
-                    Recalled::Spent(note.reading.allowed(shape, cost, left, age), place, after)
+                    let after = entry.reading.without(entry.units.saturating_sub(cost));
+                    CacheAnswer::Spent(entry.reading.allowed(shape, cost, left, age), place, after)
                 }
-                None => Recalled::Nothing,
+                None => CacheAnswer::Nothing,
             },
-            _ => Recalled::Nothing,
+            _ => CacheAnswer::Nothing,
         }
     }
 
     /// Keeps the denial of a call that was made at `asked`. Counting its life from then, and its
     /// age from now, never denies past the retry time and never quotes one too early.
-    pub fn keep_denial(&self, id: u64, cost: u64, reading: Reading, denied: &Denied, asked: u64) {
+    pub fn keep_denial(&self, id: u64, cost: u64, reading: KeyState, denied: &Denied, asked: u64) {
         let until = asked + denied.retry_nanos().map_or(DENIAL_LIFE, |retry| retry.min(DENIAL_LIFE));
         let made = self.clock.read();
         if made < until {
-            self.notes.put(id, &Note { subject: Subject::Denial, units: cost, made, until, reading }, 0);
+            self.cache.put(id, &Entry { kind: EntryKind::Denial, units: cost, made, until, reading }, 0);
         }
     }
 
     /// Takes on the fetching of the key's next lease. `None` if another caller is at it, in which
     /// case this one pays Redis for its own cost and waits for nobody.
-    pub fn renew(self: &Arc<Self>, subject: &part::Subject<'_>, cost: u64, now: u64) -> Option<Renewal> {
-        let part::Subject { id, shape, .. } = *subject;
+    pub fn renew(self: &Arc<Self>, subject: &SharedKey<'_>, cost: u64, now: u64) -> Option<Renewal> {
+        let SharedKey { id, shape, .. } = *subject;
         let renewal = |extra, leftover, mark| {
             let key = if extra > 0 { self.key_of(subject) } else { Vec::new() };
             Some(Renewal { extra, leftover, store: self.clone(), id, shape, key, cost, asked: now, mark })
         };
-        let (last, place) = match self.notes.find(id) {
-            Some((note, place)) if note.subject == Subject::Lease => (note, place),
-            Some((note, _)) if note.subject == Subject::Renewal && now < note.until => return None,
+        let (last, place) = match self.cache.find(id) {
+            Some((entry, place)) if entry.kind == EntryKind::Lease => (entry, place),
+            Some((entry, _)) if entry.kind == EntryKind::Renewal && now < entry.until => return None,
             _ => return renewal(0, None, None),
         };
         if now < last.until && place.tokens() >= cost {
             return None;
         }
         let until = now + self.router.connector.deadline.as_nanos() as u64;
-        let mark = Note { subject: Subject::Renewal, until, ..last };
-        let left = self.notes.replace(place, id, &mark)?;
+        let mark = Entry { kind: EntryKind::Renewal, until, ..last };
+        let left = self.cache.replace(place, id, &mark)?;
 
         // At most double what the last lease spent: a short burst must not take a long lease.
         let spent = last.units.saturating_sub(left);
@@ -102,16 +102,16 @@ impl Shared {
         renewal(
             wanted.saturating_sub(cost).min(MAX_TOKENS),
             (left > 0).then_some(Op::Undo { units: left, after: last.reading }),
-            Some((Note { units: spent, ..mark }, last.until)),
+            Some((Entry { units: spent, ..mark }, last.until)),
         )
     }
 
     /// Drops the key's denial, and if `lease_too` its lease.
     pub fn forget(&self, id: u64, lease_too: bool) {
-        if let Some((note, place)) = self.notes.find(id)
-            && (lease_too || note.subject == Subject::Denial)
+        if let Some((entry, place)) = self.cache.find(id)
+            && (lease_too || entry.kind == EntryKind::Denial)
         {
-            self.notes.remove(place);
+            self.cache.remove(place);
         }
     }
 }
@@ -124,7 +124,7 @@ impl Renewal {
 
     /// Keeps the `units` that Redis granted in the state `before`, and sees that whatever is not
     /// spent in time goes back.
-    pub fn keep(mut self, units: u64, before: Reading) {
+    pub fn keep(mut self, units: u64, before: KeyState) {
         let (store, shape, key) = (self.store.clone(), self.shape, std::mem::take(&mut self.key));
         let (tokens, after) = (units.saturating_sub(self.cost), before.charged(&shape, units));
         let mut life = LEASE_LIFE.as_nanos() as u64;
@@ -133,7 +133,7 @@ impl Renewal {
         }
         let (made, until) = (store.clock.read(), self.asked + life);
         let place =
-            store.notes.put(self.id, &Note { subject: Subject::Lease, units, made, until, reading: after }, tokens);
+            store.cache.put(self.id, &Entry { kind: EntryKind::Lease, units, made, until, reading: after }, tokens);
         self.mark = None;
         if tokens == 0 {
             return;
@@ -143,7 +143,7 @@ impl Renewal {
             let mut units = tokens;
             if let Some(place) = place {
                 tokio::time::sleep(LEASE_LIFE).await;
-                units = store.notes.remove(place).unwrap_or(0);
+                units = store.cache.remove(place).unwrap_or(0);
             }
             if units > 0 {
                 store.router.call(vec![store.step(key, &shape, Op::Undo { units, after })]).await;
@@ -157,10 +157,10 @@ impl Renewal {
 impl Drop for Renewal {
     fn drop(&mut self) {
         if let Some((mark, until)) = self.mark
-            && let Some((note, place)) = self.store.notes.find(self.id)
-            && (note.subject, note.until) == (Subject::Renewal, mark.until)
+            && let Some((entry, place)) = self.store.cache.find(self.id)
+            && (entry.kind, entry.until) == (EntryKind::Renewal, mark.until)
         {
-            self.store.notes.replace(place, self.id, &Note { subject: Subject::Lease, until, ..mark });
+            self.store.cache.replace(place, self.id, &Entry { kind: EntryKind::Lease, until, ..mark });
         }
     }
 }

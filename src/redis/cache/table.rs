@@ -9,21 +9,21 @@ use std::sync::atomic::{AtomicU64, fence};
 
 use crossbeam_utils::CachePadded;
 
-use super::reading::Reading;
+use crate::redis::script::state::KeyState;
 
-/// The slots in which one key's note can be.
+/// The slots in which one key's entry can be.
 const WAYS: usize = 4;
 /// One step of the version, which is the upper half of `Slot::head` and odd during a write.
 const WRITING: u64 = 1 << 32;
-pub(super) const MAX_TOKENS: u64 = WRITING - 1;
+pub(in crate::redis) const MAX_TOKENS: u64 = WRITING - 1;
 /// Nanoseconds after its end at which a lease that nobody has returned counts as abandoned.
 const ABANDONED: u64 = 10_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Subject {
-    /// Redis refused `Note::units`.
+pub(in crate::redis) enum EntryKind {
+    /// Redis refused `Entry::units`.
     Denial,
-    /// Redis granted `Note::units`, of which the slot's tokens are left.
+    /// Redis granted `Entry::units`, of which the slot's tokens are left.
     Lease,
     /// Some caller is fetching the next lease.
     Renewal,
@@ -31,22 +31,22 @@ pub(super) enum Subject {
 
 /// Times are nanoseconds of the store's clock.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Note {
-    pub subject: Subject,
+pub(in crate::redis) struct Entry {
+    pub kind: EntryKind,
     pub units: u64,
     pub made: u64,
     pub until: u64,
-    pub reading: Reading,
+    pub reading: KeyState,
 }
 
 /// One version of one slot.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Place {
+pub(in crate::redis) struct EntryRef {
     index: usize,
     head: u64,
 }
 
-impl Place {
+impl EntryRef {
     /// The balance when the slot was read.
     pub fn tokens(self) -> u64 {
         self.head & MAX_TOKENS
@@ -58,18 +58,18 @@ struct Slot {
     /// The version in the upper half, and the unspent tokens in the lower.
     head: AtomicU64,
     id: AtomicU64,
-    subject: AtomicU64,
+    kind: AtomicU64,
     units: AtomicU64,
     made: AtomicU64,
     until: AtomicU64,
-    reading: [AtomicU64; Reading::WORDS],
+    reading: [AtomicU64; KeyState::WORDS],
 }
 
-pub(super) struct Notes {
+pub(in crate::redis) struct LocalCache {
     slots: Box<[CachePadded<Slot>]>,
 }
 
-impl Notes {
+impl LocalCache {
     pub fn new(keys: usize) -> Self {
         Self { slots: (0..keys.max(WAYS).next_power_of_two()).map(|_| CachePadded::default()).collect() }
     }
@@ -82,34 +82,34 @@ impl Notes {
         })
     }
 
-    /// The note on `id`, however old.
+    /// The entry on `id`, however old.
     #[inline]
-    pub fn find(&self, id: u64) -> Option<(Note, Place)> {
+    pub fn find(&self, id: u64) -> Option<(Entry, EntryRef)> {
         let (index, slot) = self.ways(id).find(|(_, slot)| slot.id.load(Relaxed) == id)?;
         // Pairs with the Release store that ends `write`.
         let head = slot.head.load(Acquire);
         let owner = slot.id.load(Relaxed);
-        let note = Note {
-            subject: match slot.subject.load(Relaxed) {
-                0 => Subject::Denial,
-                1 => Subject::Lease,
-                _ => Subject::Renewal,
+        let entry = Entry {
+            kind: match slot.kind.load(Relaxed) {
+                0 => EntryKind::Denial,
+                1 => EntryKind::Lease,
+                _ => EntryKind::Renewal,
             },
             units: slot.units.load(Relaxed),
             made: slot.made.load(Relaxed),
             until: slot.until.load(Relaxed),
-            reading: Reading::from_words(std::array::from_fn(|word| slot.reading[word].load(Relaxed))),
+            reading: KeyState::from_words(std::array::from_fn(|word| slot.reading[word].load(Relaxed))),
         };
         // Pairs with the fence in `write`: if a field above is a later writer's, so is the version below.
         fence(Acquire);
         let again = slot.head.load(Relaxed);
         let whole = head & WRITING == 0 && again >> 32 == head >> 32;
-        (whole && owner == id).then_some((note, Place { index, head: again }))
+        (whole && owner == id).then_some((entry, EntryRef { index, head: again }))
     }
 
-    /// Changes the balance of the note at `place`, if it is still there. Returns the old balance.
+    /// Changes the balance of the entry at `place`, if it is still there. Returns the old balance.
     #[inline]
-    fn adjust(&self, place: Place, change: impl Fn(u64) -> Option<u64>) -> Option<u64> {
+    fn adjust(&self, place: EntryRef, change: impl Fn(u64) -> Option<u64>) -> Option<u64> {
         let version = place.head & !MAX_TOKENS;
         let update = |head: u64| match head & !MAX_TOKENS == version {
             true => Some(version | change(head & MAX_TOKENS)?),
@@ -121,38 +121,38 @@ impl Notes {
 
     /// Takes `cost` from a lease, and returns what is left.
     #[inline]
-    pub fn spend(&self, place: Place, cost: u64) -> Option<u64> {
+    pub fn spend(&self, place: EntryRef, cost: u64) -> Option<u64> {
         Some(self.adjust(place, |tokens| tokens.checked_sub(cost))? - cost)
     }
 
     /// Puts back what `spend` took. Returns whether the lease was still there.
-    pub fn unspend(&self, place: Place, cost: u64) -> bool {
+    pub fn unspend(&self, place: EntryRef, cost: u64) -> bool {
         self.adjust(place, |tokens| Some(tokens + cost)).is_some()
     }
 
-    /// Puts `note` in the place of the one read at `place`, if that is still there. Returns the
+    /// Puts `entry` in the place of the one read at `place`, if that is still there. Returns the
     /// tokens that it had left, which are now the caller's.
-    pub fn replace(&self, place: Place, id: u64, note: &Note) -> Option<u64> {
+    pub fn replace(&self, place: EntryRef, id: u64, entry: &Entry) -> Option<u64> {
         let slot = &self.slots[place.index];
         let lock = |head: u64| (head >> 32 == place.head >> 32).then_some(head.wrapping_add(WRITING));
         // Acquire pairs with the Release store that ended the last `write`.
         let head = slot.head.fetch_update(Acquire, Relaxed, lock).ok()?;
-        slot.write(head, id, note, 0);
+        slot.write(head, id, entry, 0);
         Some(head & MAX_TOKENS)
     }
 
-    /// As `replace`, leaving no note.
-    pub fn remove(&self, place: Place) -> Option<u64> {
-        let blank = Note { subject: Subject::Denial, units: 0, made: 0, until: 0, reading: Reading::default() };
+    /// As `replace`, leaving no entry.
+    pub fn remove(&self, place: EntryRef) -> Option<u64> {
+        let blank = Entry { kind: EntryKind::Denial, units: 0, made: 0, until: 0, reading: KeyState::default() };
         self.replace(place, 0, &blank)
     }
 
-    /// Keeps a note, in place of the key's own or the one that ends first. It never overwrites
+    /// Keeps a entry, in place of the key's own or the one that ends first. It never overwrites
     /// tokens that are yet to be returned.
-    pub fn put(&self, id: u64, note: &Note, tokens: u64) -> Option<Place> {
+    pub fn put(&self, id: u64, entry: &Entry, tokens: u64) -> Option<EntryRef> {
         let free = |slot: &Slot| {
             let head = slot.head.load(Relaxed);
-            let abandoned = slot.until.load(Relaxed).saturating_add(ABANDONED) < note.made;
+            let abandoned = slot.until.load(Relaxed).saturating_add(ABANDONED) < entry.made;
             (head & WRITING == 0 && (head & MAX_TOKENS == 0 || abandoned)).then_some(head)
         };
         let (index, slot) = self.ways(id).find(|(_, slot)| slot.id.load(Relaxed) == id).or_else(|| {
@@ -161,21 +161,21 @@ impl Notes {
         let head = free(slot)?;
         // Acquire pairs with the Release store that ended the last `write`.
         slot.head.compare_exchange(head, head.wrapping_add(WRITING), Acquire, Relaxed).ok()?;
-        Some(Place { index, head: slot.write(head, id, note, tokens) })
+        Some(EntryRef { index, head: slot.write(head, id, entry, tokens) })
     }
 }
 
 impl Slot {
     /// Fills a slot that the caller has locked when it showed `head`, and returns the new head.
-    fn write(&self, head: u64, id: u64, note: &Note, tokens: u64) -> u64 {
+    fn write(&self, head: u64, id: u64, entry: &Entry, tokens: u64) -> u64 {
         // Pairs with the fence in `find`.
         fence(Release);
         self.id.store(id, Relaxed);
-        self.subject.store(note.subject as u64, Relaxed);
-        self.units.store(note.units, Relaxed);
-        self.made.store(note.made, Relaxed);
-        self.until.store(note.until, Relaxed);
-        for (word, value) in self.reading.iter().zip(note.reading.to_words()) {
+        self.kind.store(entry.kind as u64, Relaxed);
+        self.units.store(entry.units, Relaxed);
+        self.made.store(entry.made, Relaxed);
+        self.until.store(entry.until, Relaxed);
+        for (word, value) in self.reading.iter().zip(entry.reading.to_words()) {
             word.store(value, Relaxed);
         }
         let head = (head & !MAX_TOKENS).wrapping_add(2 * WRITING) | tokens;
@@ -188,13 +188,13 @@ impl Slot {
 mod tests {
     use super::*;
 
-    fn lease(units: u64, until: u64) -> Note {
-        Note { subject: Subject::Lease, units, made: 0, until, reading: Reading::from_words([units; 6]) }
+    fn lease(units: u64, until: u64) -> Entry {
+        Entry { kind: EntryKind::Lease, units, made: 0, until, reading: KeyState::from_words([units; 6]) }
     }
 
     #[test]
     fn a_full_set_drops_the_note_that_ends_first_but_never_tokens() {
-        let notes = Notes::new(WAYS);
+        let notes = LocalCache::new(WAYS);
         for (id, tokens) in [(1, 5), (2, 0), (3, 0), (4, 0)] {
             notes.put(id, &lease(9, id), tokens).unwrap();
         }
@@ -205,17 +205,17 @@ mod tests {
 
     #[test]
     fn racing_threads_neither_lose_nor_invent_tokens_nor_see_half_a_note() {
-        let notes = Notes::new(WAYS);
+        let notes = LocalCache::new(WAYS);
         let work = |seed| {
             let (mut rng, mut balance) = (fastrand::Rng::with_seed(seed), 0i64);
             for _ in 0..100_000 {
                 let id = rng.u64(1..=6);
-                let Some((note, place)) = notes.find(id) else {
+                let Some((entry, place)) = notes.find(id) else {
                     let units = 100 * id + rng.u64(..100);
                     balance += notes.put(id, &lease(units, 1), 20).map_or(0, |_| 20);
                     continue;
                 };
-                assert_eq!((note.units / 100, note.reading.to_words()), (id, [note.units; 6]));
+                assert_eq!((entry.units / 100, entry.reading.to_words()), (id, [entry.units; 6]));
                 if rng.u8(..20) == 0 {
                     balance -= notes.remove(place).unwrap_or(0) as i64;
                 } else if notes.spend(place, 3).is_some() && !(rng.bool() && notes.unspend(place, 3)) {

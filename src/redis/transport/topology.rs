@@ -8,29 +8,29 @@ use redis::{ErrorKind, RedisError, RedisResult, Value};
 use super::connect::Connector;
 use super::url::{Address, Layout};
 
-pub(super) const SLOTS: u16 = 16384;
+pub(in crate::redis) const SLOTS: u16 = 16384;
 
 /// A run of slots and its master. Outside Cluster, one shard has them all.
-pub(super) type Shard = (RangeInclusive<u16>, Address);
+pub(in crate::redis) type Shard = (RangeInclusive<u16>, Address);
 
-pub(super) fn whole(master: Address) -> Vec<Shard> {
+pub(in crate::redis) fn whole(master: Address) -> Vec<Shard> {
     vec![(0..=SLOTS - 1, master)]
 }
 
 /// The slot of a key. Ours hold no braces, so no hash tag needs looking for.
-pub(super) fn slot(key: &[u8]) -> u16 {
+pub(in crate::redis) fn slot(key: &[u8]) -> u16 {
     crc16::State::<crc16::XMODEM>::calculate(key) % SLOTS
 }
 
 /// Takes turns among the servers that know the layout.
-pub(super) struct Scout {
+pub(in crate::redis) struct TopologyPoller {
     /// The URL's hosts, then the other members that a cluster last listed.
     sources: Vec<Address>,
     turn: usize,
     connection: Option<MultiplexedConnection>,
 }
 
-impl Scout {
+impl TopologyPoller {
     pub fn new(connector: &Connector) -> Self {
         Self { sources: connector.target.seeds.clone(), turn: 0, connection: None }
     }

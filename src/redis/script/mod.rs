@@ -1,0 +1,5 @@
+//! The Lua script, the keys that it works on, and what it is sent and replies.
+
+pub(super) mod key;
+pub(super) mod state;
+pub(super) mod wire;
