@@ -26,7 +26,6 @@
 
 mod algorithm;
 mod answer;
-mod builder;
 mod clock;
 mod counter;
 mod engine;
@@ -34,32 +33,29 @@ mod error;
 mod hasher;
 #[cfg(feature = "tower")]
 pub mod http;
-mod joint;
 mod limiter;
-mod log;
+mod memory;
 #[cfg(feature = "metrics")]
 pub mod metrics;
+mod operation;
 #[cfg(feature = "policy")]
 pub mod policy;
-#[cfg(all(test, not(weirgate_loom)))]
-mod progress;
 mod quota;
 #[cfg(feature = "redis")]
 pub mod redis;
-mod reservation;
+mod store;
 mod sync;
 mod table;
+mod when_full;
 
 pub use answer::{Allowed, Denied, Reason};
-pub use builder::Builder;
 pub use clock::{Clock, ManualClock};
-pub use engine::{Stats, WhenFull};
+pub use engine::Stats;
 pub use error::Error;
 pub use hasher::KeyHasher;
-pub use joint::{Claim, Refusal, check_all, reserve_all};
-pub use limiter::Limiter;
+pub use limiter::{Builder, Claim, Limiter, Refusal, Reservation, check_all, reserve_all};
 pub use quota::{Algorithm, Quota};
-pub use reservation::Reservation;
+pub use when_full::WhenFull;
 
 /// The manual's pages on the core.
 #[cfg(any(doc, doctest))]

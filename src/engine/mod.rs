@@ -1,35 +1,21 @@
 //! A limiter without its key type: an algorithm, a clock and a store, addressed by hash.
 
-mod check;
-mod tuning;
-mod verb;
-
-pub(crate) use verb::{Answer, Verb, When};
+mod fast;
+mod slow;
 
 use crate::{
-    Algorithm, Clock, Error, Quota,
+    Algorithm, Clock, Error, Quota, WhenFull,
     algorithm::{Bucket, Fixed, Meter, Receipt, Settings, Sliding},
     clock::{END_OF_TIME, Timeline},
     counter::Counters,
-    log::{Event, Limit, Logs},
+    operation::{Answer, Verb, When},
+    store::{
+        SettingsCell,
+        log::{Event, Limit, Logs},
+    },
     table::Table,
 };
-use tuning::Tuning;
-use verb::Attempt;
-
-/// What happens to a new key when every slot that it could use belongs to a key in debt.
-///
-/// That needs more keys in debt at one time than `max_keys`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum WhenFull {
-    /// Forget the least indebted of those keys. A flood of new keys then displaces its own small
-    /// debts, and not an abuser's large one.
-    #[default]
-    Evict,
-    /// Deny the new key with [`Reason::TableFull`](crate::Reason::TableFull). No debt is ever forgotten.
-    Deny,
-}
+use slow::Attempt;
 
 /// Counts of the times that a limiter ran short of room.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -83,15 +69,15 @@ macro_rules! with_meter {
 use with_meter;
 
 impl Plan {
-    fn tuning(&self, now: u64) -> Result<Tuning, Error> {
+    fn settings(&self, now: u64) -> Result<SettingsCell, Error> {
         let quota = self.quota;
         quota.validate()?;
         if self.max_keys == 0 {
             return Err(Error::new("max_keys must be at least 1"));
         }
         Ok(with_meter!(quota.algorithm(),
-            M => Tuning::new(quota, &M::new(&quota, now)?),
-            log => Tuning::new(quota, &Limit::new(&quota, now)?)))
+            M => SettingsCell::new(quota, &M::new(&quota, now)?),
+            log => SettingsCell::new(quota, &Limit::new(&quota, now)?)))
     }
 
     /// A small limiter has few stripes, to keep within its 40 bytes a key.
@@ -101,7 +87,7 @@ impl Plan {
 
     /// The most bytes that the keys take.
     pub(crate) fn memory(&self) -> Result<usize, Error> {
-        self.tuning(0)?;
+        self.settings(0)?;
         Ok(match self.quota.algorithm() {
             Algorithm::SlidingLog => Logs::bytes_for(self.max_keys, self.quota.count(), self.log_budget),
             _ => Table::bytes_for(self.max_keys),
@@ -111,7 +97,7 @@ impl Plan {
 
 #[derive(Debug)]
 pub(crate) struct Engine {
-    tuning: Tuning,
+    settings: SettingsCell,
     /// At its smallest, and unused, for a sliding log. A check then needs no test for its presence.
     table: Table,
     pub(crate) timeline: Timeline,
@@ -130,14 +116,14 @@ impl Engine {
         let algorithm = plan.quota.algorithm();
         let timeline = Timeline::new(clock, algorithm.is_aligned());
         let began = timeline.now();
-        let tuning = plan.tuning(began)?;
+        let settings = plan.settings(began)?;
         let (table, logs) = match algorithm {
             Algorithm::SlidingLog => (Table::new(0)?, Logs::new(plan.max_keys, plan.log_budget, began)?),
             _ => (Table::new(plan.max_keys)?, Logs::default()),
         };
         let counters = Counters::new(plan.stripes());
         let (check_other, when_full) = (Self::check_of(algorithm), plan.when_full);
-        Ok(Self { tuning, table, timeline, algorithm, check_other, when_full, began, logs, counters })
+        Ok(Self { settings, table, timeline, algorithm, check_other, when_full, began, logs, counters })
     }
 
     /// Applies any verb to any key.
@@ -164,7 +150,7 @@ impl Engine {
     fn apply_in_log(&self, hash: u64, verb: Verb, when: When) -> (Answer, Receipt) {
         let moment = || {
             let now = if let When::At(time) = when { time } else { self.timeline.now() };
-            (self.tuning.load(&self.timeline), now)
+            (self.settings.load(&self.timeline), now)
         };
         let count = |event| {
             self.counters.add(match event {
@@ -177,7 +163,7 @@ impl Engine {
     }
 
     pub(crate) fn quota(&self) -> Quota {
-        self.tuning.quota()
+        self.settings.quota()
     }
 
     pub(crate) fn set_quota(&self, quota: Quota) -> Result<(), Error> {
@@ -190,15 +176,15 @@ impl Engine {
             )));
         }
         with_meter!(self.algorithm,
-            M => self.tuning.change::<M>(quota, &self.timeline),
-            log => self.tuning.change::<Limit>(quota, &self.timeline))
+            M => self.settings.change::<M>(quota, &self.timeline),
+            log => self.settings.change::<Limit>(quota, &self.timeline))
     }
 
     /// Whether a request can be reserved for as late as `lead` after `now`.
     pub(crate) fn lasts(&self, now: u64, lead: u64) -> bool {
         let (origin, end) = with_meter!(self.algorithm,
             M => {
-                let meter: M = self.tuning.load(&self.timeline);
+                let meter: M = self.settings.load(&self.timeline);
                 (meter.origin(), meter.end())
             },
             log => (0, END_OF_TIME));
@@ -209,11 +195,11 @@ impl Engine {
         let now = self.timeline.now();
         with_meter!(self.algorithm,
             M => {
-                let meter: M = self.tuning.load(&self.timeline);
+                let meter: M = self.settings.load(&self.timeline);
                 let floor = meter.floor(now);
                 self.table.states().filter(|state| *state > floor && meter.rank(*state, now) > 0).count()
             },
-            log => self.logs.keys_in_debt(&self.tuning.load(&self.timeline), now))
+            log => self.logs.keys_in_debt(&self.settings.load(&self.timeline), now))
     }
 
     pub(crate) fn stats(&self) -> Stats {

@@ -11,7 +11,7 @@ use super::routes::Routes;
 use super::select::{Exempt, Route};
 use super::verdict::Name;
 use super::{By, Client, Config, Error, Rule};
-use crate::table::ensure_available;
+use crate::memory::ensure_available;
 use crate::{Algorithm, Builder, Limiter, Quota, WhenFull};
 
 const DEFAULT_MAX_KEYS: usize = 100_000;

@@ -6,8 +6,8 @@ use super::counts::{Outcome, Seat};
 use super::select::{INLINE, Match, Rules};
 use super::verdict::Decision;
 use super::{Request, Verdict};
-use crate::engine::Answer;
-use crate::joint::check_distinct;
+use crate::limiter::claim::check_distinct;
+use crate::operation::Answer;
 use crate::{Allowed, Claim};
 
 impl Rules {

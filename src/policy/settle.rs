@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::Verdict;
 use super::decide::admit;
 use super::select::{INLINE, Match};
-use crate::engine::Answer;
+use crate::operation::Answer;
 
 /// The verdict on answers that were got elsewhere, counted but for a denial.
 ///

@@ -5,7 +5,6 @@
 //! all that it was built for. [`Table::find`] looks only there; [`Table::update`] is the whole
 //! protocol. A state at or below the caller's floor is as good as none, so its slot can be reused.
 
-mod memory;
 mod placement;
 mod slot;
 #[cfg(test)]
@@ -14,13 +13,12 @@ mod update;
 
 use crossbeam_utils::CachePadded;
 
-pub(crate) use memory::ensure_available;
 use slot::{Fingerprint, Slot};
 pub(crate) use slot::{Guess, MIX, Seen};
 use update::Watermark;
 pub(crate) use update::{Change, Step};
 
-use crate::{Error, algorithm::mul_high};
+use crate::{Error, algorithm::mul_high, memory};
 
 /// Slots in a cache line of 64 bytes. Under loom the table is as small as its rules allow.
 const LINE: usize = if cfg!(weirgate_loom) { 1 } else { 4 };

@@ -215,7 +215,7 @@ impl Table {
 #[cfg(all(test, not(weirgate_loom)))]
 mod tests {
     use super::*;
-    use crate::{progress::before_each_access, sync::pausable::BEFORE_ACCESS};
+    use crate::{limiter::pause_tests::before_each_access, sync::pausable::BEFORE_ACCESS};
 
     #[test]
     fn a_key_is_not_absent_if_its_later_slot_goes_live_during_the_scan() {

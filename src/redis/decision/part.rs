@@ -5,7 +5,7 @@ use crate::redis::answer::{Answer, Source};
 use crate::redis::cache::table::EntryRef;
 use crate::redis::script::key::SharedKey;
 use crate::redis::script::state::KeyState;
-use crate::{Algorithm, Allowed, Claim, Denied, Quota, joint};
+use crate::{Algorithm, Allowed, Claim, Denied, Quota, limiter::claim};
 
 pub(in crate::redis) struct Part<'a> {
     /// `None` for a rule that stays local.
@@ -80,7 +80,7 @@ impl<'a> Part<'a> {
         // The hold goes first, so that no other request finds this one counted twice.
         (self.hold, self.peeked) = (None, false);
         let (Some(claim), Some(peek)) = (&mut self.local, self.answer) else { return };
-        if joint::check_distinct(std::slice::from_mut(claim)).is_ok() {
+        if claim::check_distinct(std::slice::from_mut(claim)).is_ok() {
             self.paid = Paid::Locally;
         }
         self.answer = claim.answer().map(|result| Answer::new(result, peek.source()));
@@ -90,7 +90,7 @@ impl<'a> Part<'a> {
     pub fn undo_locally(&mut self) {
         self.hold = None;
         if let Paid::Locally = self.paid {
-            joint::undo(self.local.as_slice());
+            claim::undo(self.local.as_slice());
         }
     }
 }

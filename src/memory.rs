@@ -1,4 +1,4 @@
-//! What the table asks of the operating system and the processor.
+//! What a limiter asks of the operating system and the processor.
 
 use crate::Error;
 
@@ -7,7 +7,7 @@ use crate::Error;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// `len` default values whose pages have all been written, so that no later access faults.
-pub(super) fn resident<T: Default>(len: usize) -> Result<Box<[T]>, Error> {
+pub(crate) fn resident<T: Default>(len: usize) -> Result<Box<[T]>, Error> {
     let bytes = len.saturating_mul(size_of::<T>());
     ensure_available(bytes)?;
     let mut values = Vec::new();
@@ -69,7 +69,7 @@ fn huge_pages_within(start: usize, bytes: usize) -> Option<std::ops::Range<usize
 
 /// Starts to load the cache line of `_value`, on processors where stable Rust can.
 #[inline(always)]
-pub(super) fn prefetch<T>(_value: &T) {
+pub(crate) fn prefetch<T>(_value: &T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch has no visible effect, and is part of SSE, which every x86-64 processor has.
     unsafe {

@@ -3,10 +3,11 @@
 //! Whatever is unusual (a new key, a lost CAS, a quota that is changing, a denial that was close)
 //! falls through to the whole protocol, which starts again from nothing.
 
-use super::{Answer, Engine, Verb, When, verb, with_meter};
+use super::{Engine, with_meter};
 use crate::{
     Algorithm,
     algorithm::{Bucket, Fixed, Meter, Receipt, Sliding},
+    operation::{Answer, Verb, When, step},
     table::{Guess, Seen},
 };
 
@@ -34,7 +35,7 @@ impl Engine {
     fn check_in_table<M: Meter>(&self, hash: u64, cost: u64) -> Answer {
         if let Some(found) = self.table.find(hash)
             && let now = self.read_clock::<M>()
-            && let Some(meter) = self.tuning.try_load::<M>()
+            && let Some(meter) = self.settings.try_load::<M>()
             && let Some((answer, _)) = quick(&meter, found, Verb::Take(cost), When::Since(now))
         {
             return answer;
@@ -60,7 +61,7 @@ impl Engine {
             let when = When::At(*time.get_or_insert_with(|| self.timeline.roughly_now()));
             let guesses = self.guess_all(&chunk[..len]);
             let is_bucket = self.algorithm == Algorithm::TokenBucket;
-            let bucket = is_bucket.then(|| self.tuning.try_load::<Bucket<false>>()).flatten();
+            let bucket = is_bucket.then(|| self.settings.try_load::<Bucket<false>>()).flatten();
             for (at, (&hash, guess)) in chunk[..len].iter().zip(&guesses).enumerate() {
                 if let Some(bucket) = &bucket
                     && let Some(found) = guess.and_then(|guess| guess.confirm(hash))
@@ -119,8 +120,8 @@ impl Engine {
         let (seen, state) = self.table.find(hash).or_else(|| self.table.search(hash)).filter(|_| cost > 0)?;
         with_meter!(self.algorithm,
             M => {
-                let meter: M = self.tuning.try_load()?;
-                let (Ok(allowed), charge) = verb::step(&meter, Verb::Take(cost), state, now) else {
+                let meter: M = self.settings.try_load()?;
+                let (Ok(allowed), charge) = step(&meter, Verb::Take(cost), state, now) else {
                     return None;
                 };
                 (*answer, *receipt) = (Some(Ok(allowed)), charge);
@@ -140,7 +141,7 @@ impl Engine {
         let attempt = |found| {
             // The caller's reading is older than this state, so it cannot deny.
             let when = if let When::Since(_) = when { When::Since(self.timeline.roughly_now()) } else { when };
-            with_meter!(self.algorithm, M => quick(&self.tuning.try_load::<M>()?, found, verb, when), log => None)
+            with_meter!(self.algorithm, M => quick(&self.settings.try_load::<M>()?, found, verb, when), log => None)
         };
         self.table.find(hash).and_then(attempt).unwrap_or_else(|| self.apply(hash, verb, when))
     }
@@ -160,7 +161,7 @@ fn quick<M: Meter>(meter: &M, (seen, state): (Seen<'_>, u64), verb: Verb, when: 
     let (Verb::Peek(cost) | Verb::Take(cost), When::Since(now) | When::At(now)) = (verb, when) else {
         return None;
     };
-    let (answer, receipt) = verb::step(meter, verb, state, now);
+    let (answer, receipt) = step(meter, verb, state, now);
     let stands = match answer {
         Ok(_) => receipt.cost == 0 || seen.set(receipt.after),
         Err(_) => matches!(when, When::At(_)) || !meter.is_close(state, now, cost),

@@ -6,12 +6,13 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use super::reservation::Hold;
 use crate::{
     Allowed, Denied, Reason, Reservation,
     algorithm::Receipt,
     clock::nanos,
-    engine::{Answer, Engine, Verb, When},
-    reservation::Hold,
+    engine::Engine,
+    operation::{Answer, Verb, When},
     table::Seen,
 };
 

@@ -32,7 +32,7 @@ impl Words {
 
 #[derive(Debug)]
 #[repr(C, align(64))] // The version and the current settings share one cache line.
-pub(super) struct Tuning {
+pub(crate) struct SettingsCell {
     version: AtomicU64,
     current: Words,
     before: Words,
@@ -48,8 +48,8 @@ fn undecided(version: u64) -> u64 {
     END_OF_TIME + 1 + version
 }
 
-impl Tuning {
-    pub(super) fn new(quota: Quota, settings: &impl Settings) -> Self {
+impl SettingsCell {
+    pub(crate) fn new(quota: Quota, settings: &impl Settings) -> Self {
         Self {
             version: AtomicU64::new(0),
             current: Words(settings.to_words().map(AtomicU64::new)),
@@ -60,13 +60,13 @@ impl Tuning {
         }
     }
 
-    pub(super) fn quota(&self) -> Quota {
+    pub(crate) fn quota(&self) -> Quota {
         *lock(&self.quota)
     }
 
     /// The settings for a time that was read before this call, unless they are being changed.
     #[inline(always)]
-    pub(super) fn try_load<S: Settings>(&self) -> Option<S> {
+    pub(crate) fn try_load<S: Settings>(&self) -> Option<S> {
         // Acquire pairs with the stores of the version in `change`.
         let version = self.version.load(Ordering::Acquire);
         let settings = self.current.load();
@@ -75,7 +75,7 @@ impl Tuning {
 
     /// The settings for a time that was read before this call.
     #[inline(always)]
-    pub(super) fn load<S: Settings>(&self, timeline: &Timeline) -> S {
+    pub(crate) fn load<S: Settings>(&self, timeline: &Timeline) -> S {
         self.try_load().unwrap_or_else(|| self.load_during_change(timeline))
     }
 
@@ -105,7 +105,7 @@ impl Tuning {
         self.version.load(Ordering::Relaxed) == version
     }
 
-    pub(super) fn change<S: Settings>(&self, quota: Quota, timeline: &Timeline) -> Result<(), Error> {
+    pub(crate) fn change<S: Settings>(&self, quota: Quota, timeline: &Timeline) -> Result<(), Error> {
         let mut in_force = lock(&self.quota);
         if *in_force == quota {
             return Ok(());

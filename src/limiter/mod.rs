@@ -1,3 +1,11 @@
+//! The public face of the core.
+
+mod builder;
+pub(crate) mod claim;
+#[cfg(all(test, not(weirgate_loom)))]
+pub(crate) mod pause_tests;
+mod reservation;
+
 use std::{
     fmt,
     hash::{BuildHasher, Hash},
@@ -6,10 +14,15 @@ use std::{
     time::Duration,
 };
 
+pub use builder::Builder;
+pub use claim::{Claim, Refusal, check_all, reserve_all};
+pub use reservation::Reservation;
+
 use crate::{
-    Allowed, Builder, Claim, Denied, Error, KeyHasher, Quota, Reservation, Stats,
+    Allowed, Denied, Error, KeyHasher, Quota, Stats,
     clock::{END_OF_TIME, nanos},
-    engine::{Engine, Verb, When},
+    engine::Engine,
+    operation::{Verb, When},
 };
 
 /// A rate limit for each key of type `K`. Clones share their state.

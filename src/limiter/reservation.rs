@@ -4,7 +4,8 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use crate::{
     algorithm::Receipt,
-    engine::{Engine, Verb, When},
+    engine::Engine,
+    operation::{Verb, When},
 };
 
 /// How often a waiter looks at a manual clock, which can move at any moment.

@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use crate::{
     Allowed, Denied, Error, Quota, WhenFull,
     algorithm::{Receipt, Settings, WORDS, mul_high},
-    engine::{Answer, Verb},
+    memory::ensure_available,
+    operation::{Answer, Verb},
     sync::{Mutex, lock},
-    table::{MIX, ensure_available},
+    table::MIX,
 };
 use entries::{Entry, Log};
 

@@ -1,0 +1,69 @@
+//! What can be asked about one key, and what that does to its state.
+
+use crate::{
+    Allowed, Denied,
+    algorithm::{Meter, Receipt},
+};
+
+/// The answer to a request.
+pub(crate) type Answer = Result<Allowed, Denied>;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Verb {
+    /// Decides a cost without charging it.
+    Peek(u64),
+    /// Charges a cost if it fits.
+    Take(u64),
+    /// Charges a cost if it can go ahead, with no delay, `lead` nanoseconds from now.
+    Reserve {
+        cost: u64,
+        lead: u64,
+    },
+    /// Charges a cost whether or not it fits.
+    Charge(u64),
+    Refund(u64),
+    Reset,
+    Undo(Receipt),
+}
+
+/// The time that a verb is applied at, on the limiter's timeline.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum When {
+    /// A recent reading of the clock. It may admit, but the clock is read again before a denial:
+    /// a thread that was paused would otherwise deny what has been earned since.
+    Since(u64),
+    /// Exactly this time.
+    At(u64),
+    /// The clock is read after the state.
+    Now,
+}
+
+/// Applies `verb` to `state`. The receipt's `after` is the next state.
+#[inline(always)]
+pub(crate) fn step<M: Meter>(meter: &M, verb: Verb, state: u64, now: u64) -> (Answer, Receipt) {
+    let unchanged = Receipt { time: now, before: state, after: state, ..Receipt::default() };
+    let (cost, time) = match verb {
+        Verb::Peek(cost @ 1..) | Verb::Take(cost @ 1..) => (cost, now),
+        Verb::Reserve { cost: cost @ 1.., lead } => (cost, now.saturating_add(lead)),
+        _ => {
+            let after = match verb {
+                Verb::Charge(cost @ 1..) => meter.charge(state, now, cost),
+                Verb::Refund(cost) => meter.refund(state, now, cost),
+                Verb::Reset => 0,
+                Verb::Undo(receipt) => meter.undo(state, now, &receipt),
+                _ => state,
+            };
+            return (Ok(Allowed { standing: meter.standing(0, after, now) }), Receipt { after, ..unchanged });
+        }
+    };
+    let standing = meter.standing(state, state, time);
+    let is_late = matches!(verb, Verb::Reserve { .. }) && standing.delay() > 0;
+    match meter.take(state, time, cost) {
+        Some(_) if matches!(verb, Verb::Peek(_)) => (Ok(Allowed { standing }), unchanged),
+        Some(after) if !is_late => {
+            let receipt = Receipt { cost, time, floor: meter.floor(time), reserved: time > now, before: state, after };
+            (Ok(Allowed { standing: meter.standing(state, after, time) }), receipt)
+        }
+        _ => (Err(Denied::new(standing, cost)), unchanged),
+    }
+}
