@@ -60,7 +60,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
                 if let Some(unfinished) = recording.take() {
                     // An error, trailers or an early end leave the recording dropped.
                     let data = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref());
-                    *recording = data.and_then(|data| unfinished.append(data));
+                    *recording = data.and_then(|data| unfinished.append(data)).map(Box::new);
                 }
                 frame
             }

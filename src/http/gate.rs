@@ -12,63 +12,12 @@ use http::{Extensions, Response};
 use super::caller::{self, Caller, Identity, Warnings};
 use super::degrade::{self, Handler, Limited};
 use super::headers::{LimitHeaders, Report};
-use super::lone::Lone;
+use super::limits::{Limits, Source};
 use super::problem::{Problem, grpc_content_type};
 #[cfg(feature = "redis")]
 use super::shared::Question;
-use super::stale::{Slot, Store};
-use crate::Quota;
-use crate::policy::{Policy, Verdict};
-#[cfg(feature = "redis")]
-use crate::redis::SharedPolicy;
-
-/// What a layer enforces. [`RateLimitLayer::new`](super::RateLimitLayer::new) converts to it.
-#[derive(Clone, Debug)]
-pub struct Limits(Source);
-
-#[derive(Clone, Debug)]
-enum Source {
-    Local(Policy),
-    Quota(Lone),
-    #[cfg(feature = "redis")]
-    Shared(SharedPolicy),
-}
-
-impl Limits {
-    /// The rules, the client settings and the counters.
-    fn policy(&self) -> &Policy {
-        match &self.0 {
-            Source::Local(policy) | Source::Quota(Lone { policy, .. }) => policy,
-            #[cfg(feature = "redis")]
-            Source::Shared(policy) => policy.local(),
-        }
-    }
-}
-
-impl From<Policy> for Limits {
-    fn from(policy: Policy) -> Self {
-        Self(Source::Local(policy))
-    }
-}
-
-#[cfg(feature = "redis")]
-impl From<SharedPolicy> for Limits {
-    fn from(policy: SharedPolicy) -> Self {
-        Self(Source::Shared(policy))
-    }
-}
-
-/// One rule named `default`, by client address.
-///
-/// # Panics
-///
-/// If no limiter can hold the quota. [`Policy::from_quota`] returns that as an error.
-impl From<Quota> for Limits {
-    #[track_caller]
-    fn from(quota: Quota) -> Self {
-        Self(Source::Quota(Lone::new(quota)))
-    }
-}
+use super::stale::{Access, Cache, Exchange};
+use crate::policy::Verdict;
 
 pub(super) type Identify = dyn Fn(&Parts) -> Identity<'_> + Send + Sync;
 
@@ -79,20 +28,20 @@ pub(super) struct Gate {
     pub(super) headers: LimitHeaders,
     pub(super) identify: Option<Arc<Identify>>,
     pub(super) degrade: Option<Arc<Handler>>,
-    pub(super) stale: Option<Arc<Store>>,
+    pub(super) stale: Option<Arc<Cache>>,
     warnings: Arc<Warnings>,
 }
 
 /// A decision that has yet to be acted on.
 pub(super) struct Ticket {
     verdict: Verdict,
-    slot: Option<Box<Slot>>,
+    slot: Option<Box<Access>>,
 }
 
 /// What is left to do once an admitted request has its response.
 pub(super) struct Pass {
     pub(super) report: Report,
-    pub(super) slot: Option<Box<Slot>>,
+    pub(super) slot: Option<Box<Exchange>>,
 }
 
 /// What is to be done with a request.
@@ -112,7 +61,7 @@ pub(super) enum Pending {
     Decided(Ticket),
     /// Its verdict, before those.
     #[cfg(feature = "redis")]
-    Asking(Question, Option<Box<Slot>>),
+    Asking(Question, Option<Box<Access>>),
 }
 
 /// Ends with the request to pass on, or with the answer to give in its place.
@@ -163,8 +112,7 @@ impl Gate {
             Ok(caller) => caller,
             Err(problem) => return Step::Answer(problem.answer(request)),
         };
-        // A body could say who is asking, or for what, and the cache cannot see it.
-        let slot = self.stale.as_ref().filter(|_| !has_body).and_then(|store| store.slot(request, &caller));
+        let slot = self.stale.as_ref().and_then(|cache| cache.access(request, has_body, &caller));
         let verdict = match &self.limits.0 {
             Source::Local(_) => snapshot.rules().decide(&caller.request(request)),
             Source::Quota(lone) => lone.decide(caller.address.expect("its rule needs one"), caller.cost),
@@ -173,7 +121,10 @@ impl Gate {
         };
 
         if verdict.is_allowed() && verdict.delay().is_zero() {
-            return Step::Pass(Pass { report: self.headers.allowed(&verdict), slot });
+            return Step::Pass(Pass {
+                report: self.headers.allowed(&verdict),
+                slot: slot.map(|slot| Box::new(slot.admitted())),
+            });
         }
         let ticket = Ticket { verdict, slot };
         if verdict.is_allowed() {
@@ -206,7 +157,13 @@ impl Gate {
             if !verdict.delay().is_zero() {
                 tokio::time::sleep(verdict.delay()).await;
             }
-            return Ok((request, Pass { report: self.headers.allowed(&verdict), slot: ticket.slot }));
+            return Ok((
+                request,
+                Pass {
+                    report: self.headers.allowed(&verdict),
+                    slot: ticket.slot.map(|slot| Box::new(slot.admitted())),
+                },
+            ));
         }
         Err(match self.handler(&request) {
             Some(handler) => {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 
 use crate::policy::Verdict;
-use crate::{Allowed, Quota, Reason};
+use crate::{Algorithm, Allowed, Quota, Reason};
 
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 const STATE: HeaderName = HeaderName::from_static("ratelimit");
@@ -76,7 +76,7 @@ impl LimitHeaders {
         let outage = self.marks_outage(verdict);
         match (verdict.answer(), verdict.quota()) {
             (Some(Ok(allowed)), Some(quota)) => {
-                Report { outage, ..self.report(|| policy(verdict.rule().unwrap_or_default(), quota), allowed) }
+                Report { outage, ..self.report(|| policy(verdict.rule().unwrap_or_default(), quota), &quota, allowed) }
             }
             _ => Report { chosen: Self::NONE, outage, capacity: 0, remaining: 0, reset: 0, more: None, policy: None },
         }
@@ -89,14 +89,14 @@ impl LimitHeaders {
 
     /// Times take a division each, so only those that will be sent are worked out.
     #[inline(always)]
-    pub(super) fn report(self, policy: impl FnOnce() -> Box<[u8]>, allowed: Allowed) -> Report {
+    pub(super) fn report(self, policy: impl FnOnce() -> Box<[u8]>, quota: &Quota, allowed: Allowed) -> Report {
         Report {
             chosen: self,
             outage: false,
             capacity: allowed.capacity(),
             remaining: allowed.remaining(),
             reset: if self.has(Self::X_RESET) { seconds(allowed.reset_after()) } else { 0 },
-            more: self.has(Self::IETF).then(|| seconds(allowed.refill_after())),
+            more: self.has(Self::IETF).then(|| effective_window(quota, &allowed)),
             policy: self.has(Self::IETF).then(policy),
         }
     }
@@ -122,7 +122,7 @@ pub(super) struct Report {
     capacity: u64,
     remaining: u64,
     reset: u64,
-    /// The seconds until there is more.
+    /// The `t` of `RateLimit`.
     more: Option<u64>,
     /// The text of `RateLimit-Policy`, if the IETF's headers are chosen.
     policy: Option<Box<[u8]>>,
@@ -169,6 +169,19 @@ pub(super) fn is_limit_header(name: &HeaderName) -> bool {
 
 fn seconds(duration: Duration) -> u64 {
     duration.as_secs().saturating_add(u64::from(duration.subsec_nanos() > 0))
+}
+
+/// The `t` of an admission. A client may spend `r` within `t` seconds, so `t` is long enough for
+/// the quota's lasting rate to earn `r`. A fixed window is the exception: all that remains of it
+/// may be spent before it ends.
+fn effective_window(quota: &Quota, allowed: &Allowed) -> u64 {
+    let refill = seconds(allowed.refill_after());
+    if quota.algorithm() == Algorithm::FixedWindow {
+        return refill;
+    }
+    let earning = u128::from(allowed.remaining()) * quota.period().as_nanos();
+    let earning = earning.div_ceil(u128::from(quota.count().max(1)) * 1_000_000_000);
+    refill.max(earning.try_into().unwrap_or(u64::MAX))
 }
 
 /// A wait as `Retry-After` states it: never early, and never an invitation to retry at once.

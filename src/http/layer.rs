@@ -8,7 +8,7 @@ use http::request::Parts;
 use tower_layer::Layer;
 
 use super::gate::Gate;
-use super::stale::Store;
+use super::stale::Cache;
 use super::{Identity, LimitHeaders, Limited, Limits, RateLimit, StaleCache};
 
 /// Limits the requests that reach a service. Its clones, and all the services that they wrap,
@@ -100,7 +100,7 @@ impl RateLimitLayer {
     /// Answers a denied `GET` with the last good response to it, marked `Weirgate-Degraded: stale`.
     /// [`StaleCache`] says what is kept and who may be given it.
     pub fn stale_cache(mut self, cache: StaleCache) -> Self {
-        Arc::make_mut(&mut self.gate).stale = Some(Arc::new(Store::new(cache)));
+        Arc::make_mut(&mut self.gate).stale = Some(Arc::new(Cache::new(cache)));
         self
     }
 }

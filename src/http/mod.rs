@@ -7,24 +7,25 @@
 mod body;
 mod caller;
 mod degrade;
-mod forwarded;
 mod gate;
 mod headers;
 mod layer;
-mod lone;
+mod limits;
 mod problem;
 mod service;
 #[cfg(feature = "redis")]
 mod shared;
+mod single_quota;
 mod stale;
 
 pub use self::body::ResponseBody;
-pub use self::caller::Identity;
+pub use self::caller::{
+    AddressError, Identity, forwarded_address, forwarded_client, forwarded_identity, parse_address,
+};
 pub use self::degrade::Limited;
-pub use self::forwarded::{AddressError, forwarded_address, forwarded_identity};
-pub use self::gate::Limits;
 pub use self::headers::LimitHeaders;
 pub use self::layer::RateLimitLayer;
+pub use self::limits::Limits;
 pub use self::problem::Problem;
 pub use self::service::{RateLimit, ResponseFuture};
 pub use self::stale::StaleCache;

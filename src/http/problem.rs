@@ -14,7 +14,6 @@ use crate::policy::Verdict;
 use crate::{Denied, Reason};
 
 const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
-const REDUCED_CAPACITY: &str = "https://iana.org/assignments/http-problem-types#temporary-reduced-capacity";
 
 const REASON: HeaderName = HeaderName::from_static("weirgate-reason");
 const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
@@ -81,7 +80,8 @@ impl<'a> Problem<'a> {
     /// The status, the content type and the body.
     pub fn into_response(self) -> Response<Bytes> {
         let (r#type, violated) = match self.cause {
-            Cause::Limited { rule, denied } if denied.reason() == Reason::TableFull => (REDUCED_CAPACITY, Some([rule])),
+            // The client has exceeded no quota, and the draft's type for a lack of capacity goes with 503.
+            Cause::Limited { rule, denied } if denied.reason() == Reason::TableFull => ("about:blank", Some([rule])),
             Cause::Limited { rule, .. } => (QUOTA_EXCEEDED, Some([rule])),
             Cause::Unavailable | Cause::Other => ("about:blank", None),
         };

@@ -158,8 +158,12 @@ where
             match state.as_mut().project() {
                 StateProjection::Called { future, pass: Pass { report, slot } } => {
                     let mut response = ready!(future.poll(cx))?;
-                    let recording =
-                        slot.take().and_then(|slot| slot.record(&response, response.body().size_hint().exact()));
+                    let recording = slot
+                        .take()
+                        .and_then(|slot| {
+                            slot.respond(response.status(), response.headers(), response.body().size_hint().exact())
+                        })
+                        .map(Box::new);
                     report.write(response.headers_mut());
                     return Poll::Ready(Ok(response.map(|body| ResponseBody::inner(body, recording))));
                 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use http::{HeaderMap, HeaderValue};
-use weirgate::http::{AddressError, forwarded_address, forwarded_identity};
+use weirgate::http::{AddressError, forwarded_address, forwarded_client, forwarded_identity};
 use weirgate::policy::Policy;
 
 use crate::harness::{policy, rule};
@@ -37,6 +37,22 @@ fn lists_of_addresses() {
         ("127.0.0.9, 127.0.0.1", "127.0.0.9"),
     ] {
         assert_eq!(read("x-forwarded-for", line), Ok(client.parse().unwrap()), "{line}");
+        assert_eq!(forwarded_client(line, |hop| hop.is_loopback()), Ok(client.parse().unwrap()), "{line}");
+    }
+}
+
+#[test]
+fn cloudfront_always_adds_a_port() {
+    for (line, client) in [
+        ("2001:db8::a:b:c:d:4711", "2001:db8::a:b:c:d"),
+        ("2001:db8::a:b:c:d:50001", "2001:db8::a:b:c:d"),
+        ("2001:db8:0:0:a:b:c:d:443", "2001:db8::a:b:c:d"),
+        ("2001:db8:::443", "2001:db8::"),
+        ("[2001:db8::17]:443", "2001:db8::17"),
+        ("203.0.113.7:443", "203.0.113.7"),
+        ("203.0.113.7", "203.0.113.7"),
+    ] {
+        assert_eq!(read("cloudfront-viewer-address", line), Ok(client.parse().unwrap()), "{line}");
     }
 }
 

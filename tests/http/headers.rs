@@ -64,6 +64,26 @@ async fn the_window_is_whole_seconds() {
 }
 
 #[tokio::test]
+async fn an_admission_invites_no_more_than_the_lasting_rate() {
+    let state = async |text: String| told(&call(&layer(&text), &hello(), get("/")).await)[1].to_owned();
+    assert_eq!(state(rule("r", "ip", "10000/day")).await, r#""r";r=9999;t=86392"#);
+    assert_eq!(state(rule("r", "ip", "10/s burst 100")).await, r#""r";r=99;t=10"#);
+    assert_eq!(state(rule("r", "ip", "1/hour")).await, r#""r";r=0;t=3600"#);
+    // The test's clock stands at 08:00, and a fixed window may be spent before it ends.
+    let fixed = rule("r", "ip", "10000/day") + "algorithm = 'fixed-window'";
+    assert_eq!(state(fixed).await, r#""r";r=9999;t=57600"#);
+
+    let (policy, clock) = policy(&(rule("r", "ip", "100/min") + "algorithm = 'sliding-log'"));
+    let log = RateLimitLayer::new(policy);
+    call(&log, &hello(), get("/")).await;
+    clock.advance(Duration::from_secs(59));
+    assert_eq!(told(&call(&log, &hello(), get("/")).await)[1], r#""r";r=98;t=59"#);
+
+    let single = call(&RateLimitLayer::new(weirgate::Quota::per_day(10_000)), &hello(), get("/")).await;
+    assert_eq!(told(&single)[1], r#""default";r=9999;t=86392"#);
+}
+
+#[tokio::test]
 async fn numbers_of_every_length_are_written_in_full() {
     let layer = layer(&rule("r", "ip", "1000000/s"));
     let remainders = [0, 9, 10, 99, 100, 999, 1_000, 9_999, 10_000, 999_999];
@@ -80,7 +100,7 @@ async fn the_tightest_rule_speaks() {
     let (wide, tight) = (rule("wide", "", "100/min"), rule("tight", "ip", "3/min"));
     for text in [format!("{wide}{tight}"), format!("{tight}{wide}")] {
         let reply = call(&layer(&text), &hello(), get("/")).await;
-        assert_eq!(told(&reply)[1], r#""tight";r=2;t=20"#);
+        assert_eq!(told(&reply)[1], r#""tight";r=2;t=40"#);
     }
 }
 
@@ -134,7 +154,8 @@ async fn a_full_table_says_so_and_when_to_retry() {
         let reply = call(&layer, &app, get("/").extension(peer(&address))).await;
         if reply.status != 200 {
             assert_eq!((reply.status, told(&reply)[5]), (429, "3600"));
-            assert!(reply.body.contains("#temporary-reduced-capacity"), "{reply:?}");
+            assert_eq!(reply.json()["type"], "about:blank");
+            assert!(reply.body.contains("Too many clients"), "{reply:?}");
             return;
         }
     }

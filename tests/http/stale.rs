@@ -295,3 +295,114 @@ async fn a_response_that_is_no_longer_public_ends_the_public_one() {
     call(&layer, &app("max-age=1"), get("/")).await;
     assert_eq!(call(&layer, &app("public"), other("/")).await.status, 429);
 }
+
+#[tokio::test]
+async fn a_successful_write_invalidates_its_url_for_everyone() {
+    let reader = |path| get(path).header("host", "Shop.example:443").header("authorization", "alice");
+    let writer = |method, url| get(url).method(method).header("authorization", "bob").extension(peer("192.0.2.2"));
+    for (method, url, status, kept) in [
+        ("DELETE", "https://shop.example/item?id=1", 204, false),
+        ("PUT", "https://shop.example/item?id=1", 200, false),
+        ("POST", "https://shop.example/item?id=1", 303, false),
+        ("PURGE", "https://shop.example/item?id=1", 200, false),
+        ("DELETE", "https://shop.example/item?id=1", 403, true),
+        ("DELETE", "https://shop.example/item?id=1", 500, true),
+        ("OPTIONS", "https://shop.example/item?id=1", 200, true),
+        ("DELETE", "https://shop.example/item?id=2", 204, true),
+        ("DELETE", "https://other.example/item?id=1", 204, true),
+    ] {
+        let cache = Cache::new();
+        cache.allowed(reader("/item?id=1"), "page").await;
+        cache.allowed(writer(method, url), StatusCode::from_u16(status).unwrap()).await;
+        assert_eq!(cache.has(reader("/item?id=1")).await, kept, "{method} {url} {status}");
+        cache.allowed(reader("/item?id=1"), "page").await;
+        assert!(cache.has(reader("/item?id=1")).await);
+    }
+
+    for (host, location, kept) in [
+        ("https://shop.example/new", "/item", false),
+        ("https://shop.example/new", "https://shop.example/item", false),
+        ("https://other.example/new", "https://shop.example/item", true),
+    ] {
+        let cache = Cache::new();
+        cache.allowed(reader("/item"), PUBLIC).await;
+        cache.allowed(writer("POST", host), (StatusCode::CREATED, [("location", location)])).await;
+        assert_eq!(cache.has(reader("/item")).await, kept, "{host} {location}");
+    }
+}
+
+#[tokio::test]
+async fn a_write_counts_if_its_client_hangs_up_and_not_if_it_is_denied() {
+    let cache = Cache::new();
+    cache.allowed(get("/"), "page").await;
+    assert_eq!(cache.limited(get("/").method("DELETE")).await.status, 429);
+    assert!(cache.has(get("/")).await);
+
+    let mut service = cache.0.layer(Router::new().fallback(any(std::future::pending::<()>)));
+    drop(tower::Service::call(&mut service, get("/").method("DELETE").body(Body::empty()).unwrap()));
+    assert!(!cache.has(get("/")).await);
+}
+
+#[tokio::test]
+async fn nothing_is_served_past_its_s_maxage() {
+    for (control, age, kept) in [
+        ("s-maxage=600", "0", true),
+        ("public, S-MaxAge=\"600\"", "10, 900", true),
+        ("s-maxage=99999999999999999999999", "0", true),
+        ("s-maxage=0", "0", false),
+        ("s-maxage=600", "600", false),
+        ("s-maxage=600, s-maxage=0", "0", false),
+        ("s-maxage=soon", "0", false),
+        ("s-maxage", "0", false),
+    ] {
+        let cache = Cache::new();
+        cache.allowed(get("/"), "older").await;
+        cache.allowed(get("/"), ([("cache-control", control), ("age", age)], "page")).await;
+        assert_eq!(cache.has(get("/")).await, kept, "{control}, age {age}");
+    }
+
+    let cache = Cache::new();
+    cache.allowed(get("/"), "older").await;
+    cache.allowed(get("/"), ([("cache-control", "public, s-maxage=5"), ("age", "4")], "page")).await;
+    std::thread::sleep(Duration::from_secs(1));
+    assert!(!cache.has(get("/")).await);
+}
+
+#[tokio::test]
+async fn no_other_cache_is_told_to_keep_a_stale_answer() {
+    let names =
+        ["cdn-cache-control", "cloudflare-cdn-cache-control", "surrogate-control", "x-accel-expires", "expires"];
+    let cache = Cache::new();
+    cache.allowed(get("/"), (names.map(|name| (name, "max-age=3600")), "page")).await;
+    let reply = cache.limited(get("/")).await;
+    assert_eq!((&*reply.body, reply.header("cache-control")), ("page", Some("no-store")));
+    assert_eq!(names.map(|name| reply.header(name)), [None; 5]);
+}
+
+#[tokio::test]
+async fn a_slow_response_does_not_outlive_a_removal() {
+    // The later request comes before the slow one has its head, or before its body is read.
+    for after_the_head in [false, true] {
+        for (control, method, status, kept) in [
+            ("max-age=5", "DELETE", 204, false),
+            ("max-age=5", "GET", 404, false),
+            ("public", "DELETE", 204, false),
+            ("public", "GET", 404, false),
+            ("public", "GET", 500, true),
+        ] {
+            let cache = Cache::new();
+            let later = || cache.allowed(get("/").method(method), StatusCode::from_u16(status).unwrap());
+            let mut service = cache.0.layer(Router::new().fallback(any(([("cache-control", control)], "deleted"))));
+            let slow = tower::Service::call(&mut service, get("/").body(Body::empty()).unwrap());
+            if !after_the_head {
+                later().await;
+            }
+            let body = slow.await.unwrap().into_body();
+            if after_the_head {
+                later().await;
+            }
+            body.collect().await.unwrap();
+            assert_eq!(cache.has(get("/")).await, kept, "{control} {method} {status} {after_the_head}");
+        }
+    }
+}

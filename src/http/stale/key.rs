@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 
 use bytes::Bytes;
-use http::HeaderName;
+use http::Uri;
+use http::header::{HOST, HeaderName, HeaderValue};
 use http::request::Parts;
 
 use crate::http::caller::{Caller, sent_uri};
@@ -102,6 +103,33 @@ impl Key {
             Audience::Public => self.request.len(),
             Audience::Address(_, claims) => self.request.len() + claims.len(),
         }
+    }
+}
+
+/// The target of a request, whoever sent it and by whichever version of HTTP.
+#[derive(Hash)]
+pub(super) struct Url {
+    host: String,
+    path_and_query: String,
+}
+
+impl Url {
+    pub(super) fn of(request: &Parts) -> Self {
+        let host = request.headers.get(HOST).and_then(|host| host.to_str().ok());
+        Self::new(sent_uri(request), host.unwrap_or_default())
+    }
+
+    /// The URL in a `Location` header, unless it is on another host.
+    pub(super) fn on_same_host(&self, location: &HeaderValue) -> Option<Self> {
+        let uri = Uri::try_from(location.as_bytes()).ok()?;
+        Some(Self::new(&uri, &self.host)).filter(|other| other.host == self.host)
+    }
+
+    fn new(uri: &Uri, host: &str) -> Self {
+        let host = uri.authority().map_or(host, |authority| authority.as_str());
+        let host = host.strip_suffix(":80").or_else(|| host.strip_suffix(":443")).unwrap_or(host);
+        let path_and_query = uri.path_and_query().map_or("/", |target| target.as_str());
+        Self { host: host.to_ascii_lowercase(), path_and_query: path_and_query.into() }
     }
 }
 

@@ -9,17 +9,18 @@ use crate::policy::{Match, Policy, Rules, Verdict};
 use crate::{Algorithm, Limiter, Quota};
 
 #[derive(Clone, Debug)]
-pub(super) struct Lone {
+pub(super) struct SingleQuota {
     /// Names the rule, groups addresses and owns the table. It is never asked to decide.
     pub(super) policy: Policy,
     rules: Arc<Rules>,
     limiter: Limiter<u64>,
     may_delay: bool,
+    quota: Quota,
     /// The text of `RateLimit-Policy`.
     described: Box<[u8]>,
 }
 
-impl Lone {
+impl SingleQuota {
     /// # Panics
     ///
     /// If no limiter can hold the quota.
@@ -35,6 +36,7 @@ impl Lone {
             may_delay: quota.algorithm() == Algorithm::LeakyBucket,
             described: headers::policy(rules.rules[0].name.as_str(), quota),
             policy,
+            quota,
             rules,
         }
     }
@@ -46,7 +48,7 @@ impl Lone {
             return None;
         }
         let allowed = self.limiter.check(&self.key(address)).ok()?;
-        Some(headers.report(|| self.described.clone(), allowed))
+        Some(headers.report(|| self.described.clone(), &self.quota, allowed))
     }
 
     /// Decides any request, with the verdict that the policy would have given.

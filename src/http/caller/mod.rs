@@ -1,5 +1,9 @@
 //! Who sent a request: from the connection, trusted proxies and the application.
 
+mod address;
+mod forwarded;
+mod identity;
+
 use std::borrow::Cow;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Once;
@@ -7,7 +11,10 @@ use std::sync::Once;
 use http::request::Parts;
 use http::{Extensions, StatusCode, Uri};
 
-use super::forwarded::{AddressError, forwarded_address, proxy_line};
+pub use self::address::parse_address;
+use self::forwarded::proxy_line;
+pub use self::forwarded::{AddressError, forwarded_address, forwarded_client, forwarded_identity};
+pub use self::identity::Identity;
 use super::problem::Problem;
 use crate::policy::{self, Client, Snapshot};
 
@@ -16,52 +23,6 @@ const NO_PEER: &str = "The rate limiter cannot see the peer's address. With axum
     With tonic, turn on its `tonic` feature. With hyper, call `with_peer(address)` on each \
     connection's service. Otherwise put a `SocketAddr` in the request's extensions, or give the \
     client's address with `Identity::ip`.";
-
-/// What the application's own authentication knows about a request.
-///
-/// Put one in the request's extensions ahead of the layer, or return one from the closure of
-/// [`RateLimitLayer::identify`](super::RateLimitLayer::identify). What it states comes before
-/// what any proxy says.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[must_use]
-pub struct Identity<'a> {
-    user: Option<Cow<'a, str>>,
-    plan: Option<Cow<'a, str>>,
-    cost: Option<u64>,
-    ip: Option<IpAddr>,
-}
-
-impl<'a> Identity<'a> {
-    /// Nobody in particular, at a cost of 1.
-    pub const fn new() -> Self {
-        Self { user: None, plan: None, cost: None, ip: None }
-    }
-
-    /// The user, for rules by `user` and for exempt users. Empty text is no user.
-    pub fn user(mut self, user: impl Into<Cow<'a, str>>) -> Self {
-        self.user = Some(user.into());
-        self
-    }
-
-    /// The plan, which chooses among a rule's limits.
-    pub fn plan(mut self, plan: impl Into<Cow<'a, str>>) -> Self {
-        self.plan = Some(plan.into());
-        self
-    }
-
-    /// How many units the request takes from each rule.
-    pub fn cost(mut self, cost: u64) -> Self {
-        self.cost = Some(cost);
-        self
-    }
-
-    /// The client's address, where the application knows better than the connection: from the
-    /// PROXY protocol, say, or behind a Unix socket.
-    pub fn ip(mut self, address: IpAddr) -> Self {
-        self.ip = Some(address);
-        self
-    }
-}
 
 /// All that is known of the sender. An empty user or plan is none.
 pub(super) struct Caller<'a> {

@@ -1,14 +1,15 @@
 //! Who the client is, as proxies report it.
 //!
 //! A client writes whatever it likes into these headers and each proxy appends to that, so every
-//! scan here runs from the right and stops at the first stranger. Nothing to the left of that
+//! scan here runs from the right and stops at the first untrusted hop. Nothing to the left of that
 //! entry, not even an unbalanced quote, can change the result.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 
 use http::header::{HeaderMap, HeaderName, HeaderValue};
 
+use super::address::{parse_address, parse_address_with_port};
 use crate::policy::{self, Client};
 
 static X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -38,8 +39,8 @@ impl std::error::Error for AddressError {}
 ///
 /// The client is the rightmost address that is not `trusted`, or the leftmost if all are. Several
 /// lines count as one list. `Forwarded` is read by RFC 7239, and any other header as addresses
-/// between commas. Ports, brackets, quotes and IPv6 zones are dropped, and an IPv4-mapped address
-/// comes back as IPv4.
+/// between commas, each as [`parse_address`] reads it. In `CloudFront-Viewer-Address`, what follows
+/// the last colon is always the port.
 ///
 /// ```
 /// use http::HeaderMap;
@@ -58,19 +59,35 @@ pub fn forwarded_address(
     name: &str,
     trusted: impl Fn(IpAddr) -> bool,
 ) -> Result<IpAddr, AddressError> {
-    let has_parameters = name.eq_ignore_ascii_case("forwarded");
     // A name that is already parsed is quicker to look up.
     let lines =
         if name == X_FORWARDED_FOR.as_str() { headers.get_all(&X_FORWARDED_FOR) } else { headers.get_all(name) };
+    let hops = lines.iter().rev().flat_map(|line| from_the_right(line.as_bytes(), b','));
+    let read: fn(&[u8]) -> Option<IpAddr> = if name.eq_ignore_ascii_case("forwarded") {
+        |hop| parse_address(for_parameter(hop)?)
+    } else if name.eq_ignore_ascii_case("cloudfront-viewer-address") {
+        parse_address_with_port
+    } else {
+        |hop| parse_address(hop)
+    };
+    first_untrusted(hops.map(read), trusted)
+}
+
+/// As [`forwarded_address`], for one value of `X-Forwarded-For` that you have as text.
+pub fn forwarded_client(list: impl AsRef<[u8]>, trusted: impl Fn(IpAddr) -> bool) -> Result<IpAddr, AddressError> {
+    first_untrusted(from_the_right(list.as_ref(), b',').map(parse_address), trusted)
+}
+
+fn first_untrusted(
+    hops: impl Iterator<Item = Option<IpAddr>>,
+    trusted: impl Fn(IpAddr) -> bool,
+) -> Result<IpAddr, AddressError> {
     let mut client = Err(AddressError::Missing);
-    for line in lines.iter().rev() {
-        for hop in from_the_right(line.as_bytes(), b',') {
-            let node = if has_parameters { for_parameter(hop) } else { Some(hop) };
-            let address = node.and_then(node_address).ok_or(AddressError::Unreadable)?;
-            client = Ok(address);
-            if !trusted(address) {
-                return client;
-            }
+    for hop in hops {
+        let address = hop.ok_or(AddressError::Unreadable)?;
+        client = Ok(address);
+        if !trusted(address) {
+            break;
         }
     }
     client
@@ -137,25 +154,4 @@ fn for_parameter(hop: &[u8]) -> Option<&[u8]> {
         is_for.then(|| pair[equals + 1..].trim_ascii())
     });
     values.next().filter(|_| values.next().is_none())
-}
-
-fn node_address(node: &[u8]) -> Option<IpAddr> {
-    let node = str::from_utf8(node).ok()?;
-    let unquoted = node.strip_prefix('"').and_then(|node| node.strip_suffix('"'));
-    let node = unquoted.unwrap_or(node);
-    let address = host(node).or_else(|| {
-        let (name, port) = node.rsplit_once(':')?;
-        // RFC 7239 lets a proxy hide the port behind a name that starts with an underscore.
-        (port.parse::<u16>().is_ok() || port.starts_with('_')).then(|| host(name))?
-    })?;
-    Some(address.to_canonical())
-}
-
-fn host(name: &str) -> Option<IpAddr> {
-    name.parse().ok().or_else(|| {
-        let unbracketed = name.strip_prefix('[').and_then(|name| name.strip_suffix(']'));
-        let name = unbracketed.unwrap_or(name);
-        let unzoned = name.split_once('%').map_or(name, |(address, _zone)| address);
-        unzoned.parse::<Ipv6Addr>().ok().map(IpAddr::V6)
-    })
 }
