@@ -96,7 +96,7 @@ struct Lane {
 
 /// One rule's counters. Clones share them.
 #[derive(Clone)]
-pub(super) struct Tally(Arc<[CachePadded<Lane>]>);
+pub(crate) struct Tally(Arc<[CachePadded<Lane>]>);
 
 impl Tally {
     pub(super) fn new() -> Self {

@@ -23,26 +23,12 @@
 //! # Ok::<(), weirgate::policy::Error>(())
 //! ```
 
-mod blueprint;
-mod client;
 mod config;
 mod counts;
-mod decide;
 mod error;
-mod file;
-mod key;
-mod networks;
-mod path;
-mod pattern;
-mod reload;
+mod matching;
 mod request;
-mod routes;
-mod rule;
-mod select;
-#[cfg(feature = "redis")]
-mod settle;
-mod stats;
-mod text;
+mod runtime;
 mod verdict;
 
 use std::fmt;
@@ -52,22 +38,22 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use arc_swap::{ArcSwap, Guard};
 
-pub use self::client::Client;
 pub use self::config::Config;
 pub use self::counts::Counts;
 pub use self::error::Error;
-pub use self::reload::{Change, Reload};
+pub use self::matching::Client;
 pub use self::request::{Headers, Request};
-pub use self::rule::{By, Rule};
-pub use self::stats::{RuleStats, Stats};
+pub use self::runtime::reload::{Change, Reload};
+pub use self::runtime::stats::{RuleStats, Stats};
 pub use self::verdict::Verdict;
+pub use self::{config::Rule, matching::By};
 
-use self::reload::Tables;
+use self::runtime::reload::{self, Tables};
 #[cfg(any(feature = "tower", feature = "redis"))]
-pub(crate) use self::select::Match;
-pub(crate) use self::select::Rules;
+pub(crate) use self::runtime::select::Match;
+pub(crate) use self::runtime::select::Rules;
 #[cfg(feature = "redis")]
-pub(crate) use self::{key::Key, settle::settle};
+pub(crate) use self::{matching::Key, runtime::shared::settle};
 use crate::{Clock, Quota};
 
 /// Rules in force, with their buckets and counters.

@@ -2,12 +2,12 @@
 
 use smallvec::SmallVec;
 
-use super::counts::{Outcome, Seat};
 use super::select::{INLINE, Match, Rules};
-use super::verdict::Decision;
-use super::{Request, Verdict};
 use crate::limiter::claim::check_distinct;
 use crate::operation::Answer;
+use crate::policy::counts::{Outcome, Seat};
+use crate::policy::request::Request;
+use crate::policy::verdict::{Decision, Verdict};
 use crate::{Allowed, Claim};
 
 impl Rules {
@@ -64,7 +64,7 @@ impl Rules {
 ///
 /// Answers are large, so they are read where they lie and only the tightest is copied.
 #[inline(always)]
-pub(super) fn admit<'a, 'b>(
+pub(crate) fn admit<'a, 'b>(
     enforced: &[Match<'a>],
     answer: impl Fn(usize) -> Option<&'b Allowed>,
     shadows: impl Iterator<Item = (Match<'a>, bool)>,

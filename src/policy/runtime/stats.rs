@@ -1,10 +1,11 @@
 //! A report of what each rule has done.
 
 use super::select::{ActiveRule, Bucket, Overflows, Rules};
-use super::{By, Counts};
 use crate::Quota;
+use crate::policy::counts::Counts;
+use crate::policy::matching::By;
 
-/// What [`Policy::stats`](super::Policy::stats) reports.
+/// What [`Policy::stats`](crate::policy::Policy::stats) reports.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Stats {
@@ -39,7 +40,7 @@ pub struct RuleStats {
 }
 
 impl Stats {
-    pub(super) fn of(rules: &Rules) -> Self {
+    pub(crate) fn of(rules: &Rules) -> Self {
         Self { rules: rules.rules.iter().map(RuleStats::of).collect(), unmatched: rules.unmatched.read() }
     }
 }
@@ -62,7 +63,7 @@ impl RuleStats {
 }
 
 impl Overflows {
-    pub(super) fn plus(self, bucket: &Bucket) -> Self {
+    pub(crate) fn plus(self, bucket: &Bucket) -> Self {
         let stats = bucket.limiter.stats();
         Self { evictions: self.evictions + stats.evictions, table_full: self.table_full + stats.table_full }
     }

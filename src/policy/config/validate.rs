@@ -3,50 +3,48 @@
 
 use std::collections::HashSet;
 
-use super::counts::Tally;
-use super::error::{Setting, quoted};
-use super::networks::{self, Networks};
-use super::pattern::Pattern;
-use super::routes::Routes;
-use super::select::{Exempt, Route};
-use super::verdict::Name;
-use super::{By, Client, Config, Error, Rule};
+use super::description::Config;
+use super::rule::Rule;
 use crate::memory::ensure_available;
+use crate::policy::counts::Tally;
+use crate::policy::error::{Error, Setting, quoted};
+use crate::policy::matching::{By, Client, Exempt, Networks, Pattern, Route, Routes, networks};
+use crate::policy::verdict::Name;
 use crate::{Algorithm, Builder, Limiter, Quota, WhenFull};
 
 const DEFAULT_MAX_KEYS: usize = 100_000;
 
-pub(super) struct Blueprint<'a> {
-    pub(super) client: Client,
-    pub(super) exempt: Exempt,
-    pub(super) routes: Routes<Route>,
-    pub(super) needs_path: bool,
-    pub(super) rules: Vec<RuleBlueprint<'a>>,
+pub(crate) struct ValidConfig<'a> {
+    pub(crate) client: Client,
+    pub(crate) exempt: Exempt,
+    pub(crate) routes: Routes<Route>,
+    pub(crate) needs_path: bool,
+    pub(crate) rules: Vec<ValidRule<'a>>,
 }
 
-pub(super) struct RuleBlueprint<'a> {
-    pub(super) source: &'a Rule,
-    pub(super) name: Name,
+pub(crate) struct ValidRule<'a> {
+    pub(crate) source: &'a Rule,
+    pub(crate) name: Name,
     /// Sorted, so that their order in the file does not change a key.
-    pub(super) by: Vec<By>,
+    pub(crate) by: Vec<By>,
     /// In upper case. Empty for every method.
-    pub(super) methods: Vec<String>,
-    pub(super) patterns: Vec<Pattern>,
+    pub(crate) methods: Vec<String>,
+    pub(crate) patterns: Vec<Pattern>,
     /// Sorted by plan, so the rule's own limit comes first.
-    pub(super) buckets: Vec<BucketBlueprint<'a>>,
-    pub(super) size: Size,
+    pub(crate) buckets: Vec<ValidLimit<'a>>,
+    pub(crate) size: Size,
 }
 
-pub(super) struct BucketBlueprint<'a> {
-    pub(super) plan: Option<&'a str>,
-    pub(super) quota: Quota,
+pub(crate) struct ValidLimit<'a> {
+    pub(crate) plan: Option<&'a str>,
+    pub(crate) quota: Quota,
     /// What the table enforces: `quota`, unless that is kept elsewhere.
-    pub(super) local_quota: Quota,
-    pub(super) memory: usize,
+    pub(crate) local_quota: Quota,
+    pub(crate) memory: usize,
 }
 
-impl RuleBlueprint<'_> {
-    pub(super) fn memory(&self) -> usize {
+impl ValidRule<'_> {
+    pub(crate) fn memory(&self) -> usize {
         self.buckets.iter().map(|bucket| bucket.memory).fold(Tally::memory(), usize::saturating_add)
     }
 }
@@ -59,13 +57,13 @@ pub(crate) struct Size {
 }
 
 impl Size {
-    pub(super) fn builder(self, quota: Quota) -> Builder<u64> {
+    pub(crate) fn builder(self, quota: Quota) -> Builder<u64> {
         Limiter::builder(quota).max_keys(self.max_keys).when_full(self.when_full)
     }
 }
 
-impl<'a> Blueprint<'a> {
-    pub(super) fn new(config: &'a Config) -> Result<Self, Error> {
+impl<'a> ValidConfig<'a> {
+    pub(crate) fn new(config: &'a Config) -> Result<Self, Error> {
         let client = client(config)?;
         let exempt = Setting::top("exempt");
         let networks = each(&config.exempt_networks, exempt.key("networks"), |n| networks::parse(n))?;
@@ -94,7 +92,36 @@ impl<'a> Blueprint<'a> {
     }
 }
 
-pub(super) fn client(config: &Config) -> Result<Client, Error> {
+impl Config {
+    /// The client settings that the policy will have.
+    ///
+    /// # Errors
+    ///
+    /// If they have a mistake.
+    pub fn client(&self) -> Result<Client, Error> {
+        client(self)
+    }
+
+    /// The bytes that the policy's tables and counters will take, found without taking them.
+    ///
+    /// A sliding log counts with its whole budget.
+    ///
+    /// # Errors
+    ///
+    /// If there is a mistake, or the machine has less memory available than that.
+    pub fn memory(&self) -> Result<usize, Error> {
+        let rules = ValidConfig::new(self)?.rules;
+        ensure_room(rules.iter().map(|rule| (rule, rule.memory())))
+    }
+
+    /// Each rule with its share of the [`memory`](Self::memory), whether or not the machine has it.
+    pub fn memory_by_rule(&self) -> Result<Vec<(&Rule, usize)>, Error> {
+        let shares = ValidConfig::new(self)?.rules.into_iter().map(|rule| rule.memory());
+        Ok(self.rules.iter().zip(shares).collect())
+    }
+}
+
+fn client(config: &Config) -> Result<Client, Error> {
     let at = Setting::top("client");
     let header = |key, name: &Option<String>| {
         let name = name.as_deref().map(header_name).transpose();
@@ -118,7 +145,7 @@ pub(super) fn client(config: &Config) -> Result<Client, Error> {
     })
 }
 
-fn rules(config: &Config) -> Result<Vec<RuleBlueprint<'_>>, Error> {
+fn rules(config: &Config) -> Result<Vec<ValidRule<'_>>, Error> {
     if config.rules.is_empty() {
         return Err(Error::new("the policy has no rule; add a [[rule]] with name, by and limit"));
     }
@@ -137,7 +164,7 @@ fn rules(config: &Config) -> Result<Vec<RuleBlueprint<'_>>, Error> {
     config.rules.iter().enumerate().map(check).collect()
 }
 
-fn rule<'a>(source: &'a Rule, at: &Setting) -> Result<RuleBlueprint<'a>, Error> {
+fn rule<'a>(source: &'a Rule, at: &Setting) -> Result<ValidRule<'a>, Error> {
     let name = Name::new(source.name.trim()).map_err(|why| at.key("name").error(why))?;
     let mut by = each(&source.by, at.key("by"), |part| match part {
         By::Header(name) => header_name(name).map(By::Header),
@@ -158,16 +185,16 @@ fn rule<'a>(source: &'a Rule, at: &Setting) -> Result<RuleBlueprint<'a>, Error> 
     if source.lease && buckets.iter().any(|bucket| bucket.quota.algorithm() == Algorithm::LeakyBucket) {
         return Err(at.key("lease").error("a leaky bucket cannot be leased, since it times each request"));
     }
-    Ok(RuleBlueprint { source, name, by, methods, patterns, buckets, size })
+    Ok(ValidRule { source, name, by, methods, patterns, buckets, size })
 }
 
-fn buckets<'a>(rule: &'a Rule, size: Size, at: &Setting) -> Result<Vec<BucketBlueprint<'a>>, Error> {
+fn buckets<'a>(rule: &'a Rule, size: Size, at: &Setting) -> Result<Vec<ValidLimit<'a>>, Error> {
     let bucket = |plan, quota: Quota, limit: Setting| {
         // A quota that even the smallest table refuses is at fault itself.
         let smallest = Size { max_keys: 1, ..size };
         smallest.builder(quota).memory().map_err(|why| limit.error(why))?;
         let memory = size.builder(quota).memory().map_err(|why| at.key("max_keys").error(why))?;
-        Ok(BucketBlueprint { plan, quota, local_quota: quota, memory })
+        Ok(ValidLimit { plan, quota, local_quota: quota, memory })
     };
     let mut buckets = vec![bucket(None, rule.quota, at.key("limit"))?];
     let mut plans = HashSet::new();
@@ -184,9 +211,7 @@ fn buckets<'a>(rule: &'a Rule, size: Size, at: &Setting) -> Result<Vec<BucketBlu
 }
 
 /// Adds up what the rules need, and refuses tables that fit one by one but not together.
-pub(super) fn ensure_room<'a>(
-    needs: impl Iterator<Item = (&'a RuleBlueprint<'a>, usize)> + Clone,
-) -> Result<usize, Error> {
+pub(crate) fn ensure_room<'a>(needs: impl Iterator<Item = (&'a ValidRule<'a>, usize)> + Clone) -> Result<usize, Error> {
     let total = needs.clone().map(|(_, bytes)| bytes).fold(0, usize::saturating_add);
     match (ensure_available(total), needs.max_by_key(|(_, bytes)| *bytes)) {
         (Err(why), Some((rule, bytes))) => Err(Error::new(format!(

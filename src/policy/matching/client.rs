@@ -7,11 +7,11 @@ use super::networks::Networks;
 /// The `[client]` settings of a policy.
 #[derive(Clone, Debug)]
 pub struct Client {
-    pub(super) trusted_proxies: Networks,
-    pub(super) ipv6_prefix: u8,
-    pub(super) address_header: String,
-    pub(super) user_header: Option<String>,
-    pub(super) plan_header: Option<String>,
+    pub(crate) trusted_proxies: Networks,
+    pub(crate) ipv6_prefix: u8,
+    pub(crate) address_header: String,
+    pub(crate) user_header: Option<String>,
+    pub(crate) plan_header: Option<String>,
 }
 
 impl Client {

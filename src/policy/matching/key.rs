@@ -3,18 +3,19 @@
 use std::hash::{BuildHasher, Hasher};
 use std::net::IpAddr;
 
-use super::{By, Request};
+use super::by::By;
+use crate::policy::request::Request;
 
 /// Borrows the facts that `by` picks from.
 pub(crate) struct Key<'a> {
-    pub(super) by: &'a [By],
-    pub(super) request: &'a Request<'a>,
+    pub(crate) by: &'a [By],
+    pub(crate) request: &'a Request<'a>,
     /// Grouped.
-    pub(super) address: Option<IpAddr>,
+    pub(crate) address: Option<IpAddr>,
     /// In upper case.
-    pub(super) method: &'a [u8],
+    pub(crate) method: &'a [u8],
     /// The matching pattern, or the clean path.
-    pub(super) endpoint: &'a [u8],
+    pub(crate) endpoint: &'a [u8],
 }
 
 enum Part<'a> {
@@ -58,7 +59,7 @@ impl Key<'_> {
 
     /// The key in the rule's local table, or `None` if the rule skips the request.
     #[inline(always)]
-    pub(super) fn hash(&self, seed: &ahash::RandomState) -> Option<u64> {
+    pub(crate) fn hash(&self, seed: &ahash::RandomState) -> Option<u64> {
         // The limiter hashes its keys, so one that fits needs no hash of its own.
         if let ([By::Ip], Some(IpAddr::V4(ip))) = (self.by, self.address) {
             return Some(ip.to_bits().into());

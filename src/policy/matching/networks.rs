@@ -5,17 +5,17 @@ use std::ops::RangeInclusive;
 
 use ipnet::{IpNet, Ipv4Net};
 
-use super::error::quoted;
+use crate::policy::error::quoted;
 
 /// Disjoint, sorted ranges, so that a long list costs a binary search.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Networks {
+pub(crate) struct Networks {
     v4: Vec<RangeInclusive<u32>>,
     v6: Vec<RangeInclusive<u128>>,
 }
 
 impl Networks {
-    pub(super) fn new(networks: &Vec<IpNet>) -> Self {
+    pub(crate) fn new(networks: &Vec<IpNet>) -> Self {
         let mut set = Self::default();
         for network in IpNet::aggregate(networks) {
             match network {
@@ -26,12 +26,12 @@ impl Networks {
         set
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.v4.is_empty() && self.v6.is_empty()
     }
 
     #[inline]
-    pub(super) fn contains(&self, ip: IpAddr) -> bool {
+    pub(crate) fn contains(&self, ip: IpAddr) -> bool {
         fn search<T: Ord>(ranges: &[RangeInclusive<T>], address: T) -> bool {
             let first = ranges.partition_point(|range| *range.end() < address);
             ranges.get(first).is_some_and(|r| *r.start() <= address)
@@ -44,7 +44,7 @@ impl Networks {
 }
 
 /// Reads one address or one network. A network of IPv4-mapped addresses becomes an IPv4 one.
-pub(super) fn parse(text: &str) -> Result<IpNet, String> {
+pub(crate) fn parse(text: &str) -> Result<IpNet, String> {
     let text = text.trim();
     let mistake = || {
         format!(

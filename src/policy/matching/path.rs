@@ -4,11 +4,11 @@ use percent_encoding::percent_decode;
 use smallvec::SmallVec;
 
 /// Holds a path that needed cleaning.
-pub(super) type Buffer = SmallVec<[u8; 256]>;
+pub(crate) type Buffer = SmallVec<[u8; 256]>;
 
 /// How the path that was sent differs from its clean form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Sent {
+pub(crate) enum Sent {
     /// At most by escapes that a URL needs, such as `%20`.
     Clean,
     /// By those and one closing slash.
@@ -18,7 +18,7 @@ pub(super) enum Sent {
 
 /// Servers disagree on what an odd path means. A rule applies if it matches any reading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Reading {
+pub(crate) enum Reading {
     /// Escapes are decoded, slashes merged, then `.` and `..` resolved: the clean path.
     Standard,
     /// As a router that does not normalise: `.`, `..` and `%2F` are ordinary text.
@@ -28,24 +28,24 @@ pub(super) enum Reading {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Path<'a> {
+pub(crate) struct Path<'a> {
     /// The path as sent, without origin, query or fragment.
-    pub(super) raw: &'a [u8],
+    pub(crate) raw: &'a [u8],
     /// Decoded. It starts with a slash and has no empty, `.` or `..` segment.
-    pub(super) clean: &'a [u8],
-    pub(super) sent: Sent,
+    pub(crate) clean: &'a [u8],
+    pub(crate) sent: Sent,
 }
 
 impl<'a> Path<'a> {
     /// The path of a request target that plainly needs no cleaning.
     #[inline(always)]
-    pub(super) fn plain(target: &'a [u8]) -> Option<Self> {
+    pub(crate) fn plain(target: &'a [u8]) -> Option<Self> {
         plain(target).map(|raw| Self { raw, clean: raw, sent: Sent::Clean })
     }
 
     /// The path of any request target.
     #[inline(never)]
-    pub(super) fn cleaned(target: &'a [u8], buffer: &'a mut Buffer) -> Self {
+    pub(crate) fn cleaned(target: &'a [u8], buffer: &'a mut Buffer) -> Self {
         let end = target.iter().position(|&b| b == b'?' || b == b'#');
         let target = &target[..end.unwrap_or(target.len())];
         let raw = without_origin(target);
@@ -100,7 +100,7 @@ fn without_origin(target: &[u8]) -> &[u8] {
 }
 
 /// Writes one reading of `path` to `out`.
-pub(super) fn spell(path: &[u8], reading: Reading, out: &mut Buffer) {
+pub(crate) fn spell(path: &[u8], reading: Reading, out: &mut Buffer) {
     out.clear();
     for segment in path.split(|&byte| byte == b'/') {
         let mut slash = open_segment(out);

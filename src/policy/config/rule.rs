@@ -2,73 +2,27 @@
 
 use std::fmt;
 
-use super::error::{quoted, suggest};
+use crate::policy::matching::By;
 use crate::{Quota, WhenFull};
-
-/// One part of a bucket's key.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum By {
-    /// The client's address, [grouped](super::Client::group).
-    Ip,
-    /// The user.
-    User,
-    /// The method and the rule's most specific matching pattern or, in a rule
-    /// without patterns, the clean path.
-    Endpoint,
-    /// The first value of this header.
-    Header(String),
-}
-
-impl By {
-    pub(super) fn parse(text: &str) -> Result<Self, String> {
-        let lower = text.trim().to_ascii_lowercase();
-        match lower.split_once(':') {
-            Some((kind, name)) if kind.trim() == "header" => Ok(Self::Header(name.into())),
-            _ => match lower.as_str() {
-                "ip" => Ok(Self::Ip),
-                "user" => Ok(Self::User),
-                "endpoint" => Ok(Self::Endpoint),
-                _ => Err(format!(
-                    "cannot limit by {}; {}",
-                    quoted(text),
-                    suggest(&lower, &["ip", "user", "endpoint", "header:NAME"])
-                )),
-            },
-        }
-    }
-}
-
-/// As in a policy file: `ip`, `user`, `endpoint` or `header:NAME`.
-impl fmt::Display for By {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Ip => f.write_str("ip"),
-            Self::User => f.write_str("user"),
-            Self::Endpoint => f.write_str("endpoint"),
-            Self::Header(name) => write!(f, "header:{name}"),
-        }
-    }
-}
 
 /// A named limit and the requests that it applies to: one `[[rule]]` of a policy file.
 ///
-/// Mistakes are reported when its [`Config`](super::Config) is put in force.
+/// Mistakes are reported when its [`Config`](crate::policy::Config) is put in force.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Rule {
-    pub(super) name: String,
-    pub(super) by: Vec<By>,
-    pub(super) quota: Quota,
-    pub(super) plans: Vec<(String, Quota)>,
-    pub(super) methods: Option<Vec<String>>,
-    pub(super) paths: Option<Vec<String>>,
-    pub(super) cost: u64,
-    pub(super) max_keys: Option<usize>,
-    pub(super) when_full: WhenFull,
-    pub(super) shadow: bool,
-    pub(super) local: bool,
-    pub(super) lease: bool,
+    pub(crate) name: String,
+    pub(crate) by: Vec<By>,
+    pub(crate) quota: Quota,
+    pub(crate) plans: Vec<(String, Quota)>,
+    pub(crate) methods: Option<Vec<String>>,
+    pub(crate) paths: Option<Vec<String>>,
+    pub(crate) cost: u64,
+    pub(crate) max_keys: Option<usize>,
+    pub(crate) when_full: WhenFull,
+    pub(crate) shadow: bool,
+    pub(crate) local: bool,
+    pub(crate) lease: bool,
 }
 
 impl Rule {
@@ -148,7 +102,7 @@ impl Rule {
     }
 }
 
-pub(super) fn extend(list: &mut Vec<String>, items: impl IntoIterator<Item: Into<String>>) {
+pub(crate) fn extend(list: &mut Vec<String>, items: impl IntoIterator<Item: Into<String>>) {
     list.extend(items.into_iter().map(Into::into));
 }
 

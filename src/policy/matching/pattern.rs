@@ -4,15 +4,15 @@ use std::cmp::Reverse;
 
 use percent_encoding::percent_decode;
 
-use super::error::quoted;
 use super::text::Text;
+use crate::policy::error::quoted;
 
 /// Bounds the depth of the recursion that matches a path.
 const MOST_SEGMENTS: usize = 64;
 
 /// Ordered from the most specific to the least.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Segment {
+pub(crate) enum Segment {
     Text(Text),
     Parameter(Parameter),
     /// One or more segments.
@@ -21,7 +21,7 @@ pub(super) enum Segment {
 
 /// At least one byte between a prefix and a suffix, each of which may be empty.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Parameter {
+pub(crate) struct Parameter {
     fixed: Reverse<usize>,
     prefix: Box<[u8]>,
     suffix: Box<[u8]>,
@@ -29,21 +29,21 @@ pub(super) struct Parameter {
 
 impl Parameter {
     #[inline]
-    pub(super) fn matches(&self, segment: &[u8]) -> bool {
+    pub(crate) fn matches(&self, segment: &[u8]) -> bool {
         self.fixed.0 == 0
             || (segment.len() > self.fixed.0 && segment.starts_with(&self.prefix) && segment.ends_with(&self.suffix))
     }
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Pattern {
-    pub(super) segments: Vec<Segment>,
+pub(crate) struct Pattern {
+    pub(crate) segments: Vec<Segment>,
     /// Whether it was written with a closing slash, which only an exemption heeds.
-    pub(super) closing_slash: bool,
+    pub(crate) closing_slash: bool,
 }
 
 impl Pattern {
-    pub(super) fn parse(text: &str) -> Result<Self, String> {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
         let text = text.trim();
         Self::read(text).map_err(|why| format!("bad path pattern {}: {why}", quoted(text)))
     }
@@ -78,7 +78,7 @@ impl Pattern {
     }
 
     /// The pattern without its parameters' names, to stand for it in a bucket's key.
-    pub(super) fn identity(&self) -> Box<[u8]> {
+    pub(crate) fn identity(&self) -> Box<[u8]> {
         let mut out = Vec::new();
         for segment in &self.segments {
             out.push(b'/');

@@ -1,21 +1,27 @@
 //! Reads the TOML of a policy file into a [`Config`], and finds the line of each mistake.
 //!
 //! This knows the keys and their types. What the values mean is checked by the
-//! [`Blueprint`], for files and code alike.
+//! [`ValidConfig`], for files and code alike.
 
 use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
 use std::ops::Range;
+use std::path::Path;
+use std::str::FromStr;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::blueprint::Blueprint;
-use super::error::{Setting, Step, quoted, suggest};
-use super::{By, Config, Error, Rule};
+use super::description::Config;
+use super::rule::Rule;
+use super::validate::ValidConfig;
+use crate::policy::error::{Error, Setting, Step, quoted, suggest};
+use crate::policy::matching::By;
 use crate::{Algorithm, Quota, WhenFull};
 
 /// The largest policy file, in bytes: room for some 30,000 rules.
-pub(super) const LARGEST: usize = 4 << 20;
+pub(crate) const LARGEST: usize = 4 << 20;
 
 /// A kind of table: its heading and its keys.
 type Section = (&'static str, &'static [&'static str]);
@@ -43,7 +49,33 @@ const RULE: Section = (
     ],
 );
 
-pub(super) fn read(bytes: &[u8]) -> Result<Config, Error> {
+impl Config {
+    /// Reads a policy file of at most 4 MiB.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be read or has a mistake. The error names the file and the line.
+    pub fn load(file: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = file.as_ref();
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(LARGEST as u64 + 1).read_to_end(&mut bytes))
+            .map_err(|cause| Error::new(format!("cannot read the policy: {cause}")))
+            .and_then(|_| read(&bytes))
+            .map_err(|error| error.in_file(path))
+    }
+}
+
+/// Parses the text of a policy file.
+impl FromStr for Config {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        read(text.as_bytes())
+    }
+}
+
+fn read(bytes: &[u8]) -> Result<Config, Error> {
     if bytes.len() > LARGEST {
         return Err(Error::new(format!("a policy file is at most {} MiB", LARGEST >> 20)));
     }
@@ -60,7 +92,7 @@ pub(super) fn read(bytes: &[u8]) -> Result<Config, Error> {
     })?;
     let document = Spanned::new(table.span(), DeValue::Table(table.into_inner()));
     let config = config(Value { text, key: "the policy", value: &document })?;
-    match Blueprint::new(&config) {
+    match ValidConfig::new(&config) {
         Ok(_) => Ok(config),
         Err(error) => Err(match locate(&document, error.setting()) {
             Some(span) => error.at(bytes, span),

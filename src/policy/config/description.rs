@@ -1,19 +1,13 @@
 //! The description of a policy.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
-use std::str::FromStr;
-
-use super::blueprint::{self, Blueprint, ensure_room};
-use super::rule::extend;
-use super::{By, Client, Error, Rule, file};
+use super::rule::{Rule, extend};
 use crate::Quota;
+use crate::policy::matching::By;
 
 /// What a policy file says: rules, exemptions and client settings. It holds no buckets.
 ///
 /// Read one with [`load`](Self::load) or `parse`, which report mistakes by line, or build
-/// one in code, where they are reported by [`Policy::new`](super::Policy::new).
+/// one in code, where they are reported by [`Policy::new`](crate::policy::Policy::new).
 ///
 /// ```
 /// use weirgate::Quota;
@@ -30,36 +24,21 @@ use crate::Quota;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Config {
-    pub(super) trusted_proxies: Vec<String>,
-    pub(super) ipv6_prefix: Option<u64>,
-    pub(super) address_header: Option<String>,
-    pub(super) user_header: Option<String>,
-    pub(super) plan_header: Option<String>,
-    pub(super) exempt_networks: Vec<String>,
-    pub(super) exempt_users: Vec<String>,
-    pub(super) exempt_paths: Vec<String>,
-    pub(super) rules: Vec<Rule>,
+    pub(crate) trusted_proxies: Vec<String>,
+    pub(crate) ipv6_prefix: Option<u64>,
+    pub(crate) address_header: Option<String>,
+    pub(crate) user_header: Option<String>,
+    pub(crate) plan_header: Option<String>,
+    pub(crate) exempt_networks: Vec<String>,
+    pub(crate) exempt_users: Vec<String>,
+    pub(crate) exempt_paths: Vec<String>,
+    pub(crate) rules: Vec<Rule>,
 }
 
 impl Config {
     /// An empty description. It needs at least one rule.
     pub fn new() -> Self {
         Self::default()
-    }
-
-    /// Reads a policy file of at most 4 MiB.
-    ///
-    /// # Errors
-    ///
-    /// If it cannot be read or has a mistake. The error names the file and the line.
-    pub fn load(file: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = file.as_ref();
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(file::LARGEST as u64 + 1).read_to_end(&mut bytes))
-            .map_err(|cause| Error::new(format!("cannot read the policy: {cause}")))
-            .and_then(|_| file::read(&bytes))
-            .map_err(|error| error.in_file(path))
     }
 
     /// Adds a rule.
@@ -117,33 +96,6 @@ impl Config {
         self
     }
 
-    /// The client settings that the policy will have.
-    ///
-    /// # Errors
-    ///
-    /// If they have a mistake.
-    pub fn client(&self) -> Result<Client, Error> {
-        blueprint::client(self)
-    }
-
-    /// The bytes that the policy's tables and counters will take, found without taking them.
-    ///
-    /// A sliding log counts with its whole budget.
-    ///
-    /// # Errors
-    ///
-    /// If there is a mistake, or the machine has less memory available than that.
-    pub fn memory(&self) -> Result<usize, Error> {
-        let rules = Blueprint::new(self)?.rules;
-        ensure_room(rules.iter().map(|rule| (rule, rule.memory())))
-    }
-
-    /// Each rule with its share of the [`memory`](Self::memory), whether or not the machine has it.
-    pub fn memory_by_rule(&self) -> Result<Vec<(&Rule, usize)>, Error> {
-        let shares = Blueprint::new(self)?.rules.into_iter().map(|rule| rule.memory());
-        Ok(self.rules.iter().zip(shares).collect())
-    }
-
     /// Settings that are valid but may not do what was meant, a sentence each.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
@@ -170,15 +122,6 @@ impl Config {
             }
         }
         warnings
-    }
-}
-
-/// Parses the text of a policy file.
-impl FromStr for Config {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        file::read(text.as_bytes())
     }
 }
 

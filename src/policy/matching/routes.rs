@@ -11,7 +11,7 @@ const FEW: usize = 8;
 
 /// A tree with one level for each segment. A match yields the values stored with the pattern.
 #[derive(Debug)]
-pub(super) struct Routes<T> {
+pub(crate) struct Routes<T> {
     ends: Vec<T>,
     /// Sorted.
     texts: Vec<(Text, Self)>,
@@ -20,7 +20,7 @@ pub(super) struct Routes<T> {
 }
 
 impl<T> Routes<T> {
-    pub(super) fn new(mut patterns: Vec<(Vec<Segment>, T)>) -> Self {
+    pub(crate) fn new(mut patterns: Vec<(Vec<Segment>, T)>) -> Self {
         /// The patterns come sorted, so a child that exists is the last one.
         fn child<K: PartialEq, T>(children: &mut Vec<(K, Routes<T>)>, key: K) -> &mut Routes<T> {
             if children.last().is_none_or(|(last, _)| *last != key) {
@@ -55,7 +55,7 @@ impl<T> Routes<T> {
 
     /// Visits the values of the patterns that match a clean path, the most specific first.
     #[inline]
-    pub(super) fn find(&self, clean: &[u8], visit: &mut impl FnMut(&T)) {
+    pub(crate) fn find(&self, clean: &[u8], visit: &mut impl FnMut(&T)) {
         self.walk(if clean == b"/" { &[] } else { clean }, visit);
     }
 

@@ -4,19 +4,16 @@ use std::fmt;
 
 use smallvec::SmallVec;
 
-use super::blueprint::Size;
-use super::counts::{Outcome, Seat, Tally};
-use super::key::Key;
-use super::networks::Networks;
-use super::path::{self, Buffer, Path, Reading, Sent};
-use super::routes::Routes;
-use super::text::{Digest, Text};
-use super::verdict::Name;
-use super::{By, Client, Request, Verdict};
+use crate::policy::config::Size;
+use crate::policy::counts::{Outcome, Seat, Tally};
+use crate::policy::matching::path::{self, Buffer, Path, Reading, Sent};
+use crate::policy::matching::{By, Client, Digest, Exempt, Key, Route, Routes, Text};
+use crate::policy::request::Request;
+use crate::policy::verdict::{Name, Verdict};
 use crate::{Limiter, Quota};
 
 /// How many matches a check holds without allocating.
-pub(super) const INLINE: usize = 16;
+pub(crate) const INLINE: usize = 16;
 
 /// One version of a policy. A reload replaces it whole.
 pub(crate) struct Rules {
@@ -24,29 +21,14 @@ pub(crate) struct Rules {
     pub(crate) needs_address: bool,
     pub(crate) rules: Vec<ActiveRule>,
     /// The rules that have no patterns.
-    pub(super) everywhere: Vec<usize>,
-    pub(super) routes: Routes<Route>,
-    pub(super) needs_path: bool,
-    pub(super) exempt: Exempt,
+    pub(crate) everywhere: Vec<usize>,
+    pub(crate) routes: Routes<Route>,
+    pub(crate) needs_path: bool,
+    pub(crate) exempt: Exempt,
     /// Counts the requests to which no rule applied.
-    pub(super) unmatched: Tally,
+    pub(crate) unmatched: Tally,
     /// Outlives reloads, as the keys hashed with it do.
-    pub(super) seed: ahash::RandomState,
-}
-
-pub(super) struct Exempt {
-    pub(super) networks: Networks,
-    pub(super) users: ahash::HashSet<Box<[u8]>>,
-}
-
-/// What a path pattern is for.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Route {
-    Exempt {
-        closing_slash: bool,
-    },
-    /// A rule, and which of its patterns.
-    Rule(u32, u32),
+    pub(crate) seed: ahash::RandomState,
 }
 
 pub(crate) struct ActiveRule {
@@ -62,18 +44,18 @@ pub(crate) struct ActiveRule {
     pub(crate) local: bool,
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     pub(crate) lease: bool,
-    pub(super) methods: Vec<Text>,
+    pub(crate) methods: Vec<Text>,
     /// What each pattern stands as in a key.
-    pub(super) endpoints: Vec<Box<[u8]>>,
-    pub(super) tally: Tally,
+    pub(crate) endpoints: Vec<Box<[u8]>>,
+    pub(crate) tally: Tally,
     /// What was counted by the tables that reloads have dropped.
-    pub(super) past: Overflows,
+    pub(crate) past: Overflows,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Overflows {
-    pub(super) evictions: u64,
-    pub(super) table_full: u64,
+pub(crate) struct Overflows {
+    pub(crate) evictions: u64,
+    pub(crate) table_full: u64,
 }
 
 /// The buckets of one rule for one plan.
@@ -81,7 +63,7 @@ pub(crate) struct Bucket {
     pub(crate) plan: Option<Box<str>>,
     pub(crate) quota: Quota,
     /// What the limiter was built with, which sets the range of quotas that it can change to.
-    pub(super) first_quota: Quota,
+    pub(crate) first_quota: Quota,
     pub(crate) size: Size,
     pub(crate) limiter: Limiter<u64>,
 }
@@ -191,7 +173,7 @@ impl Rules {
     }
 
     /// The rule that decided `verdict`, which may come from another version of the policy.
-    pub(super) fn decider(&self, verdict: &Verdict) -> Option<&ActiveRule> {
+    pub(crate) fn decider(&self, verdict: &Verdict) -> Option<&ActiveRule> {
         let decision = verdict.decision.as_ref()?;
         let same_place = self.rules.get(decision.index).into_iter();
         same_place.chain(&self.rules).find(|rule| rule.name == decision.name)
@@ -205,14 +187,6 @@ impl fmt::Debug for Rules {
     }
 }
 
-impl Exempt {
-    #[inline]
-    fn covers(&self, request: &Request<'_>) -> bool {
-        request.ip.is_some_and(|ip| self.networks.contains(ip))
-            || (!self.users.is_empty() && self.users.contains(request.user))
-    }
-}
-
 impl ActiveRule {
     #[inline]
     fn bucket(&self, plan: &[u8]) -> &Bucket {
@@ -221,7 +195,7 @@ impl ActiveRule {
 
     /// The place of a plan among the buckets. No plan is the empty one.
     #[inline]
-    pub(super) fn place_of(&self, plan: &[u8]) -> Option<usize> {
+    pub(crate) fn place_of(&self, plan: &[u8]) -> Option<usize> {
         let name = |bucket: &Bucket| bucket.plan.as_deref().unwrap_or_default().as_bytes().cmp(plan);
         match (plan, &self.buckets[..]) {
             ([], _) => Some(0),

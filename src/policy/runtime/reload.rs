@@ -3,16 +3,15 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use super::blueprint::{Blueprint, RuleBlueprint, Size, ensure_room};
-use super::counts::Tally;
-use super::pattern::Pattern;
 use super::select::{ActiveRule, Bucket, Overflows, Rules};
-use super::text::Text;
-use super::verdict::Name;
-use super::{By, Config, Error};
+use crate::policy::config::{Config, Size, ValidConfig, ValidRule, ensure_room};
+use crate::policy::counts::Tally;
+use crate::policy::error::Error;
+use crate::policy::matching::{By, Pattern, Text};
+use crate::policy::verdict::Name;
 use crate::{Clock, ManualClock, Quota};
 
-/// What [`Policy::reload`](super::Policy::reload) did. It displays as one line for a log.
+/// What [`Policy::reload`](crate::policy::Policy::reload) did. It displays as one line for a log.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Reload {
@@ -65,13 +64,13 @@ impl fmt::Display for Reload {
 }
 
 /// Gives the quota that a local table enforces in place of a limit that is kept elsewhere.
-pub(super) type LocalQuota = Box<dyn Fn(&Quota) -> Result<Quota, crate::Error> + Send + Sync>;
+pub(crate) type LocalQuota = Box<dyn Fn(&Quota) -> Result<Quota, crate::Error> + Send + Sync>;
 
 /// What every version of a policy builds its tables with.
-pub(super) struct Tables {
-    pub(super) clock: Clock,
+pub(crate) struct Tables {
+    pub(crate) clock: Clock,
     /// Only where limits are kept elsewhere.
-    pub(super) local_quota: Option<LocalQuota>,
+    pub(crate) local_quota: Option<LocalQuota>,
 }
 
 /// Which tables of its old version a rule takes over.
@@ -83,8 +82,8 @@ struct Inheritance<'a> {
 }
 
 /// Builds the version of a policy that follows `old`. If it fails, `old` is as it was.
-pub(super) fn build(config: &Config, tables: &Tables, old: Option<&Rules>) -> Result<(Rules, Reload), Error> {
-    let Blueprint { client, exempt, routes, needs_path, rules: mut wanted } = Blueprint::new(config)?;
+pub(crate) fn build(config: &Config, tables: &Tables, old: Option<&Rules>) -> Result<(Rules, Reload), Error> {
+    let ValidConfig { client, exempt, routes, needs_path, rules: mut wanted } = ValidConfig::new(config)?;
     if let Some(local_quota) = &tables.local_quota {
         for rule in wanted.iter_mut().filter(|rule| !rule.source.local) {
             for bucket in &mut rule.buckets {
@@ -132,7 +131,7 @@ fn blame(rule: &Name, why: &crate::Error) -> Error {
     Error::new(format!("rule {rule:?}: {why}"))
 }
 
-fn inherit<'a>(rule: &RuleBlueprint<'_>, old: Option<&'a ActiveRule>, tables: &Tables) -> Inheritance<'a> {
+fn inherit<'a>(rule: &ValidRule<'_>, old: Option<&'a ActiveRule>, tables: &Tables) -> Inheritance<'a> {
     let mut heir = Inheritance { old, buckets: vec![None; rule.buckets.len()], change: Change::Kept };
     let Some(old) = old else {
         return Inheritance { change: Change::Added, ..heir };
@@ -178,12 +177,7 @@ fn misfit(old: &Bucket, quota: Quota) -> Option<String> {
     twin.and_then(|twin| twin.set_quota(quota)).err().map(|why| why.to_string())
 }
 
-fn activate(
-    rule: &RuleBlueprint<'_>,
-    heir: &Inheritance<'_>,
-    index: usize,
-    clock: &Clock,
-) -> Result<ActiveRule, Error> {
+fn activate(rule: &ValidRule<'_>, heir: &Inheritance<'_>, index: usize, clock: &Clock) -> Result<ActiveRule, Error> {
     let mut old: Vec<_> = heir.old.iter().flat_map(|old| &old.buckets).map(Some).collect();
     let mut buckets = Vec::with_capacity(rule.buckets.len());
     for (new, kept) in rule.buckets.iter().zip(&heir.buckets) {

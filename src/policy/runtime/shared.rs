@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use super::Verdict;
 use super::decide::admit;
 use super::select::{INLINE, Match};
 use crate::operation::Answer;
+use crate::policy::verdict::Verdict;
 
 /// The verdict on answers that were got elsewhere, counted but for a denial.
 ///

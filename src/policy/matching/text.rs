@@ -7,18 +7,18 @@ const WHOLE: usize = 8;
 
 /// Ordered by its digest first, so that a search seldom compares bytes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Text {
+pub(crate) struct Text {
     digest: Digest,
-    pub(super) bytes: Box<[u8]>,
+    pub(crate) bytes: Box<[u8]>,
 }
 
 /// `length: u64, ends: u64`, where `ends` is up to four bytes from each end of the text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Digest(u128);
+pub(crate) struct Digest(u128);
 
 impl Digest {
     #[inline(always)]
-    pub(super) fn of(bytes: &[u8]) -> Self {
+    pub(crate) fn of(bytes: &[u8]) -> Self {
         let ends = match (bytes.first_chunk(), bytes.last_chunk(), bytes) {
             (Some(first), Some(last), _) => {
                 u64::from(u32::from_le_bytes(*first)) << 32 | u64::from(u32::from_le_bytes(*last))
@@ -31,19 +31,19 @@ impl Digest {
 }
 
 impl Text {
-    pub(super) fn new(bytes: Box<[u8]>) -> Self {
+    pub(crate) fn new(bytes: Box<[u8]>) -> Self {
         Self { digest: Digest::of(&bytes), bytes }
     }
 
     /// Whether this is `bytes`, whose digest is `digest`.
     #[inline(always)]
-    pub(super) fn is(&self, digest: Digest, bytes: &[u8]) -> bool {
+    pub(crate) fn is(&self, digest: Digest, bytes: &[u8]) -> bool {
         self.digest == digest && (bytes.len() <= WHOLE || *self.bytes == *bytes)
     }
 
     /// The order of this and `bytes`, whose digest is `digest`.
     #[inline(always)]
-    pub(super) fn order(&self, digest: Digest, bytes: &[u8]) -> Ordering {
+    pub(crate) fn order(&self, digest: Digest, bytes: &[u8]) -> Ordering {
         match self.digest.cmp(&digest) {
             Ordering::Equal if bytes.len() > WHOLE => (*self.bytes).cmp(bytes),
             order => order,

@@ -1,0 +1,20 @@
+//! Which rules apply to a request, and under which key: paths, networks and clients.
+
+mod by;
+mod client;
+mod key;
+pub(super) mod networks;
+pub(super) mod path;
+mod pattern;
+mod routes;
+mod scope;
+mod text;
+
+pub use self::by::By;
+pub use self::client::Client;
+pub(crate) use self::key::Key;
+pub(super) use self::networks::Networks;
+pub(super) use self::pattern::Pattern;
+pub(super) use self::routes::Routes;
+pub(super) use self::scope::{Exempt, Route};
+pub(super) use self::text::{Digest, Text};
