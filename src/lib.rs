@@ -43,6 +43,11 @@ pub mod policy;
 mod quota;
 #[cfg(feature = "redis")]
 pub mod redis;
+// The loom models reach the Redis cache's table here, without the rest of that feature.
+#[cfg(weirgate_loom)]
+#[allow(missing_docs)]
+#[path = "redis/cache/table.rs"]
+pub mod redis_cache;
 mod store;
 mod sync;
 mod table;

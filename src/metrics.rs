@@ -15,9 +15,10 @@
 //!
 //! | Series | Type | Meaning |
 //! |---|---|---|
-//! | `weirgate_redis_up` | gauge | 1 while every shard answers |
+//! | `weirgate_redis_up` | gauge | 1 while checks can be decided in Redis |
 //! | `weirgate_redis_checks_total` | counter | requests that Redis answered |
 //! | `weirgate_outage_answers_total` | counter | requests that the outage setting answered |
+//! | `weirgate_redis_overload_answers_total` | counter | those of them that were not sent, as too many were waiting |
 //!
 //! A request to which no rule applies is counted under `rule=""`. Counting the keys in debt reads
 //! every table, so an async application with millions of keys should scrape on a blocking thread.
@@ -158,10 +159,16 @@ mod shared {
                 metric.encode(encoder.encode_descriptor(name, help, None, metric.metric_type())?)
             };
             let stats = self.0.stats();
-            encode("weirgate_redis_up", "1 while every shard answers.", &ConstGauge::new(u64::from(stats.up)))?;
+            encode(
+                "weirgate_redis_up",
+                "1 while checks can be decided in Redis.",
+                &ConstGauge::new(u64::from(stats.up)),
+            )?;
             encode("weirgate_redis_checks", "Requests that Redis answered.", &ConstCounter::new(stats.redis_checks))?;
             let help = "Requests that the outage setting answered.";
-            encode("weirgate_outage_answers", help, &ConstCounter::new(stats.outage_answers))
+            encode("weirgate_outage_answers", help, &ConstCounter::new(stats.outage_answers))?;
+            let help = "Outage answers to requests that were not sent to Redis, as too many were waiting.";
+            encode("weirgate_redis_overload_answers", help, &ConstCounter::new(stats.overload_answers))
         }
     }
 }

@@ -10,6 +10,7 @@ mod joint;
 mod log;
 mod newcomers;
 mod quotas;
+mod redis_cache;
 mod reservations;
 mod reuse;
 mod rig;

@@ -205,6 +205,18 @@ impl<'a> Claim<'a> {
         self.engine.peek(self.hash, self.asked, When::Now)
     }
 
+    /// A claim on the same key for another cost.
+    #[cfg(feature = "redis")]
+    pub(crate) fn costing(&self, cost: u64) -> Self {
+        Self { asked: cost, cost, ..*self }
+    }
+
+    /// Forgets the key's debt.
+    #[cfg(feature = "redis")]
+    pub(crate) fn reset(&self) {
+        let _ = self.engine.apply(self.hash, Verb::Reset, When::Now);
+    }
+
     /// The same for all claims on one key of one limiter.
     #[cfg(feature = "redis")]
     pub(crate) fn bucket(&self) -> (usize, u64) {

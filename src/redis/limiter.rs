@@ -8,7 +8,8 @@ use super::decision::part::Part;
 use super::script::key;
 use super::script::key::SharedKey;
 use super::script::state::{Kind, ScriptQuota};
-use super::script::wire::{Op, Record};
+use super::script::wire::{self, Op, Record};
+use super::transport::call::Failure;
 use super::{Answer, OnOutage, Source, Store};
 use crate::{Error, Limiter, Quota};
 
@@ -82,12 +83,12 @@ impl SharedLimiter {
     /// # Errors
     ///
     /// If Redis did not answer in time. It may have made the refund all the same. This server's
-    /// limit for outages then gets it.
+    /// limit for outages gets it in any case.
     pub async fn refund(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<(), Error> {
         let subject = self.0.subject(key.as_ref());
         let outcome = self.0.call(&subject, Op::Refund { units: cost }).await;
         self.0.store.0.forget(subject.id, false);
-        if let (Err(_), Some(local)) = (&outcome, &self.0.local) {
+        if let Some(local) = &self.0.local {
             local.refund(&subject.id, cost);
         }
         outcome.map(drop)
@@ -131,10 +132,12 @@ impl Inner {
 
     async fn call(&self, subject: &SharedKey<'_>, op: Op) -> Result<Record, Error> {
         let store = &self.store.0;
-        let records = store.router.call(vec![store.step_for(subject, op)]).await;
+        let records =
+            store.router.call(wire::group([store.step_for(subject, op)])).await.map(|reply| wire::records(&reply));
         match records.as_deref() {
-            Some([Record::Foreign]) => store.report_foreign(subject),
-            Some(&[record]) => return Ok(record),
+            Ok([Record::Foreign]) => store.report_foreign(subject),
+            Ok(&[record]) => return Ok(record),
+            Err(Failure::Overloaded) => return Err(Error::new("too many checks are waiting for Redis")),
             _ => {}
         }
         Err(store.unavailable())

@@ -23,8 +23,8 @@
 // - `limiter`, `policy`: the public faces.
 // - `decision`: one request's answer, from the cache, Redis or the outage setting.
 // - `cache`: denials and leases that this server can answer from.
-// - `transport`: connections, pipelines and routing.
 // - `script`: the Lua script, its keys, its arguments and its replies.
+// - `transport`: connections, pipelines and routing.
 mod answer;
 mod cache;
 mod decision;

@@ -12,7 +12,7 @@ use super::cache::table::LocalCache;
 use super::decision::holds::Holds;
 use super::script::key;
 use super::script::state::ScriptQuota;
-use super::script::wire::{Op, Step};
+use super::script::wire::{Op, SCRIPT, Step};
 use super::transport::connect::Connector;
 use super::transport::router::Router;
 use super::transport::url::Target;
@@ -20,7 +20,7 @@ use crate::counter::Counters;
 use crate::{Algorithm, Clock, Error, ManualClock, Quota};
 
 const LONGEST_DEADLINE: Duration = Duration::from_secs(60);
-/// Two gibibytes of notes.
+/// Two gibibytes of entries.
 const MOST_CACHED_KEYS: usize = 1 << 24;
 
 /// What to answer while Redis does not.
@@ -64,7 +64,7 @@ pub(super) struct StoreInner {
     pub clock: Clock,
     pub on_outage: OnOutage,
     pub seed: ahash::RandomState,
-    pub counters: Counters<2>,
+    pub counters: Counters<3>,
     /// A task that fetches or returns a lease holds a receiver until it has done so.
     pub leases: watch::Sender<()>,
     share: f64,
@@ -72,6 +72,7 @@ pub(super) struct StoreInner {
 
 pub(super) const REDIS_CHECKS: usize = 0;
 pub(super) const OUTAGE_ANSWERS: usize = 1;
+pub(super) const OVERLOAD_ANSWERS: usize = 2;
 
 impl Store {
     /// A store with the default settings. See [`StoreBuilder::build`].
@@ -85,8 +86,9 @@ impl Store {
     /// |---|---|
     /// | one server | `redis://user:password@host:6379/0` |
     /// | Cluster | `redis+cluster://host,host` |
+    /// | sharded, behind one endpoint | `redis+sharded://host` |
     /// | Sentinel | `redis+sentinel://host,host/master/0?sentinel_password=secret` |
-    /// | any, over TLS | `rediss` for `redis`, and optionally `?ca=FILE&cert=FILE&key=FILE` |
+    /// | any, over TLS | `rediss` for `redis`, and optionally `?ca=FILE&cert=FILE&key=FILE&tls_name=NAME` |
     pub fn builder(url: &str) -> StoreBuilder {
         StoreBuilder {
             url: url.to_owned(),
@@ -95,6 +97,7 @@ impl Store {
             on_outage: OnOutage::default(),
             share: 1.0,
             cached_keys: 32_768,
+            max_pending: 16_384,
             clock: None,
         }
     }
@@ -126,6 +129,7 @@ impl Store {
             up: self.0.router.is_up(),
             redis_checks: self.0.counters.sum(REDIS_CHECKS),
             outage_answers: self.0.counters.sum(OUTAGE_ANSWERS),
+            overload_answers: self.0.counters.sum(OVERLOAD_ANSWERS),
         }
     }
 }
@@ -172,12 +176,15 @@ impl StoreInner {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StoreStats {
-    /// Whether every shard answers.
+    /// Whether checks can be decided in Redis: every slot has a shard, and every shard answers.
     pub up: bool,
     /// Checks that Redis answered. Those that a lease or a cached denial settled are not among them.
     pub redis_checks: u64,
     /// Checks that the outage setting answered, in whole or in part.
     pub outage_answers: u64,
+    /// Those of `outage_answers` that Redis was not asked about, because too many checks were waiting
+    /// on this server. See [`StoreBuilder::max_pending`].
+    pub overload_answers: u64,
 }
 
 /// The settings of a [`Store`].
@@ -190,6 +197,7 @@ pub struct StoreBuilder {
     on_outage: OnOutage,
     share: f64,
     cached_keys: usize,
+    max_pending: usize,
     clock: Option<ManualClock>,
 }
 
@@ -200,8 +208,11 @@ impl StoreBuilder {
         self
     }
 
-    /// How long a call waits for Redis before the outage setting answers: from 1 ms to a minute.
+    /// How long a call waits for its reply before the outage setting answers: from 1 ms to a minute.
     /// The default is 50 ms.
+    ///
+    /// It runs from when the call is sent. Calls that are held up behind a late reply wait for two
+    /// deadlines at most, after which Redis counts as down.
     pub fn deadline(mut self, deadline: Duration) -> Self {
         self.deadline = deadline;
         self
@@ -224,6 +235,15 @@ impl StoreBuilder {
     /// of two. The default is 32,768.
     pub fn cached_keys(mut self, keys: usize) -> Self {
         self.cached_keys = keys;
+        self
+    }
+
+    /// How many checks may wait for their turn to be sent to one Redis server. The default is 16,384.
+    ///
+    /// Further checks get the outage setting's answer at once. So does one that has waited for a
+    /// second, or for two deadlines if that is longer. [`StoreStats::overload_answers`] counts both.
+    pub fn max_pending(mut self, checks: usize) -> Self {
+        self.max_pending = checks;
         self
     }
 
@@ -254,6 +274,9 @@ impl StoreBuilder {
         if self.cached_keys > MOST_CACHED_KEYS {
             return Err(Error::new(format!("cached_keys can be at most {MOST_CACHED_KEYS}")));
         }
+        if self.max_pending == 0 {
+            return Err(Error::new("max_pending must be at least 1, or no check would reach Redis"));
+        }
         let runtime = Handle::try_current().map_err(|_| {
             Error::new("a Redis store must be built inside a tokio runtime, which runs its connections")
         })?;
@@ -266,7 +289,7 @@ impl StoreBuilder {
             counters: Counters::new(16),
             leases: watch::Sender::new(()),
             share: self.share,
-            router: Router::start(Connector::new(target, stem, self.deadline)?, runtime),
+            router: Router::start(Connector::new(target, stem, self.deadline, self.max_pending, &SCRIPT)?, runtime),
         })))
     }
 }

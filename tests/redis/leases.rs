@@ -103,6 +103,23 @@ async fn a_leaky_bucket_takes_no_leases() {
     assert!(builder.lease(true).build().unwrap_err().to_string().contains("no leases"));
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_huge_leased_cost_goes_back_when_another_shard_refuses() {
+    const COST: u64 = 3_000_000_000;
+    let server = Server::redis();
+    let url = server.url().replace("://", "+sharded://");
+    let store = connected(patient(&url).clock(ManualClock::new())).await;
+    let rules = "rule = [{ name = 'all', by = [], limit = '1000000000000/day', lease = true },
+                         { name = 'u', by = ['user'], limit = '0/day' }]";
+    let policy = crate::policy(&store, rules);
+    let request = weirgate::policy::Request::new().cost(COST);
+    assert_eq!(crate::verdicts(&policy, request, 1).await, "A");
+    assert_eq!(crate::verdicts(&policy, request.user("m"), 1).await, "D");
+    store.drain().await;
+    let left = policy.check(&request).await.answer().unwrap().unwrap().remaining();
+    assert_eq!(left, 1_000_000_000_000 - 2 * COST);
+}
+
 #[tokio::test]
 async fn a_batch_goes_back_though_its_caller_has_gone() {
     let mut server = Server::redis();

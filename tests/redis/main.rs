@@ -7,16 +7,19 @@ mod support;
 mod cases;
 mod connections;
 mod fleet;
+mod floods;
 mod format;
 #[cfg(feature = "tower")]
 mod layer;
 mod leases;
 mod outages;
 mod policies;
+mod proxy;
 mod refusals;
 #[cfg(feature = "cli")]
 mod serve;
 mod servers;
+mod upgrade;
 mod verdicts;
 
 use std::time::Duration;

@@ -59,7 +59,7 @@ async fn a_server_that_refuses_writes_is_an_outage_until_it_takes_them() {
         let limiter = SharedLimiter::new(&store, "test", Quota::per_day(2).with_algorithm(algorithm)).unwrap();
         assert_eq!(letters(&limiter, "k", 1).await, "A");
         server.run(fault);
-        assert_eq!(letters(&limiter, "k", 3).await, "aad");
+        assert_eq!(letters(&limiter, "k", 3).await, "add", "the outage starts from the one unit used");
         assert!(store.connected(Duration::from_millis(300)).await.is_err(), "the breaker stays open");
         server.run(cure);
         eventually("the store recovers", || store.stats().up);

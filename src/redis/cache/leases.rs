@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::table::{Entry, EntryKind, EntryRef, MAX_TOKENS};
 use crate::redis::script::key::SharedKey;
 use crate::redis::script::state::{KeyState, Kind, ScriptQuota};
-use crate::redis::script::wire::Op;
+use crate::redis::script::wire::{self, Op};
 use crate::redis::store::StoreInner;
 use crate::{Allowed, Denied};
 
@@ -52,12 +52,12 @@ impl StoreInner {
         match entry.kind {
             _ if now >= entry.until => CacheAnswer::Nothing,
             EntryKind::Denial if cost >= entry.units => {
-                CacheAnswer::Denied(entry.reading.denied(shape, cost, entry.units, age))
+                CacheAnswer::Denied(KeyState::from_words(entry.state).denied(shape, cost, entry.units, age))
             }
             EntryKind::Lease => match self.cache.spend(place, cost) {
                 Some(left) => {
-                    let after = entry.reading.without(entry.units.saturating_sub(cost));
-                    CacheAnswer::Spent(entry.reading.allowed(shape, cost, left, age), place, after)
+                    let after = KeyState::from_words(entry.state).without(entry.units.saturating_sub(cost));
+                    CacheAnswer::Spent(KeyState::from_words(entry.state).allowed(shape, cost, left, age), place, after)
                 }
                 None => CacheAnswer::Nothing,
             },
@@ -71,8 +71,25 @@ impl StoreInner {
         let until = asked + denied.retry_nanos().map_or(DENIAL_LIFE, |retry| retry.min(DENIAL_LIFE));
         let made = self.clock.read();
         if made < until {
-            self.cache.put(id, &Entry { kind: EntryKind::Denial, units: cost, made, until, reading }, 0);
+            self.cache.put(
+                id,
+                &Entry { kind: EntryKind::Denial, units: cost, made, until, state: reading.to_words() },
+                0,
+            );
         }
+    }
+
+    /// Whether Redis, by admitting `cost` when it was `asked`, shows that the key was refunded or
+    /// reset elsewhere: it had denied as much until well after now. Drops that denial if so.
+    pub fn was_relieved(&self, id: u64, shape: &ScriptQuota, cost: u64, asked: u64) -> bool {
+        let Some((entry, place)) = self.cache.find(id) else { return false };
+        if entry.kind != EntryKind::Denial || cost < entry.units || asked < entry.made {
+            return false;
+        }
+        // Counted from before that call was sent, with as much again to spare.
+        let age = (self.clock.read() + 2 * DENIAL_LIFE).saturating_sub(entry.until);
+        let denied = KeyState::from_words(entry.state).denied(shape, cost, entry.units, age);
+        denied.retry_nanos().is_some_and(|retry| retry > 0) && self.cache.remove(place).is_some()
     }
 
     /// Takes on the fetching of the key's next lease. `None` if another caller is at it, in which
@@ -91,7 +108,7 @@ impl StoreInner {
         if now < last.until && place.tokens() >= cost {
             return None;
         }
-        let until = now + self.router.connector.deadline.as_nanos() as u64;
+        let until = now + 2 * self.router.connector.deadline.as_nanos() as u64;
         let mark = Entry { kind: EntryKind::Renewal, until, ..last };
         let left = self.cache.replace(place, id, &mark)?;
 
@@ -100,8 +117,9 @@ impl StoreInner {
         let elapsed = now.saturating_sub(last.made).max(LEASE_AIM / 2);
         let wanted = (u128::from(spent) * u128::from(LEASE_AIM) / u128::from(elapsed)) as u64;
         renewal(
-            wanted.saturating_sub(cost).min(MAX_TOKENS),
-            (left > 0).then_some(Op::Undo { units: left, after: last.reading }),
+            // The cost may have to go back into the lease, so the balance needs room for both.
+            wanted.min(MAX_TOKENS).saturating_sub(cost),
+            (left > 0).then_some(Op::Undo { units: left, after: KeyState::from_words(last.state) }),
             Some((Entry { units: spent, ..mark }, last.until)),
         )
     }
@@ -132,8 +150,11 @@ impl Renewal {
             life = life.min(after.window_left(&shape) * 1_000);
         }
         let (made, until) = (store.clock.read(), self.asked + life);
-        let place =
-            store.cache.put(self.id, &Entry { kind: EntryKind::Lease, units, made, until, reading: after }, tokens);
+        let place = store.cache.put(
+            self.id,
+            &Entry { kind: EntryKind::Lease, units, made, until, state: after.to_words() },
+            tokens,
+        );
         self.mark = None;
         if tokens == 0 {
             return;
@@ -146,7 +167,7 @@ impl Renewal {
                 units = store.cache.remove(place).unwrap_or(0);
             }
             if units > 0 {
-                store.router.call(vec![store.step(key, &shape, Op::Undo { units, after })]).await;
+                let _ = store.router.call(wire::group([store.step(key, &shape, Op::Undo { units, after })])).await;
             }
             drop(outstanding);
         });

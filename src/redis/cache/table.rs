@@ -5,22 +5,23 @@
 //! Whoever meets a slot that is being written does without it and asks Redis.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, fence};
 
 use crossbeam_utils::CachePadded;
 
-use crate::redis::script::state::KeyState;
+use crate::sync::{AtomicU64, fence};
 
+/// The size of a key's state, which this table copies and does not read.
+pub const STATE_WORDS: usize = 6;
 /// The slots in which one key's entry can be.
 const WAYS: usize = 4;
 /// One step of the version, which is the upper half of `Slot::head` and odd during a write.
 const WRITING: u64 = 1 << 32;
-pub(in crate::redis) const MAX_TOKENS: u64 = WRITING - 1;
+pub const MAX_TOKENS: u64 = WRITING - 1;
 /// Nanoseconds after its end at which a lease that nobody has returned counts as abandoned.
 const ABANDONED: u64 = 10_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::redis) enum EntryKind {
+pub enum EntryKind {
     /// Redis refused `Entry::units`.
     Denial,
     /// Redis granted `Entry::units`, of which the slot's tokens are left.
@@ -31,17 +32,17 @@ pub(in crate::redis) enum EntryKind {
 
 /// Times are nanoseconds of the store's clock.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::redis) struct Entry {
+pub struct Entry {
     pub kind: EntryKind,
     pub units: u64,
     pub made: u64,
     pub until: u64,
-    pub reading: KeyState,
+    pub state: [u64; STATE_WORDS],
 }
 
 /// One version of one slot.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::redis) struct EntryRef {
+pub struct EntryRef {
     index: usize,
     head: u64,
 }
@@ -53,7 +54,7 @@ impl EntryRef {
     }
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct Slot {
     /// The version in the upper half, and the unspent tokens in the lower.
     head: AtomicU64,
@@ -62,10 +63,11 @@ struct Slot {
     units: AtomicU64,
     made: AtomicU64,
     until: AtomicU64,
-    reading: [AtomicU64; KeyState::WORDS],
+    state: [AtomicU64; STATE_WORDS],
 }
 
-pub(in crate::redis) struct LocalCache {
+#[derive(Debug)]
+pub struct LocalCache {
     slots: Box<[CachePadded<Slot>]>,
 }
 
@@ -82,7 +84,7 @@ impl LocalCache {
         })
     }
 
-    /// The entry on `id`, however old.
+    /// The entry for `id`, however old.
     #[inline]
     pub fn find(&self, id: u64) -> Option<(Entry, EntryRef)> {
         let (index, slot) = self.ways(id).find(|(_, slot)| slot.id.load(Relaxed) == id)?;
@@ -98,7 +100,7 @@ impl LocalCache {
             units: slot.units.load(Relaxed),
             made: slot.made.load(Relaxed),
             until: slot.until.load(Relaxed),
-            reading: KeyState::from_words(std::array::from_fn(|word| slot.reading[word].load(Relaxed))),
+            state: std::array::from_fn(|word| slot.state[word].load(Relaxed)),
         };
         // Pairs with the fence in `write`: if a field above is a later writer's, so is the version below.
         fence(Acquire);
@@ -125,9 +127,9 @@ impl LocalCache {
         Some(self.adjust(place, |tokens| tokens.checked_sub(cost))? - cost)
     }
 
-    /// Puts back what `spend` took. Returns whether the lease was still there.
+    /// Puts back what `spend` took. Returns whether the lease was still there, and had room.
     pub fn unspend(&self, place: EntryRef, cost: u64) -> bool {
-        self.adjust(place, |tokens| Some(tokens + cost)).is_some()
+        self.adjust(place, |tokens| tokens.checked_add(cost).filter(|&sum| sum <= MAX_TOKENS)).is_some()
     }
 
     /// Puts `entry` in the place of the one read at `place`, if that is still there. Returns the
@@ -143,17 +145,18 @@ impl LocalCache {
 
     /// As `replace`, leaving no entry.
     pub fn remove(&self, place: EntryRef) -> Option<u64> {
-        let blank = Entry { kind: EntryKind::Denial, units: 0, made: 0, until: 0, reading: KeyState::default() };
+        let blank = Entry { kind: EntryKind::Denial, units: 0, made: 0, until: 0, state: [0; STATE_WORDS] };
         self.replace(place, 0, &blank)
     }
 
-    /// Keeps a entry, in place of the key's own or the one that ends first. It never overwrites
+    /// Keeps an entry, in place of the key's own or the one that ends first. It never overwrites
     /// tokens that are yet to be returned.
     pub fn put(&self, id: u64, entry: &Entry, tokens: u64) -> Option<EntryRef> {
         let free = |slot: &Slot| {
             let head = slot.head.load(Relaxed);
             let abandoned = slot.until.load(Relaxed).saturating_add(ABANDONED) < entry.made;
-            (head & WRITING == 0 && (head & MAX_TOKENS == 0 || abandoned)).then_some(head)
+            let in_use = head & WRITING != 0 || (head & MAX_TOKENS != 0 && !abandoned);
+            (!in_use).then_some(head)
         };
         let (index, slot) = self.ways(id).find(|(_, slot)| slot.id.load(Relaxed) == id).or_else(|| {
             self.ways(id).filter(|(_, slot)| free(slot).is_some()).min_by_key(|(_, slot)| slot.until.load(Relaxed))
@@ -175,7 +178,7 @@ impl Slot {
         self.units.store(entry.units, Relaxed);
         self.made.store(entry.made, Relaxed);
         self.until.store(entry.until, Relaxed);
-        for (word, value) in self.reading.iter().zip(entry.reading.to_words()) {
+        for (word, value) in self.state.iter().zip(entry.state) {
             word.store(value, Relaxed);
         }
         let head = (head & !MAX_TOKENS).wrapping_add(2 * WRITING) | tokens;
@@ -184,41 +187,49 @@ impl Slot {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(weirgate_loom)))]
 mod tests {
     use super::*;
 
     fn lease(units: u64, until: u64) -> Entry {
-        Entry { kind: EntryKind::Lease, units, made: 0, until, reading: KeyState::from_words([units; 6]) }
+        Entry { kind: EntryKind::Lease, units, made: 0, until, state: [units; STATE_WORDS] }
     }
 
     #[test]
-    fn a_full_set_drops_the_note_that_ends_first_but_never_tokens() {
-        let notes = LocalCache::new(WAYS);
+    fn a_full_set_drops_the_entry_that_ends_first_but_never_tokens() {
+        let cache = LocalCache::new(WAYS);
         for (id, tokens) in [(1, 5), (2, 0), (3, 0), (4, 0)] {
-            notes.put(id, &lease(9, id), tokens).unwrap();
+            cache.put(id, &lease(9, id), tokens).unwrap();
         }
-        notes.put(5, &lease(9, 5), 0).unwrap();
-        assert_eq!([1, 2, 3, 4, 5].map(|id| notes.find(id).is_some()), [true, false, true, true, true]);
-        assert!(notes.put(1, &lease(9, 6), 0).is_none());
+        cache.put(5, &lease(9, 5), 0).unwrap();
+        assert_eq!([1, 2, 3, 4, 5].map(|id| cache.find(id).is_some()), [true, false, true, true, true]);
+        assert!(cache.put(1, &lease(9, 6), 0).is_none());
     }
 
     #[test]
-    fn racing_threads_neither_lose_nor_invent_tokens_nor_see_half_a_note() {
-        let notes = LocalCache::new(WAYS);
+    fn tokens_that_do_not_fit_the_balance_are_refused_and_leave_the_slot_usable() {
+        let cache = LocalCache::new(WAYS);
+        let place = cache.put(1, &lease(6_000_000_000, 1), 3_000_000_000).unwrap();
+        assert!(!cache.unspend(place, 3_000_000_000));
+        assert_eq!(cache.remove(cache.find(1).unwrap().1), Some(3_000_000_000));
+    }
+
+    #[test]
+    fn racing_threads_neither_lose_nor_invent_tokens_nor_see_half_an_entry() {
+        let cache = LocalCache::new(WAYS);
         let work = |seed| {
             let (mut rng, mut balance) = (fastrand::Rng::with_seed(seed), 0i64);
             for _ in 0..100_000 {
                 let id = rng.u64(1..=6);
-                let Some((entry, place)) = notes.find(id) else {
+                let Some((entry, place)) = cache.find(id) else {
                     let units = 100 * id + rng.u64(..100);
-                    balance += notes.put(id, &lease(units, 1), 20).map_or(0, |_| 20);
+                    balance += cache.put(id, &lease(units, 1), 20).map_or(0, |_| 20);
                     continue;
                 };
-                assert_eq!((entry.units / 100, entry.reading.to_words()), (id, [entry.units; 6]));
+                assert_eq!((entry.units / 100, entry.state), (id, [entry.units; STATE_WORDS]));
                 if rng.u8(..20) == 0 {
-                    balance -= notes.remove(place).unwrap_or(0) as i64;
-                } else if notes.spend(place, 3).is_some() && !(rng.bool() && notes.unspend(place, 3)) {
+                    balance -= cache.remove(place).unwrap_or(0) as i64;
+                } else if cache.spend(place, 3).is_some() && !(rng.bool() && cache.unspend(place, 3)) {
                     balance -= 3;
                 }
             }
@@ -228,7 +239,7 @@ mod tests {
             let threads: Vec<_> = (0..4).map(|seed| scope.spawn(move || work(seed))).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).sum()
         });
-        let left: u64 = notes.slots.iter().map(|slot| slot.head.load(Relaxed) & MAX_TOKENS).sum();
+        let left: u64 = cache.slots.iter().map(|slot| slot.head.load(Relaxed) & MAX_TOKENS).sum();
         assert_eq!(balance, left as i64);
     }
 }

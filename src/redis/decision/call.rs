@@ -6,8 +6,9 @@ use smallvec::SmallVec;
 use tokio::task::JoinHandle;
 
 use crate::redis::cache::leases::Renewal;
-use crate::redis::script::wire::{Record, Records, Step};
+use crate::redis::script::wire::{self, Record, Records, Step};
 use crate::redis::store::StoreInner;
+use crate::redis::transport::call::Failure;
 use crate::redis::transport::router::Pending;
 
 pub(in crate::redis) struct StepCall {
@@ -28,7 +29,7 @@ impl From<Step> for StepCall {
 /// What is needed to read the reply to one all-or-nothing group of steps.
 #[derive(Default)]
 struct Group {
-    /// For each step, its errand's `part` and `shadow`.
+    /// For each step, its call's `part` and `shadow`.
     owners: SmallVec<[(Option<usize>, bool); 2]>,
     /// With the place of their steps.
     renewals: Vec<(usize, Renewal)>,
@@ -40,7 +41,7 @@ type Outcome = SmallVec<[(usize, Record, bool); 2]>;
 enum Flight {
     Awaited(Group, Pending),
     /// It moves leased tokens, so it must end even if the caller's future is dropped.
-    Spawned(JoinHandle<Option<Outcome>>),
+    Spawned(JoinHandle<Result<Outcome, Failure>>),
 }
 
 impl Group {
@@ -60,29 +61,30 @@ impl Group {
 impl StoreInner {
     /// Sends calls as one group, or on Cluster as a group for each key, all at once. Hands each
     /// record that comes in time to `receive`, with its part and whether its group was charged.
+    /// Returns why, if a group got no reply.
     pub async fn run(
         self: &Arc<Self>,
         calls: impl IntoIterator<Item = StepCall>,
         mut receive: impl FnMut(usize, Record, bool),
-    ) {
+    ) -> Option<Failure> {
         let router = &self.router;
-        let deadline = router.prepare().await;
+        router.ready().await;
         let mut flights = SmallVec::<[Flight; 1]>::new();
-        let (mut group, mut steps) = (Group::default(), Vec::with_capacity(1));
+        let (mut group, mut steps) = (Group::default(), SmallVec::<[Step; 1]>::new());
         let mut calls = calls.into_iter().peekable();
         while let Some(StepCall { step, part, shadow, renewal }) = calls.next() {
-            let goes_on = calls.peek().is_some_and(|next| !router.is_cluster() || next.step.key() == step.key());
+            let goes_on = calls.peek().is_some_and(|next| !router.is_sharded() || next.step.key() == step.key());
             group.renewals.extend(renewal.map(|renewal| (steps.len(), renewal)));
             group.owners.push((part, shadow));
             steps.push(step);
             if goes_on {
                 continue;
             }
-            let (group, pending) = (std::mem::take(&mut group), router.send(std::mem::take(&mut steps), deadline));
+            let (group, pending) = (std::mem::take(&mut group), router.send(wire::group(steps.drain(..))));
             flights.push(if group.renewals.iter().any(|(_, renewal)| renewal.moves_tokens()) {
                 let (store, outstanding) = (self.clone(), self.leases.subscribe());
                 Flight::Spawned(router.runtime.spawn(async move {
-                    let outcome = store.router.receive(pending, deadline).await.map(|records| group.settle(records));
+                    let outcome = store.router.receive(pending).await.map(|reply| group.settle(wire::records(&reply)));
                     drop(outstanding);
                     outcome
                 }))
@@ -90,14 +92,19 @@ impl StoreInner {
                 Flight::Awaited(group, pending)
             });
         }
+        let mut failure = None;
         for flight in flights {
             let outcome = match flight {
                 Flight::Awaited(group, pending) => {
-                    router.receive(pending, deadline).await.map(|records| group.settle(records))
+                    router.receive(pending).await.map(|reply| group.settle(wire::records(&reply)))
                 }
-                Flight::Spawned(task) => task.await.ok().flatten(),
+                Flight::Spawned(task) => task.await.unwrap_or(Err(Failure::Unavailable)),
             };
-            outcome.into_iter().flatten().for_each(|(part, record, charged)| receive(part, record, charged));
+            match outcome {
+                Ok(records) => records.into_iter().for_each(|(part, record, charged)| receive(part, record, charged)),
+                Err(cause) => failure = Some(cause),
+            }
         }
+        failure
     }
 }

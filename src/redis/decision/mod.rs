@@ -3,6 +3,7 @@
 //! What cannot be undone is charged last: this server's buckets, and on Cluster the leaky queues.
 
 mod call;
+mod fallback;
 pub(super) mod holds;
 pub(super) mod part;
 
@@ -20,7 +21,8 @@ use crate::redis::script::key::SharedKey;
 use crate::redis::script::state::{KeyState, ScriptQuota};
 use crate::redis::script::wire::{Op, Record, Step};
 use crate::redis::store::OnOutage;
-use crate::redis::store::{OUTAGE_ANSWERS, REDIS_CHECKS, StoreInner};
+use crate::redis::store::{OUTAGE_ANSWERS, OVERLOAD_ANSWERS, REDIS_CHECKS, StoreInner};
+use crate::redis::transport::call::Failure;
 use crate::{Allowed, Denied, Reason};
 
 /// Nanoseconds after which a request that was denied for an outage should try again.
@@ -92,9 +94,9 @@ impl StoreInner {
 
     /// Answers the remaining parts from Redis, or else by the outage setting.
     async fn decide_shared(self: &Arc<Self>, parts: &mut [Part<'_>]) {
-        let (mut answered, mut outage) = (false, false);
+        let (mut answered, mut outage, mut failure) = (false, false, None);
         loop {
-            answered |= self.ask_redis(parts).await;
+            failure = self.ask_redis(parts, &mut answered).await.or(failure);
             outage |= self.decide_without_redis(parts);
             if refused(parts) {
                 break;
@@ -107,14 +109,17 @@ impl StoreInner {
         }
         if outage {
             self.counters.add(OUTAGE_ANSWERS);
+            if failure == Some(Failure::Overloaded) {
+                self.counters.add(OVERLOAD_ANSWERS);
+            }
         }
     }
 
-    /// Asks about the parts that have no answer, and returns whether any reply came.
-    async fn ask_redis(self: &Arc<Self>, parts: &mut [Part<'_>]) -> bool {
+    /// Asks about the parts that have no answer. Sets `answered` if any reply came.
+    async fn ask_redis(self: &Arc<Self>, parts: &mut [Part<'_>], answered: &mut bool) -> Option<Failure> {
         let asked = self.clock.read();
         // Shards charge apart from each other, so a queue is only peeked at until it is asked alone.
-        let apart = self.router.is_cluster() && parts.iter().filter(|part| part.answer.is_none()).count() > 1;
+        let apart = self.router.is_sharded() && parts.iter().filter(|part| part.answer.is_none()).count() > 1;
         let mut calls = SmallVec::<[StepCall; 1]>::new();
         for (index, part) in parts.iter_mut().enumerate() {
             let (Some(subject), None) = (&part.subject, &part.answer) else { continue };
@@ -127,19 +132,32 @@ impl StoreInner {
             calls.push(StepCall { step: self.step_for(subject, op), part: Some(index), shadow, renewal });
         }
 
-        let mut answered = false;
-        self.run(calls, |index, record, charged| {
-            answered = true;
-            self.accept(&mut parts[index], record, charged, asked);
-        })
-        .await;
+        let failure = self
+            .run(calls, |index, record, charged| {
+                *answered = true;
+                self.accept(&mut parts[index], record, charged, asked);
+            })
+            .await;
         parts.iter_mut().filter(|part| part.answer.is_none()).for_each(|part| part.peeked = false);
-        answered
+        failure
     }
 
     fn accept(&self, part: &mut Part<'_>, record: Record, charged: bool, asked: u64) {
         let Some(subject) = &part.subject else { return };
         let (shape, cost) = (&subject.shape, part.cost);
+        if let (OnOutage::Local, Some(local)) = (self.on_outage, &part.local) {
+            match record {
+                Record::Fits { units, before } => {
+                    if self.was_relieved(subject.id, shape, cost, asked) {
+                        local.reset();
+                    }
+                    let units = if charged { units } else { 0 };
+                    fallback::follow(local, before.charged(shape, units).remaining(shape), shape.capacity);
+                }
+                Record::Refused(state) => fallback::follow(local, state.remaining(shape), shape.capacity),
+                Record::Foreign => {}
+            }
+        }
         let result = match record {
             Record::Fits { before, .. } if part.peeked => Ok(before.peeked(shape, cost)),
             Record::Fits { units, before } => {
@@ -164,7 +182,9 @@ impl StoreInner {
     /// charge still owes, so two undos of one charge could together give back too much.
     fn payment(&self, id: u64, cost: u64, units: u64, after: KeyState) -> Paid {
         match (units > cost).then(|| self.cache.find(id)).flatten() {
-            Some((entry, place)) if entry.kind == EntryKind::Lease && entry.reading.time == after.time => {
+            Some((entry, place))
+                if entry.kind == EntryKind::Lease && KeyState::from_words(entry.state).time == after.time =>
+            {
                 Paid::FromLease(place, after.without(units - cost))
             }
             _ => Paid::ToRedis(after.without(units - cost.min(units))),

@@ -4,11 +4,16 @@
 -- Every number is a whole number that a double holds exactly; times are Unix microseconds.
 -- docs/redis.md describes the stored values, which later releases must go on reading.
 
-local TAKE, PEEK, REFUND, UNDO, RESET, PROBE = 0, 1, 2, 3, 4, 5
+local TAKE, PEEK, REFUND, UNDO, RESET = 0, 1, 2, 3, 4
 local BUCKET, FIXED, SLIDING, LOG = 0, 1, 2, 3
 local STEP, RECORD, VALUE = '<BBBBdddddddd', '<ddddddd', '<ddd'
 local REFUSED, FOREIGN = -1, -2
 local EXACT = 2 ^ 52
+-- Added to a bucket's stored carry when that is less than a microsecond earns. It is above any period.
+local REMAINDER = 2 ^ 51
+
+-- A call with no steps only loads the script.
+if ARGV[1] == '' then return '' end
 
 local call, pcall, pack, unpack = redis.call, redis.pcall, struct.pack, struct.unpack
 local floor, min = math.floor, math.min
@@ -63,6 +68,10 @@ local function save(key, kind, count, period, time, used, carry, slack, expired)
   local life
   if kind == BUCKET then
     life = (used * period - carry) / (count > 0 and count or 1)
+    -- The carry counts in this period's units, which a server with another limit would misread. So
+    -- the state is stored as it was when the last whole token was earned.
+    local rest = count > 0 and carry % count or 0
+    time, carry = count > 0 and math.max(time - (carry - rest) / count, 0) or time, rest > 0 and rest + REMAINDER or 0
   else
     life = ((kind == SLIDING and used > 0) and 2 or 1) * period - time % period
   end
@@ -125,9 +134,6 @@ for i, key in ipairs(KEYS) do
   local stored
   if op == RESET then
     call('DEL', key)
-  elseif op == PROBE then
-    -- Fails wherever a write would, and writes nothing.
-    call('SET', key, '', 'XX')
   elseif kind == LOG then
     stored = pcall('LINDEX', key, '-1')
   else
@@ -135,10 +141,13 @@ for i, key in ipairs(KEYS) do
   end
 
   if stored then
+    -- Any other error, such as a missing permission, says nothing about the key.
+    if type(stored) == 'table' and not stored.err:find('WRONGTYPE', 1, true) then return stored end
     local from = -1
     if type(stored) == 'string' and #stored == 24 then from, used, carry = unpack(VALUE, stored) end
     if from >= 0 and from < 2 * EXACT and used >= 0 and used < EXACT and carry >= 0 and carry < EXACT then
       if from > time then time = from end
+      if kind == BUCKET and carry >= REMAINDER then carry = carry - REMAINDER < count and carry - REMAINDER or 0 end
       if kind == LOG then
         newest = from
       else

@@ -140,7 +140,7 @@ impl KeyState {
     }
 
     #[inline]
-    fn remaining(&self, shape: &ScriptQuota) -> u64 {
+    pub fn remaining(&self, shape: &ScriptQuota) -> u64 {
         let faded = match shape.kind {
             Kind::Sliding => (wide(self.carry) * wide(self.window_left(shape))).div_ceil(wide(shape.period)) as u64,
             _ => 0,

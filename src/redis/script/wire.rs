@@ -3,20 +3,24 @@
 
 use std::sync::LazyLock;
 
-use redis::{Cmd, Value};
 use smallvec::SmallVec;
 
 use super::state::{KeyState, Kind, ScriptQuota};
+use crate::redis::transport::call::{Call, Script};
 
-const SOURCE: &str = include_str!("script.lua");
-static DIGEST: LazyLock<String> = LazyLock::new(|| redis::Script::new(SOURCE).get_hash().to_owned());
+pub(in crate::redis) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
+    let source = include_str!("script.lua");
+    Script { source, digest: redis::Script::new(source).get_hash().to_owned(), reply_size: RECORD_SIZE, probe: PROBE }
+});
+
+/// `SET ... XX` of a key that does not exist fails wherever a write would, and writes nothing.
+const PROBE: &str = "redis.call('TIME') redis.call('GET', KEYS[1]) redis.call('SET', KEYS[1], '', 'XX')";
 
 /// Four bytes, then eight doubles: `STEP` in the script.
 const STEP_SIZE: usize = 4 + 8 * 8;
 /// Seven doubles: `RECORD` in the script.
 const RECORD_SIZE: usize = 7 * 8;
 
-pub(in crate::redis) type Steps = Vec<Step>;
 pub(in crate::redis) type Records = SmallVec<[Record; 1]>;
 
 #[derive(Clone, Copy)]
@@ -39,13 +43,14 @@ pub(in crate::redis) enum Op {
         after: KeyState,
     },
     Reset,
-    Probe,
 }
 
 /// One operation on one key.
 pub(in crate::redis) struct Step {
     key: Vec<u8>,
     packed: [u8; STEP_SIZE],
+    /// Whether it only asks for admission. The others correct what a key has used.
+    is_check: bool,
 }
 
 impl Step {
@@ -57,7 +62,6 @@ impl Step {
             Op::Refund { units } => (2, units, [0; 3]),
             Op::Undo { units, after } => (3, units, [after.time, after.used, after.carry]),
             Op::Reset => (4, 0, [0; 3]),
-            Op::Probe => (5, 0, [0; 3]),
         };
         let kind = match shape.kind {
             Kind::Bucket | Kind::Leaky => 0,
@@ -74,21 +78,24 @@ impl Step {
         for (bytes, number) in packed[4..].chunks_exact_mut(8).zip(numbers) {
             bytes.copy_from_slice(&number.to_le_bytes());
         }
-        Self { key, packed }
-    }
-
-    pub fn probe(key: Vec<u8>) -> Self {
-        let shape = ScriptQuota { kind: Kind::Bucket, count: 1, period: 1, capacity: 1 };
-        Self::new(key, &shape, Op::Probe, None)
+        Self { key, packed, is_check: matches!(op, Op::Take { .. } | Op::Peek { .. }) }
     }
 
     pub fn key(&self) -> &[u8] {
         &self.key
     }
+}
 
-    pub fn end_group(&mut self) {
-        self.packed[3] = 1;
+/// The call that charges `steps` all or nothing.
+pub(in crate::redis) fn group(steps: impl IntoIterator<Item = Step>) -> Call {
+    let (mut call, mut steps) = (Call { sheddable: true, ..Call::default() }, steps.into_iter().peekable());
+    while let Some(Step { key, mut packed, is_check }) = steps.next() {
+        packed[3] = steps.peek().is_none().into();
+        call.keys.push(key);
+        call.argument.extend_from_slice(&packed);
+        call.sheddable &= is_check;
     }
+    call
 }
 
 /// What one step found, before its own charge.
@@ -104,45 +111,21 @@ pub(in crate::redis) enum Record {
     Foreign,
 }
 
-#[derive(Clone, Copy)]
-pub(in crate::redis) enum Script {
-    Digest,
-    /// Also leaves the script in the server's cache.
-    Source,
-}
-
-pub(in crate::redis) fn command<'a>(script: Script, steps: impl Iterator<Item = &'a Step> + Clone) -> Cmd {
-    let (verb, script) = match script {
-        Script::Digest => ("EVALSHA", DIGEST.as_str()),
-        Script::Source => ("EVAL", SOURCE),
-    };
-    let count = steps.clone().count();
-    let size: usize = steps.clone().map(|step| step.key.len() + STEP_SIZE).sum();
-    let mut command = Cmd::with_capacity(count + 4, size + script.len() + 16);
-    let mut packed = Vec::with_capacity(count * STEP_SIZE);
-    command.arg(verb).arg(script).arg(count);
-    for step in steps {
-        command.arg(&step.key[..]);
-        packed.extend_from_slice(&step.packed);
-    }
-    command.arg(packed);
-    command
-}
-
-/// The records in a reply; none if it is of another type.
-pub(in crate::redis) fn records(reply: &Value) -> impl Iterator<Item = Record> {
-    let bytes = match reply {
-        Value::BulkString(bytes) => &bytes[..],
-        _ => &[],
-    };
-    bytes.as_chunks::<RECORD_SIZE>().0.iter().map(|record| {
-        let fields = record.as_chunks::<8>().0;
-        let number = |index: usize| f64::from_le_bytes(fields[index]);
-        let before = KeyState::from_words(std::array::from_fn(|index| number(index + 1) as u64));
-        match number(0) {
-            -1.0 => Record::Refused(before),
-            units @ 0.0.. => Record::Fits { units: units as u64, before },
-            _ => Record::Foreign,
-        }
-    })
+/// The records in a reply.
+pub(in crate::redis) fn records(bytes: &[u8]) -> Records {
+    bytes
+        .as_chunks::<RECORD_SIZE>()
+        .0
+        .iter()
+        .map(|record| {
+            let fields = record.as_chunks::<8>().0;
+            let number = |index: usize| f64::from_le_bytes(fields[index]);
+            let before = KeyState::from_words(std::array::from_fn(|index| number(index + 1) as u64));
+            match number(0) {
+                -1.0 => Record::Refused(before),
+                units @ 0.0.. => Record::Fits { units: units as u64, before },
+                _ => Record::Foreign,
+            }
+        })
+        .collect()
 }

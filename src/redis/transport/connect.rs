@@ -1,14 +1,22 @@
 //! Opening connections, and saying what went wrong with them.
 
+use std::fmt::Display;
+use std::io;
+use std::pin::pin;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use futures_util::future::{BoxFuture, Fuse, FutureExt, select_ok};
 use redis::aio::MultiplexedConnection;
-use redis::io::tcp::TcpSettings;
-use redis::{AsyncConnectionConfig, Client, ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo, RedisResult};
+use redis::{AsyncConnectionConfig, RedisConnectionInfo, RedisError, RedisResult};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, lookup_host};
 use tokio::time::Instant;
 
-use super::url::{Address, Target};
+use super::call::Script;
+use super::deadline::within;
+use super::tls::{self, Tls};
+use super::url::{Address, Layout, Target};
 use crate::Error;
 
 /// A link that flaps would otherwise fill the log.
@@ -20,7 +28,12 @@ pub(in crate::redis) struct Connector {
     /// What every key begins with.
     pub stem: String,
     pub deadline: Duration,
+    /// How many calls may wait for their turn on one connection.
+    pub max_pending: usize,
+    pub script: &'static Script,
+    pub(super) tls: Option<Tls>,
     fault: Mutex<Option<Fault>>,
+    overload_warned_at: Mutex<Option<Instant>>,
 }
 
 struct Fault {
@@ -28,67 +41,138 @@ struct Fault {
     warned_at: Instant,
 }
 
+/// A connection that never retries or reconnects, so nothing is sent twice behind our back.
+///
+/// The task that waits for a reply also reads the socket. If another task did, a busy runtime could
+/// leave a reply unread until it looked late.
+pub(super) struct Connection {
+    commands: MultiplexedConnection,
+    socket: Fuse<BoxFuture<'static, ()>>,
+}
+
+impl Connection {
+    async fn log_in(
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        login: &RedisConnectionInfo,
+    ) -> RedisResult<Self> {
+        let config = AsyncConnectionConfig::new().set_response_timeout(None);
+        let (commands, socket) = MultiplexedConnection::new_with_config(login, stream, config).await?;
+        Ok(Self { commands, socket: socket.boxed().fuse() })
+    }
+
+    /// Runs `work`, and moves its commands and their replies over the socket meanwhile.
+    pub async fn drive<F: Future>(&mut self, work: impl FnOnce(MultiplexedConnection) -> F) -> F::Output {
+        let mut work = pin!(work(self.commands.clone()));
+        std::future::poll_fn(|context| {
+            // Replies are read before the work looks for them, and its commands written right after.
+            let _ = self.socket.poll_unpin(context);
+            let output = work.as_mut().poll(context);
+            let _ = self.socket.poll_unpin(context);
+            output
+        })
+        .await
+    }
+}
+
 impl Connector {
-    pub fn new(target: Target, stem: String, deadline: Duration) -> Result<Self, Error> {
-        if target.tls.is_some() {
-            // The redis crate uses the process's provider, and may panic without one. This fails
-            // only if the application has chosen its own, which then stands.
-            #[allow(
-                deprecated,
-                reason = "ring has no post-quantum key exchange, but is far lighter to build than aws-lc"
-            )]
-            let _ = rustls::crypto::ring::default_provider().install_default();
-        }
-        let connector = Self { target, stem, deadline, fault: Mutex::new(None) };
+    pub fn new(
+        target: Target,
+        stem: String,
+        deadline: Duration,
+        max_pending: usize,
+        script: &'static Script,
+    ) -> Result<Self, Error> {
         // Certificates that do not parse are a mistake to report now, and not an outage.
-        match connector.client(&connector.target.seeds[0], &connector.target.login) {
-            Ok(_) => Ok(connector),
-            Err(error) => Err(Error::new(format!("bad Redis TLS settings: {error}"))),
-        }
+        let tls = target.tls.as_ref().map(|options| Tls::new(options, &target.seeds)).transpose();
+        let tls = tls.map_err(|error| Error::new(format!("bad Redis TLS settings: {error}")))?;
+        let (fault, overload_warned_at) = Default::default();
+        Ok(Self { target, stem, deadline, max_pending, script, tls, fault, overload_warned_at })
     }
 
-    fn client(&self, address: &Address, login: &RedisConnectionInfo) -> RedisResult<Client> {
-        let Address { host, port } = address.clone();
-        let address = match self.target.tls {
-            Some(_) => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
-            None => ConnectionAddr::Tcp(host, port),
-        };
-        let info = address
-            .into_connection_info()?
-            .set_redis_settings(login.clone())
-            .set_tcp_settings(TcpSettings::default().set_nodelay(true));
-        match &self.target.tls {
-            Some(certificates) => Client::build_with_tls(info, certificates.clone()),
-            None => Client::open(info),
-        }
+    /// The longest wait for a connection, a probe, or a call's turn to be sent. It is longer than the
+    /// deadline, since a short stall is over sooner than a new connection is made.
+    pub(super) fn patience(&self) -> Duration {
+        (2 * self.deadline).max(Duration::from_secs(1))
     }
 
-    /// A connection that never retries or reconnects, so nothing is sent twice behind our back.
-    pub async fn connect(&self, address: &Address, login: &RedisConnectionInfo) -> RedisResult<MultiplexedConnection> {
-        // Callers stop waiting at the deadline. The connection is given longer, since a short
-        // stall is over sooner than a new connection is made.
-        let patience = Some((2 * self.deadline).max(Duration::from_secs(1)));
-        let config = AsyncConnectionConfig::new().set_connection_timeout(patience).set_response_timeout(patience);
-        let client = self.client(address, login)?;
-        client.get_multiplexed_async_connection_with_config(&config).await
+    /// Fails `work` if it outlasts the [`patience`](Self::patience).
+    pub(super) async fn patiently<T>(&self, work: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {
+        let timed_out = || io::Error::new(io::ErrorKind::TimedOut, format!("no reply within {:?}", self.patience()));
+        within(self.patience(), pin!(work)).await.ok_or_else(timed_out)?
+    }
+
+    pub(super) async fn connect(&self, address: &Address, login: &RedisConnectionInfo) -> RedisResult<Connection> {
+        self.patiently(async {
+            let Some(tls) = &self.tls else { return Connection::log_in(dial(address).await?, login).await };
+            let mut causes = Vec::new();
+            for name in tls.names(address) {
+                match tls.handshake(name, dial(address).await?).await {
+                    Ok(stream) => return Connection::log_in(stream, login).await,
+                    Err(error) if tls::is_wrong_name(&error) => causes.push(error.to_string()),
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            Err(io::Error::other(format!("{}; give the right name as ?tls_name=", causes.join("; "))).into())
+        })
+        .await
+    }
+
+    /// The cause of `error`, in terms of what to change in the URL where that is the cure.
+    pub(super) fn explain(&self, error: &RedisError) -> String {
+        match (error.code(), &self.target.layout) {
+            (_, Layout::Cluster) => error.to_string(),
+            (Some("MOVED"), _) => "this is a Redis Cluster, so the URL needs +cluster after its scheme".to_owned(),
+            (Some("CROSSSLOT"), _) => "this Redis is sharded (CROSSSLOT), so the URL needs +cluster after its \
+                                       scheme, or +sharded for one endpoint that has no CLUSTER commands"
+                .to_owned(),
+            _ => error.to_string(),
+        }
     }
 
     /// Records a fault and logs it, unless one was logged lately. Returns whether it was logged.
-    pub fn report(&self, place: &dyn std::fmt::Display, cause: &dyn std::fmt::Display) -> bool {
+    pub fn report(&self, place: &dyn Display, cause: &dyn Display) -> bool {
         let cause = self.target.scrub(cause.to_string());
         let cause = format!("{place}: {}", cause.replace(char::is_control, " "));
         let mut fault = self.fault.lock().unwrap_or_else(PoisonError::into_inner);
         let recent = fault.as_ref().map(|fault| fault.warned_at);
         let recent = recent.filter(|at| at.elapsed() < WARNING_GAP);
+        *fault = Some(Fault { cause: cause.clone(), warned_at: recent.unwrap_or_else(Instant::now) });
+        // A log that blocks must not hold the lock.
+        drop(fault);
         if recent.is_none() {
             tracing::warn!("Redis is failing, so the outage setting applies: {cause}");
         }
-        *fault = Some(Fault { cause, warned_at: recent.unwrap_or_else(Instant::now) });
         recent.is_none()
+    }
+
+    /// Logs that calls are being shed, unless that was logged lately.
+    pub(super) fn report_overload(&self, address: &Address) {
+        let Ok(mut warned_at) = self.overload_warned_at.try_lock() else { return };
+        if warned_at.is_none_or(|at| at.elapsed() >= WARNING_GAP) {
+            *warned_at = Some(Instant::now());
+            tracing::warn!(
+                "this server is overloaded, so the outage setting applies: more checks wait for {address} than \
+                 max_pending ({}) allows, or than can be sent in {:?}",
+                self.max_pending,
+                self.patience()
+            );
+        }
     }
 
     pub fn last_fault(&self) -> Option<String> {
         let fault = self.fault.lock().unwrap_or_else(PoisonError::into_inner);
         fault.as_ref().map(|fault| fault.cause.clone())
     }
+}
+
+/// Connects to whichever of the host's addresses answers first.
+async fn dial(address: &Address) -> io::Result<TcpStream> {
+    let found = lookup_host((&*address.host, address.port)).await?;
+    let attempts: Vec<_> = found.map(|found| TcpStream::connect(found).boxed()).collect();
+    if attempts.is_empty() {
+        return Err(io::Error::other("the host has no address"));
+    }
+    let (stream, _) = select_ok(attempts).await?;
+    stream.set_nodelay(true)?;
+    Ok(stream)
 }

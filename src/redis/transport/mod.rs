@@ -1,7 +1,12 @@
-//! Connections, pipelines and routing.
+//! Connections, pipelines and routing. It carries calls of one Lua script, and knows no limit.
 
+mod breaker;
+pub(super) mod call;
 pub(super) mod connect;
+mod deadline;
 mod node;
+mod pipeline;
 pub(super) mod router;
+mod tls;
 mod topology;
 pub(super) mod url;

@@ -1,67 +1,40 @@
-//! One Redis server: its connection, the pipelining of calls to it, and its breaker.
+//! One Redis server: the queue of calls to it, and the task that connects, probes and sends.
 
-use std::fmt::Display;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::future::Either;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use redis::aio::MultiplexedConnection;
-use redis::{RedisError, RedisResult, Value};
+use redis::{Pipeline, RedisError, Value};
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, Semaphore, mpsc, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::AbortHandle;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, MissedTickBehavior, sleep};
 
+use super::breaker::Breaker;
+use super::call::{Call, Failure};
 use super::connect::Connector;
+use super::deadline::within;
+use super::pipeline::{Outcome, PIPELINE_CALLS, PIPELINES, Pipelines, Queued, is_forbidden};
+use super::topology;
 use super::url::{Address, Layout};
-use crate::redis::script::wire::{self, Records, Script, Step, Steps};
 
-/// Pipelines that may await their replies at once. Calls that arrive meanwhile join the next one.
-const FLIGHTS: usize = 4;
-/// Calls in one pipeline.
-const FLIGHT_CALLS: usize = 128;
-/// Calls in one run of the script, which blocks the server for a few microseconds a call.
-const SCRIPT_CALLS: usize = 32;
 /// An idle connection is probed this often, so that no request is the first to find it dead.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
-/// Calls queue up until the first connection is made or fails.
-const STARTING: u8 = 0;
-const UP: u8 = 1;
-/// The breaker is open: calls fail at once, and only probes are sent.
-const DOWN: u8 = 2;
+type Queue = mpsc::UnboundedReceiver<Queued>;
 
-pub(in crate::redis) enum Reply {
-    Done(Records),
-    /// The call was not run, because its key lives on another shard.
-    Elsewhere {
-        address: Address,
-        slot: u16,
-        asking: bool,
-        steps: Steps,
-    },
-}
-
-/// Dropping a call fails it.
-struct Call {
-    steps: Steps,
-    asking: bool,
-    deadline: Instant,
-    reply: oneshot::Sender<Reply>,
-}
-
-impl Call {
-    fn is_awaited(&self, now: Instant) -> bool {
-        now < self.deadline && !self.reply.is_closed()
-    }
-}
-
-pub(in crate::redis) struct Node {
+pub(super) struct Node {
     link: Arc<Link>,
-    calls: mpsc::UnboundedSender<Call>,
+    queue: mpsc::UnboundedSender<Queued>,
     task: AbortHandle,
 }
 
@@ -75,259 +48,238 @@ impl Node {
     /// `probe_key` must be unused, and on Cluster belong to this server.
     pub fn spawn(runtime: &Handle, connector: Arc<Connector>, address: Address, probe_key: Vec<u8>) -> Self {
         let link = Arc::new(Link {
-            connector,
-            address,
-            probe: Step::probe(probe_key),
-            health: AtomicU8::new(STARTING),
-            tripped: Notify::new(),
-            warned: AtomicBool::new(false),
+            breaker: Breaker::new(connector, address),
+            probe_key,
+            pending: 0.into(),
+            given_up: Notify::new(),
         });
-        // The queue is as long as there are callers waiting, and none joins it while the breaker
-        // is open.
-        let (calls, queue) = mpsc::unbounded_channel();
-        let task = runtime.spawn(link.clone().run(queue)).abort_handle();
-        Self { link, calls, task }
+        let (queue, receiver) = mpsc::unbounded_channel();
+        let task = runtime.spawn(link.clone().run(receiver)).abort_handle();
+        Self { link, queue, task }
     }
 
     pub fn address(&self) -> &Address {
-        &self.link.address
+        &self.link.breaker.address
+    }
+
+    /// The slot of the key that it is probed with.
+    pub fn probe_slot(&self) -> u16 {
+        topology::slot(&self.link.probe_key)
     }
 
     pub fn is_up(&self) -> bool {
-        self.link.health.load(Relaxed) == UP
+        self.link.breaker.is_up()
     }
 
-    pub fn is_down(&self) -> bool {
-        self.link.health.load(Relaxed) == DOWN
+    /// Queues a call, unless the breaker is open or the queue is full.
+    pub fn send(&self, call: Call, asking: bool) -> Result<oneshot::Receiver<Outcome>, Failure> {
+        let Link { breaker, pending, .. } = &*self.link;
+        if breaker.is_open() {
+            return Err(Failure::Unavailable);
+        }
+        if pending.fetch_add(1, Relaxed) >= breaker.connector.max_pending && call.sheddable {
+            pending.fetch_sub(1, Relaxed);
+            breaker.connector.report_overload(&breaker.address);
+            return Err(Failure::Overloaded);
+        }
+        let (caller, outcome) = oneshot::channel();
+        self.queue.send(Queued { call, asking, since: Instant::now(), caller }).map_err(|_| Failure::Unavailable)?;
+        Ok(outcome)
     }
 
-    /// Queues a call, unless the breaker is open.
-    pub fn send(&self, steps: Steps, asking: bool, deadline: Instant) -> Option<oneshot::Receiver<Reply>> {
-        if self.is_down() {
-            return None;
+    /// Waits for what becomes of a call. Once there is a connection, the node's task keeps the deadline.
+    pub async fn receive(&self, outcome: oneshot::Receiver<Outcome>) -> Option<Outcome> {
+        let (breaker, mut outcome) = (&self.link.breaker, pin!(outcome));
+        if breaker.is_starting() {
+            // Boxed, so that the calls of a running store do not carry a timer around.
+            match Box::pin(within(breaker.connector.deadline, outcome.as_mut())).await {
+                Some(outcome) => return outcome.ok(),
+                None if breaker.give_up_starting() => {
+                    self.link.given_up.notify_one();
+                    return None;
+                }
+                None => {}
+            }
         }
-        let (reply, receiver) = oneshot::channel();
-        self.calls.send(Call { steps, asking, deadline, reply }).ok()?;
-        Some(receiver)
-    }
-
-    /// Waits for the reply to a call, and opens the breaker if it is late.
-    pub async fn receive(&self, mut reply: oneshot::Receiver<Reply>, deadline: Instant) -> Option<Reply> {
-        let mut outcome = timeout_at(deadline, &mut reply).await;
-        // A timer that fires late means that this process was paused, and the reply may be waiting
-        // in the socket. That is no outage.
-        let grace = self.link.connector.deadline / 5;
-        if outcome.is_err() && deadline.elapsed() > grace {
-            outcome = tokio::time::timeout(grace, reply).await;
-        }
-        if outcome.is_err() {
-            self.link.trip(&self.link.too_slow());
-        }
-        outcome.ok()?.ok()
+        outcome.await.ok()
     }
 }
 
-/// The part of a node that its tasks share.
+/// The part of a node that its task shares.
 struct Link {
-    connector: Arc<Connector>,
-    address: Address,
-    probe: Step,
-    /// Relaxed throughout: it guards no data, and a stale reading costs one call.
-    health: AtomicU8,
-    tripped: Notify,
-    warned: AtomicBool,
+    breaker: Breaker,
+    probe_key: Vec<u8>,
+    /// The length of the queue. It guards no data, so Relaxed.
+    pending: AtomicUsize,
+    /// Wakes the task when a caller has opened the breaker, so that it fails the queued calls.
+    given_up: Notify,
 }
 
 impl Link {
-    fn is_cluster(&self) -> bool {
-        matches!(self.connector.target.layout, Layout::Cluster)
-    }
-
-    fn too_slow(&self) -> String {
-        format!("no reply within {:?}", self.connector.deadline)
-    }
-
-    fn trip(&self, cause: &dyn Display) {
-        if self.health.swap(DOWN, Relaxed) != DOWN {
-            self.report(cause);
-            self.tripped.notify_one();
-        }
-    }
-
-    fn report(&self, cause: &dyn Display) {
-        if self.connector.report(&self.address, cause) {
-            self.warned.store(true, Relaxed);
-        }
-    }
-
-    fn explain(&self, error: &RedisError) -> String {
-        match error.code() {
-            Some("MOVED" | "CROSSSLOT") if !self.is_cluster() => {
-                "this is a Redis Cluster, so the URL needs +cluster after its scheme".to_owned()
-            }
-            _ => error.to_string(),
-        }
-    }
-
     /// Connects, serves, and connects again after any error: a server that has become a replica
     /// keeps its connections open, while its name may already point to the new master.
-    async fn run(self: Arc<Self>, mut queue: mpsc::UnboundedReceiver<Call>) {
+    async fn run(self: Arc<Self>, mut queue: Queue) {
+        let Breaker { connector, address, .. } = &self.breaker;
         let mut pause = FIRST_PAUSE;
         loop {
-            let error = match self.connector.connect(&self.address, &self.connector.target.login).await {
-                Ok(connection) => self.attend(connection, &mut queue, &mut pause).await,
-                Err(error) => error,
+            let cause = match self.failing_calls(&mut queue, connector.connect(address, &connector.target.login)).await
+            {
+                Ok(mut connection) => connection.drive(|commands| self.attend(commands, &mut queue, &mut pause)).await,
+                Err(error) => connector.explain(&error),
             };
-            self.health.store(DOWN, Relaxed);
-            self.report(&self.explain(&error));
-            while queue.try_recv().is_ok() {}
-            sleep(pause).await;
+            self.breaker.open(&cause);
+            self.failing_calls(&mut queue, sleep(pause)).await;
             pause = (2 * pause).min(LONGEST_PAUSE);
         }
     }
 
-    /// Serves whenever the connection answers a probe in time, until a probe fails.
-    async fn attend(
-        self: &Arc<Self>,
-        mut connection: MultiplexedConnection,
-        queue: &mut mpsc::UnboundedReceiver<Call>,
-        pause: &mut Duration,
-    ) -> RedisError {
+    /// Runs `work`, and meanwhile fails the queued calls if the breaker is open.
+    async fn failing_calls<T>(&self, queue: &mut Queue, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
         loop {
-            let sent = Instant::now();
-            if let Err(error) = self.probe(&mut connection).await {
-                return error;
-            }
-            // A breaker is closed only by a timely reply. One that is closed already stays so.
-            if sent.elapsed() > self.connector.deadline && self.health.load(Relaxed) == DOWN {
-                // The trip itself is not logged if it closely follows another fault.
-                self.report(&self.too_slow());
-                sleep(FIRST_PAUSE).await;
-                continue;
-            }
-            self.health.store(UP, Relaxed);
-            if self.warned.swap(false, Relaxed) {
-                tracing::info!("Redis is answering again: {}", self.address);
-            }
-            *pause = FIRST_PAUSE;
-            self.serve(&connection, queue).await;
-        }
-    }
-
-    async fn probe(&self, connection: &mut MultiplexedConnection) -> RedisResult<()> {
-        let command = wire::command(Script::Source, std::iter::once(&self.probe));
-        match command.exec_async(connection).await {
-            // The probe's slot has moved, which says nothing against this server.
-            Err(error) if self.is_cluster() && error.redirect_node().is_some() => Ok(()),
-            outcome => outcome,
-        }
-    }
-
-    /// Returns when a probe is due: the breaker has opened, or the connection is idle.
-    async fn serve(self: &Arc<Self>, connection: &MultiplexedConnection, queue: &mut mpsc::UnboundedReceiver<Call>) {
-        let flights = Arc::new(Semaphore::new(FLIGHTS));
-        let mut heartbeat = tokio::time::interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
-        let (mut idle, mut crowded) = (true, false);
-        loop {
-            let mut calls = Vec::new();
-            let next = async {
-                let permit = flights.clone().acquire_owned().await;
-                queue.recv_many(&mut calls, FLIGHT_CALLS).await;
-                permit
-            };
             tokio::select! {
                 biased;
-                () = self.tripped.notified() => return,
-                _ = heartbeat.tick() => if std::mem::replace(&mut idle, true) { return },
-                permit = next => {
-                    if calls.is_empty() {
-                        // The node has been dropped, and this task is about to be.
-                        std::future::pending::<()>().await;
+                output = &mut work => return output,
+                Some(_) = queue.recv(), if self.breaker.is_open() => drop(self.pending.fetch_sub(1, Relaxed)),
+                () = self.given_up.notified() => {}
+            }
+        }
+    }
+
+    /// Serves whenever the connection answers a probe in time. Returns the cause once a probe fails.
+    async fn attend(&self, mut connection: MultiplexedConnection, queue: &mut Queue, pause: &mut Duration) -> String {
+        let (breaker, connector) = (&self.breaker, &self.breaker.connector);
+        let mut probe = self.probe(true);
+        loop {
+            let (replies, timely) = self
+                .failing_calls(queue, async {
+                    let mut replies = pin!(connection.send_packed_commands(&probe, 0, probe.len()));
+                    match within(connector.deadline, replies.as_mut()).await {
+                        Some(replies) => (replies, true),
+                        None => (connector.patiently(replies).await, false),
                     }
-                    if crowded || flights.available_permits() + 1 < FLIGHTS {
-                        gather(queue, &mut calls).await;
+                })
+                .await;
+            if let Err(cause) = replies.map_err(|error| error.to_string()).and_then(|replies| self.judge(replies)) {
+                return cause;
+            }
+            probe = self.probe(false);
+            if !timely && breaker.is_open() {
+                breaker.report(&breaker.too_slow());
+                self.failing_calls(queue, sleep(FIRST_PAUSE)).await;
+                continue;
+            }
+            breaker.close();
+            *pause = FIRST_PAUSE;
+            self.serve(&Pipelines::new(breaker, connection.clone()), queue, &probe).await;
+        }
+    }
+
+    /// The commands that show whether checks can be decided. The `first` on a connection also
+    /// leaves the script in the server's cache.
+    fn probe(&self, first: bool) -> Pipeline {
+        let Connector { target, script, .. } = &*self.breaker.connector;
+        let mut probe = redis::pipe();
+        if let Layout::Sentinel { .. } = target.layout {
+            probe.cmd("ROLE");
+        }
+        let mut keys = vec![self.probe_key.clone()];
+        if !target.layout.is_sharded() {
+            // A key in another slot, which a server that is sharded after all refuses.
+            keys.push([&self.probe_key, &b"+"[..]].concat());
+        }
+        probe.cmd("EVAL").arg(script.probe).arg(keys.len()).arg(keys);
+        if first {
+            probe.cmd("EVAL").arg(script.source).arg(1).arg(&self.probe_key[..]).arg("");
+        }
+        probe
+    }
+
+    /// The fault that the replies to a probe show, if any.
+    fn judge(&self, replies: Vec<Value>) -> Result<(), String> {
+        let connector = &self.breaker.connector;
+        let mut replies = replies.into_iter().map(Value::extract_error);
+        if let Layout::Sentinel { .. } = connector.target.layout {
+            match replies.next() {
+                Some(Ok(Value::Array(role))) if role.first() != Some(&Value::BulkString(b"master".into())) => {
+                    return Err("Sentinel names it as the master, but its ROLE is another".to_owned());
+                }
+                // For a user who may not ask, the probe's write still finds a read-only replica.
+                Some(Err(error)) if !is_forbidden(&error) => return Err(error.to_string()),
+                _ => {}
+            }
+        }
+        // A probe whose slot has moved says nothing against this server.
+        let moved =
+            |error: &RedisError| matches!(connector.target.layout, Layout::Cluster) && error.redirect_node().is_some();
+        replies
+            .filter_map(Result::err)
+            .find(|error| !moved(error))
+            .map_or(Ok(()), |error| Err(connector.explain(&error)))
+    }
+
+    /// Sends the queued calls until the breaker opens.
+    async fn serve(&self, pipelines: &Pipelines<'_>, queue: &mut Queue, probe: &Pipeline) {
+        let mut heartbeat = tokio::time::interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
+        heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut in_flight, mut calls) = (FuturesUnordered::new(), Vec::new());
+        let (mut idle, mut crowded) = (true, false);
+        poll_fn(|context| {
+            loop {
+                while let Poll::Ready(Some(())) = in_flight.poll_next_unpin(context) {}
+                if self.breaker.is_open() {
+                    return Poll::Ready(());
+                }
+                if heartbeat.poll_tick(context).is_ready() {
+                    // It also ends the warning of a late reply, once replies are timely again.
+                    if !pipelines.is_stalled() {
+                        self.breaker.close();
                     }
-                    (idle, crowded) = (false, calls.len() > 1);
-                    let (link, connection) = (self.clone(), connection.clone());
-                    tokio::spawn(async move {
-                        link.fly(connection, calls).await;
-                        drop(permit);
-                    });
+                    if std::mem::replace(&mut idle, true) && in_flight.is_empty() {
+                        in_flight.push(Either::Left(self.probe_idle(pipelines, probe)));
+                    }
+                    continue;
                 }
-            }
-        }
-    }
-
-    /// Sends calls as one pipeline and hands out the replies. Only a call that the server says it
-    /// did not run, for want of the script, is sent a second time.
-    async fn fly(&self, mut connection: MultiplexedConnection, mut calls: Vec<Call>) {
-        // The keys of one script must share a slot on Cluster.
-        let per_script = if self.is_cluster() { 1 } else { SCRIPT_CALLS };
-        for script in [Script::Digest, Script::Source] {
-            let now = Instant::now();
-            calls.retain(|call| call.is_awaited(now));
-            if calls.is_empty() {
-                return;
-            }
-            let mut pipeline = redis::pipe();
-            for calls in calls.chunks(per_script) {
-                if calls[0].asking {
-                    pipeline.cmd("ASKING");
+                if in_flight.len() >= PIPELINES || pipelines.is_stalled() {
+                    return Poll::Pending;
                 }
-                pipeline.add_command(wire::command(script, calls.iter().flat_map(|call| &call.steps)));
-            }
-            let mut values = match connection.send_packed_commands(&pipeline, 0, pipeline.len()).await {
-                Ok(values) => values.into_iter(),
-                Err(error) => return self.trip(&error),
-            };
-
-            let mut sent = std::mem::take(&mut calls).into_iter();
-            while let Some(first) = sent.as_slice().first() {
-                let value = values.nth(first.asking.into()).unwrap_or(Value::Nil);
-                let batch = sent.by_ref().take(per_script);
-                match value.extract_error() {
-                    Ok(value) => self.deliver(&value, batch),
-                    Err(error) if error.code() == Some("NOSCRIPT") => calls.extend(batch),
-                    Err(error) => batch.for_each(|call| self.fail(&error, call)),
+                let (gathered, room) = (!calls.is_empty(), PIPELINE_CALLS - calls.len());
+                if let Poll::Ready(count) = queue.poll_recv_many(context, &mut calls, room) {
+                    self.pending.fetch_sub(count, Relaxed);
                 }
+                if calls.is_empty() {
+                    return Poll::Pending;
+                }
+                if !gathered && calls.len() < PIPELINE_CALLS && (crowded || !in_flight.is_empty()) {
+                    // Lets the callers that are ready to run add their calls. The first one's wakes
+                    // this task ahead of them all, and would otherwise take a pipeline for itself.
+                    context.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+                (idle, crowded) = (false, calls.len() > 1);
+                self.shed_overdue(&mut calls);
+                in_flight.push(Either::Right(pipelines.send(std::mem::take(&mut calls))));
             }
+        })
+        .await;
+        drop(calls);
+        // An error in one pipeline is no reason to lose the replies of the others.
+        self.failing_calls(queue, in_flight.count()).await;
+    }
+
+    async fn probe_idle(&self, pipelines: &Pipelines<'_>, probe: &Pipeline) {
+        if let Some(Err(cause)) = pipelines.exchange(probe, &mut Vec::new()).await.map(|replies| self.judge(replies)) {
+            self.breaker.open(&cause);
         }
     }
 
-    fn deliver(&self, value: &Value, calls: impl Iterator<Item = Call>) {
-        let mut records = wire::records(value);
-        for call in calls {
-            let own: Records = records.by_ref().take(call.steps.len()).collect();
-            if own.len() == call.steps.len() {
-                let _ = call.reply.send(Reply::Done(own));
-            } else {
-                self.trip(&"the reply is not the script's");
-            }
+    /// Fails the calls that have waited too long for their turn.
+    fn shed_overdue(&self, calls: &mut Vec<Queued>) {
+        let Breaker { connector, address, .. } = &self.breaker;
+        let (now, patience) = (Instant::now(), connector.patience());
+        for queued in calls.extract_if(.., |queued| queued.call.sheddable && now - queued.since > patience) {
+            connector.report_overload(address);
+            let _ = queued.caller.send(Outcome::Shed);
         }
-    }
-
-    fn fail(&self, error: &RedisError, call: Call) {
-        let redirect = error.redirect_node().filter(|_| self.is_cluster());
-        let redirect = redirect.and_then(|(node, slot)| {
-            let (host, port) = node.rsplit_once(':')?;
-            Some((self.address.peer(host, port.parse().ok()?), slot))
-        });
-        match redirect {
-            Some((address, slot)) => {
-                let asking = error.code() == Some("ASK");
-                let _ = call.reply.send(Reply::Elsewhere { address, slot, asking, steps: call.steps });
-            }
-            None => self.trip(&self.explain(error)),
-        }
-    }
-}
-
-/// Lets the callers that are ready to run add their calls. The first one's wakes the node's task
-/// ahead of them all, and would otherwise take a pipeline and a run of the script for itself.
-async fn gather(queue: &mut mpsc::UnboundedReceiver<Call>, calls: &mut Vec<Call>) {
-    let room = FLIGHT_CALLS - calls.len();
-    if room > 0 {
-        tokio::task::yield_now().await;
-        calls.extend(std::iter::from_fn(|| queue.try_recv().ok()).take(room));
     }
 }

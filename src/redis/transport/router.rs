@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
+use std::pin::pin;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -13,13 +14,15 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep};
 
+use super::call::{Call, Failure, Reply};
 use super::connect::Connector;
-use super::node::{Node, Reply};
+use super::deadline::within;
+use super::node::Node;
+use super::pipeline::Outcome;
 use super::topology::{self, Shard, TopologyPoller};
 use super::url::{Address, Layout};
-use crate::redis::script::wire::{Records, Steps};
 
 /// How often the layout is asked for while something is wrong with it.
 const URGENT_SURVEY: Duration = Duration::from_millis(200);
@@ -41,7 +44,7 @@ pub(in crate::redis) struct Router {
 }
 
 /// A call on its way. Dropping it before it has been sent withdraws it.
-pub(in crate::redis) struct Pending(Option<(Arc<Node>, oneshot::Receiver<Reply>)>);
+pub(in crate::redis) struct Pending(Result<(Arc<Node>, oneshot::Receiver<Outcome>), Failure>);
 
 impl Router {
     pub fn start(connector: Connector, runtime: Handle) -> Arc<Self> {
@@ -54,7 +57,7 @@ impl Router {
             stale: AtomicBool::new(false),
         });
         let target = &router.connector.target;
-        if let Layout::Single = target.layout {
+        if let Layout::Single | Layout::Sharded = target.layout {
             router.adopt(topology::whole(target.seeds[0].clone()));
             router.surveyed.send_replace(true);
         } else {
@@ -86,6 +89,13 @@ impl Router {
 
     fn adopt(&self, mut shards: Vec<Shard>) {
         shards.sort_by_key(|(slots, _)| *slots.start());
+        if let Some(slot) = first_gap(shards.iter().map(|(slots, _)| slots)) {
+            self.connector.report(&"the cluster", &format_args!("slot {slot} is assigned to no shard"));
+        }
+        // A node that no longer holds the slot of its probe cannot be probed, so it is started anew.
+        self.nodes.lock().unwrap_or_else(PoisonError::into_inner).retain(|address, node| {
+            shards.iter().any(|(slots, master)| master == address && slots.contains(&node.probe_slot()))
+        });
         let route = |(slots, address): Shard| (slots.clone(), self.node(address, slots));
         let routes: Vec<_> = shards.into_iter().map(route).collect();
         let mut nodes = self.nodes.lock().unwrap_or_else(PoisonError::into_inner);
@@ -106,82 +116,73 @@ impl Router {
         node.clone()
     }
 
-    pub fn is_cluster(&self) -> bool {
-        matches!(self.connector.target.layout, Layout::Cluster)
+    /// Whether keys may lie on different shards, so that each needs a call of its own.
+    pub fn is_sharded(&self) -> bool {
+        self.connector.target.layout.is_sharded()
     }
 
-    /// Whether every shard answers.
+    /// Whether every slot has a shard, and every shard answers.
     pub fn is_up(&self) -> bool {
         let routes = self.routes.load();
-        !routes.is_empty() && routes.iter().all(|(_, node)| node.is_up())
+        first_gap(routes.iter().map(|(slots, _)| slots)).is_none() && routes.iter().all(|(_, node)| node.is_up())
     }
 
-    /// The deadline of a call made now. If the layout is not known yet, waits for it until then.
-    pub async fn prepare(&self) -> Instant {
-        let deadline = Instant::now() + self.connector.deadline;
+    /// Waits for the layout, for one deadline at most, if it has never been asked for.
+    pub async fn ready(&self) {
         if self.routes.load().is_empty() {
             let mut surveyed = self.surveyed.subscribe();
-            if timeout_at(deadline, surveyed.wait_for(|&done| done)).await.is_err() {
+            let survey = async { drop(surveyed.wait_for(|&done| done).await) };
+            if Box::pin(within(self.connector.deadline, pin!(survey))).await.is_none() {
                 // Later calls need not wait as well.
                 self.surveyed.send_replace(true);
             }
         }
-        deadline
     }
 
-    /// Queues one all-or-nothing group of steps. On Cluster they must all have the same key.
-    pub fn send(&self, mut steps: Steps, deadline: Instant) -> Pending {
-        let Some(last) = steps.last_mut() else { return Pending(None) };
-        last.end_group();
-        let slot = if self.is_cluster() { topology::slot(last.key()) } else { 0 };
+    /// Queues a call for the server that holds its keys.
+    pub fn send(&self, call: Call) -> Pending {
+        let slot = match (&self.connector.target.layout, call.keys.first()) {
+            (Layout::Cluster, Some(key)) => topology::slot(key),
+            _ => 0,
+        };
         let routes = self.routes.load();
-        let route = routes.get(routes.partition_point(|(slots, _)| *slots.end() < slot));
-        Pending(route.and_then(|(_, node)| Some((node.clone(), node.send(steps, false, deadline)?))))
+        Pending(match routes.get(routes.partition_point(|(slots, _)| *slots.end() < slot)) {
+            Some((slots, node)) if slots.contains(&slot) => {
+                node.send(call, false).map(|outcome| (node.clone(), outcome))
+            }
+            _ => Err(Failure::Unavailable),
+        })
     }
 
-    /// One record for each step, or `None` in an outage.
-    pub async fn receive(&self, pending: Pending, deadline: Instant) -> Option<Records> {
-        let (mut node, mut reply) = pending.0?;
-        for _ in 0..=REDIRECTS {
-            match node.receive(reply, deadline).await? {
-                Reply::Done(records) => return Some(records),
-                Reply::Elsewhere { address, slot, asking, steps } => {
+    /// Waits for the reply to a call, and follows redirects. Each of them has a deadline of its own.
+    pub async fn receive(&self, pending: Pending) -> Result<Reply, Failure> {
+        let (mut node, mut outcome) = pending.0?;
+        let mut redirects = 0..REDIRECTS;
+        loop {
+            match node.receive(outcome).await.ok_or(Failure::Unavailable)? {
+                Outcome::Done(reply) => return Ok(reply),
+                Outcome::Shed => return Err(Failure::Overloaded),
+                Outcome::Elsewhere { address, slot, asking, call } => {
                     self.stale.fetch_or(!asking, Relaxed);
-                    // Another shard may have used up the time, which must not open this one's breaker.
-                    if Instant::now() >= deadline {
-                        return None;
-                    }
+                    redirects.next().ok_or(Failure::Unavailable)?;
                     let slot = slot % topology::SLOTS;
                     node = self.node(address, slot..=slot);
-                    reply = node.send(steps, asking, deadline)?;
+                    outcome = node.send(call, asking)?;
                 }
             }
         }
-        None
     }
 
-    pub async fn call(&self, steps: Steps) -> Option<Records> {
-        let deadline = self.prepare().await;
-        self.receive(self.send(steps, deadline), deadline).await
+    pub async fn call(&self, call: Call) -> Result<Reply, Failure> {
+        self.ready().await;
+        self.receive(self.send(call)).await
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::{super::url::Target, *};
-
-    #[tokio::test]
-    async fn a_redirect_after_the_deadline_opens_no_breaker() {
-        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let target = Target::parse(&format!("redis://{}", silent.local_addr().unwrap())).unwrap();
-        let address = target.seeds[0].clone();
-        let connector = Connector::new(target, "test:".to_owned(), Duration::from_secs(30)).unwrap();
-        let router = Router::start(connector, Handle::current());
-        let node = router.node(address.clone(), 0..=0);
-
-        let (sender, reply) = oneshot::channel();
-        assert!(sender.send(Reply::Elsewhere { address, slot: 0, asking: false, steps: Steps::new() }).is_ok());
-        assert!(router.receive(Pending(Some((node.clone(), reply))), Instant::now()).await.is_none());
-        assert!(!node.is_down());
+/// The first slot that is in none of `runs`, which are sorted.
+fn first_gap<'a>(mut runs: impl Iterator<Item = &'a RangeInclusive<u16>>) -> Option<u16> {
+    match runs.try_fold(0, |next, run| if *run.start() > next { Err(next) } else { Ok(next.max(run.end() + 1)) }) {
+        Ok(topology::SLOTS) => None,
+        Ok(slot) | Err(slot) => Some(slot),
     }
 }

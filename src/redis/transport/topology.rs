@@ -1,11 +1,11 @@
 //! Asking Sentinel or Cluster which server holds which keys.
 
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
-use redis::aio::MultiplexedConnection;
-use redis::{ErrorKind, RedisError, RedisResult, Value};
+use redis::{Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult, Value};
 
-use super::connect::Connector;
+use super::connect::{Connection, Connector};
 use super::url::{Address, Layout};
 
 pub(in crate::redis) const SLOTS: u16 = 16384;
@@ -27,7 +27,7 @@ pub(in crate::redis) struct TopologyPoller {
     /// The URL's hosts, then the other members that a cluster last listed.
     sources: Vec<Address>,
     turn: usize,
-    connection: Option<MultiplexedConnection>,
+    connection: Option<Connection>,
 }
 
 impl TopologyPoller {
@@ -71,17 +71,26 @@ impl TopologyPoller {
         if let Some(service) = service {
             let mut command = redis::cmd("SENTINEL");
             command.arg("GET-MASTER-ADDR-BY-NAME").arg(service);
-            let master: Option<(String, u16)> = command.query_async(connection).await?;
+            let master: Option<(String, u16)> = query(connector, connection, &command).await?;
             let (host, port) = master.ok_or_else(|| unusable("Sentinel knows no master of that name"))?;
             return Ok(whole(source.peer(&host, port)));
         }
 
-        let runs: Vec<Vec<Value>> = redis::cmd("CLUSTER").arg("SLOTS").query_async(connection).await?;
+        let runs: Vec<Vec<Value>> = match query(connector, connection, redis::cmd("CLUSTER").arg("SLOTS")).await {
+            Err(error) if matches!(error.code(), Some("ERR" | "NOPERM")) => {
+                let cure = "CLUSTER SLOTS is refused; a sharded Redis behind one endpoint needs +sharded in the URL, \
+                            in place of +cluster";
+                return Err((ErrorKind::InvalidClientConfig, cure, error.to_string()).into());
+            }
+            runs => runs?,
+        };
+        let mut host_names = HashMap::new();
         let mut sources = target.seeds.clone();
         let mut shards = Vec::new();
         for run in &runs {
             let [Value::Int(first), Value::Int(last), members @ ..] = &run[..] else { continue };
             let (Ok(first), Ok(last)) = (u16::try_from(*first), u16::try_from(*last)) else { continue };
+            host_names.extend(members.iter().filter_map(|value| member(source, value).zip(host_name(value))));
             let members: Vec<_> = members.iter().map_while(|value| member(source, value)).collect();
             if let Some(master) = members.first().filter(|_| first <= last && last < SLOTS) {
                 shards.push((first..=last, master.clone()));
@@ -97,8 +106,21 @@ impl TopologyPoller {
         }
         self.turn = sources.iter().position(|known| known == source).unwrap_or(0);
         self.sources = sources;
+        if let Some(tls) = &connector.tls {
+            tls.announced.store(host_names.into());
+        }
         Ok(shards)
     }
+}
+
+async fn query<T: FromRedisValue>(connector: &Connector, connection: &mut Connection, command: &Cmd) -> RedisResult<T> {
+    connector.patiently(connection.drive(|mut commands| async move { command.query_async(&mut commands).await })).await
+}
+
+/// The `hostname` in a member's metadata, which follows its address, port and id.
+fn host_name(value: &Value) -> Option<String> {
+    let mut metadata: HashMap<String, String> = redis::from_redis_value_ref(value.as_sequence()?.get(3)?).ok()?;
+    metadata.remove("hostname")
 }
 
 fn member(source: &Address, value: &Value) -> Option<Address> {

@@ -4,7 +4,7 @@
 use std::fmt;
 
 use percent_encoding::percent_decode_str;
-use redis::{ClientTlsConfig, RedisConnectionInfo, TlsCertificates};
+use redis::RedisConnectionInfo;
 
 use crate::Error;
 
@@ -39,22 +39,42 @@ impl fmt::Display for Address {
 pub(in crate::redis) enum Layout {
     Single,
     Cluster,
-    Sentinel { service: String, login: RedisConnectionInfo },
+    /// One endpoint that passes each call on to the shard of its keys.
+    Sharded,
+    Sentinel {
+        service: String,
+        login: RedisConnectionInfo,
+    },
 }
 
-/// Everything that a URL says. Its `Debug` hides passwords and keys.
-#[derive(Debug)]
+impl Layout {
+    /// Whether the keys of one script must share a slot.
+    pub fn is_sharded(&self) -> bool {
+        matches!(self, Self::Cluster | Self::Sharded)
+    }
+}
+
+/// The contents of the PEM files that a URL names.
+pub(in crate::redis) struct TlsOptions {
+    pub ca: Option<Vec<u8>>,
+    /// The client's certificate and its key.
+    pub identity: Option<(Vec<u8>, Vec<u8>)>,
+    pub name: Option<String>,
+}
+
+/// Everything that a URL says.
 pub(in crate::redis) struct Target {
     pub layout: Layout,
     pub seeds: Vec<Address>,
     pub login: RedisConnectionInfo,
-    pub tls: Option<TlsCertificates>,
+    pub tls: Option<TlsOptions>,
 }
 
 impl Target {
     /// The `url` crate cannot take this apart, because it allows only one host.
     pub fn parse(url: &str) -> Result<Self, Error> {
-        const SCHEME: &str = "it must start with redis:// or rediss://, or one of those with +cluster or +sentinel";
+        const SCHEME: &str =
+            "it must start with redis:// or rediss://, or one of those with +cluster, +sentinel or +sharded";
         let (scheme, rest) = url.trim().split_once("://").ok_or_else(|| bad(SCHEME))?;
         let scheme = scheme.to_ascii_lowercase();
         let (transport, layout) = scheme.split_once('+').unwrap_or((&scheme, ""));
@@ -76,6 +96,7 @@ impl Target {
         let (layout, port) = match layout {
             "" => (Layout::Single, REDIS_PORT),
             "cluster" => (Layout::Cluster, REDIS_PORT),
+            "sharded" => (Layout::Sharded, REDIS_PORT),
             "sentinel" => {
                 let service = path
                     .next()
@@ -92,7 +113,7 @@ impl Target {
 
         let seeds = hosts.split(',').map(|host| address(host.trim(), port));
         let seeds = seeds.collect::<Result<Vec<_>, _>>()?;
-        if seeds.len() > 1 && matches!(layout, Layout::Single) {
+        if seeds.len() > 1 && matches!(layout, Layout::Single | Layout::Sharded) {
             return Err(bad("several hosts need +cluster or +sentinel after the scheme"));
         }
 
@@ -116,7 +137,7 @@ impl Target {
             Layout::Sentinel { login, .. } => login.password(),
             _ => None,
         };
-        let passwords = [self.login.password(), sentinel].into_iter().flatten();
+        let passwords = [self.login.password(), sentinel].into_iter().flatten().filter(|text| !text.is_empty());
         passwords.fold(text, |text, password| text.replace(password, "***"))
     }
 }
@@ -128,6 +149,7 @@ struct Options {
     ca: Option<String>,
     cert: Option<String>,
     key: Option<String>,
+    tls_name: Option<String>,
 }
 
 impl Options {
@@ -141,8 +163,11 @@ impl Options {
                 "ca" => &mut options.ca,
                 "cert" => &mut options.cert,
                 "key" => &mut options.key,
+                "tls_name" => &mut options.tls_name,
                 _ => {
-                    return Err(bad("the parameters are ca, cert, key, sentinel_username and sentinel_password"));
+                    return Err(bad(
+                        "the parameters are ca, cert, key, tls_name, sentinel_username and sentinel_password",
+                    ));
                 }
             };
             *option = Some(decode(value)?);
@@ -150,25 +175,23 @@ impl Options {
         Ok(options)
     }
 
-    fn certificates(self, secure: bool) -> Result<Option<TlsCertificates>, Error> {
+    fn certificates(self, secure: bool) -> Result<Option<TlsOptions>, Error> {
         if !secure {
-            return match self.ca.or(self.cert).or(self.key) {
-                Some(_) => Err(bad("ca, cert and key need TLS, which is rediss://")),
+            return match self.ca.or(self.cert).or(self.key).or(self.tls_name) {
+                Some(_) => Err(bad("ca, cert, key and tls_name need TLS, which is rediss://")),
                 None => Ok(None),
             };
         }
         let read = |name: &str, path: String| {
             std::fs::read(path).map_err(|error| bad(&format!("cannot read the {name} file: {error}")))
         };
-        let client_tls = match (self.cert, self.key) {
+        let identity = match (self.cert, self.key) {
             (None, None) => None,
-            (Some(cert), Some(key)) => {
-                Some(ClientTlsConfig { client_cert: read("cert", cert)?, client_key: read("key", key)? })
-            }
+            (Some(cert), Some(key)) => Some((read("cert", cert)?, read("key", key)?)),
             _ => return Err(bad("a client certificate needs both cert and key")),
         };
-        let root_cert = self.ca.map(|path| read("ca", path)).transpose()?;
-        Ok(Some(TlsCertificates { client_tls, root_cert }))
+        let ca = self.ca.map(|path| read("ca", path)).transpose()?;
+        Ok(Some(TlsOptions { ca, identity, name: self.tls_name }))
     }
 }
 
@@ -186,7 +209,8 @@ fn decode(text: &str) -> Result<String, Error> {
 fn login(username: Option<String>, password: Option<String>) -> RedisConnectionInfo {
     let mut login = RedisConnectionInfo::default().set_skip_set_lib_name();
     if let Some(username) = username.filter(|text| !text.is_empty()) {
-        login = login.set_username(username);
+        // A user with no password must log in all the same, or the default user would be used.
+        login = login.set_username(username).set_password("");
     }
     if let Some(password) = password.filter(|text| !text.is_empty()) {
         login = login.set_password(password);
@@ -261,7 +285,7 @@ mod tests {
             ("redis+sentinel://host/m?sentinel_password=a@hunter2", "%40"),
             ("redis://:hunter2%ff@host", "%25"),
         ] {
-            let message = Target::parse(url).unwrap_err().to_string();
+            let message = Target::parse(url).err().unwrap().to_string();
             assert!(message.contains(cause) && !message.contains("hunter2"), "{url}: {message}");
         }
     }

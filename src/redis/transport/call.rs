@@ -1,0 +1,35 @@
+//! What the transport carries: calls of one script, and their replies.
+
+use smallvec::SmallVec;
+
+/// A Lua script that takes any number of keys and one argument, and returns one string.
+///
+/// Calls can be joined: given their keys and arguments end to end, it returns their replies end to end.
+pub(in crate::redis) struct Script {
+    pub source: &'static str,
+    pub digest: String,
+    /// The length of the reply for each key.
+    pub reply_size: usize,
+    /// A short script that changes nothing, and fails wherever `source` would.
+    pub probe: &'static str,
+}
+
+/// Keys that the script must see in one run. On a sharded Redis they share a slot.
+#[derive(Default)]
+pub(in crate::redis) struct Call {
+    pub keys: SmallVec<[Vec<u8>; 1]>,
+    pub argument: SmallVec<[u8; 96]>,
+    /// Whether it is dropped when this server has too many calls waiting.
+    pub sheddable: bool,
+}
+
+pub(in crate::redis) type Reply = SmallVec<[u8; 64]>;
+
+/// Why a call has no reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::redis) enum Failure {
+    /// Redis is down, late or refusing. It may have run the call.
+    Unavailable,
+    /// This server had too many calls waiting. The call was not sent.
+    Overloaded,
+}

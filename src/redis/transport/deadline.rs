@@ -1,0 +1,25 @@
+//! Measuring how late Redis is.
+
+use std::pin::Pin;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+
+/// Waits up to `limit` for `work`, not counting time in which this task could not run.
+///
+/// A busy or paused process must not take its own delay for Redis's. So the limit is waited out in
+/// slices, and a slice that ends late still counts as one. The work is polled in each of them.
+pub(super) async fn within<F: Future>(limit: Duration, mut work: Pin<&mut F>) -> Option<F::Output> {
+    const SLICES: u32 = 5;
+    let slice = limit / SLICES;
+    // Timers fire on whole milliseconds. That much lateness is made up for in the next slice.
+    let rounding = Duration::from_millis(1).min(slice / 2);
+    let mut due = Instant::now() + slice;
+    for _ in 0..SLICES {
+        if let Ok(output) = timeout_at(due, work.as_mut()).await {
+            return Some(output);
+        }
+        due = (due + slice).max(Instant::now() + (slice - rounding));
+    }
+    None
+}
