@@ -6,8 +6,14 @@ use crate::proxy::{self, Proxy, replace};
 use crate::support::free_port;
 use crate::support::process::Process;
 
+const SHIPPED: &str = include_str!("../../deploy/Caddyfile");
+
 fn start(weirgate: u16) -> Proxy {
-    Proxy::start(include_str!("../../deploy/Caddyfile"), weirgate, |config, directory| {
+    start_with(SHIPPED, weirgate)
+}
+
+fn start_with(config: &str, weirgate: u16) -> Proxy {
+    Proxy::start(config, weirgate, |config, directory| {
         let config = replace(&config, ":2019\n", &format!(":{}\n", free_port()));
         std::fs::write(directory.path().join("Caddyfile"), config).unwrap();
         let homes = ["HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"].map(|name| (name, directory.path()));
@@ -48,4 +54,18 @@ fn checks_share_one_connection() {
 #[test]
 fn without_weirgate_nothing_passes() {
     assert_eq!(start(free_port()).curl("/").send().status, 502);
+}
+
+#[test]
+fn a_turn_later_than_the_proxy_waits_is_denied() {
+    proxy::a_turn_later_than_the_proxy_waits_is_denied(start);
+}
+
+#[test]
+fn the_advice_on_basic_auth_is_safe() {
+    // The password is `right`, under bcrypt at its lowest cost.
+    let login = "basicauth /private/* {\nalice $2b$04$abcdefghijklmnopqrstuuFmEfrkTQnczNzw475xE2VhDrK1uwJiC\n}";
+    let advice = SHIPPED.split('`').find(|quoted| quoted.contains("{http.auth.user.id}")).unwrap();
+    let config = replace(SHIPPED, "request_header -X-Plan\n", &format!("request_header -X-Plan\n{login}\n{advice}\n"));
+    proxy::only_a_verified_user_is_charged(|port| start_with(&config, port));
 }

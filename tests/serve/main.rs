@@ -1,4 +1,4 @@
-//! `weirgate serve` over real sockets, alone and behind the shipped nginx and Caddy configs.
+//! `weirgate serve` over real sockets, alone and behind the shipped proxy configs.
 
 #![cfg(unix)]
 
@@ -7,12 +7,15 @@ mod support;
 
 mod addresses;
 mod caddy;
+mod flood;
 mod lifecycle;
 mod limits;
 mod metrics;
 mod nginx;
 mod proxy;
 mod routes;
+mod traefik;
+mod unattended;
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
@@ -51,6 +54,17 @@ fn read_head(stream: &mut TcpStream) -> String {
         }
     }
     String::from_utf8(head).unwrap()
+}
+
+/// The next `count` responses, which have no bodies and after which nothing comes.
+fn read_heads(stream: &mut TcpStream, count: usize) -> String {
+    let (mut heads, mut buffer) = (String::new(), [0; 65536]);
+    while heads.matches("\r\n\r\n").count() < count {
+        let length = stream.read(&mut buffer).unwrap();
+        assert!(length > 0, "the connection closed after {heads}");
+        heads += str::from_utf8(&buffer[..length]).unwrap();
+    }
+    heads
 }
 
 const CHECK: &str = "GET /check HTTP/1.1\r\nHost: a\r\nX-Forwarded-For: 192.0.2.1\r\n\r\n";

@@ -83,3 +83,40 @@ fn the_alert_rules_use_only_series_that_the_server_has() {
         assert!(text.lines().any(|line| line.split(['{', ' ']).next() == Some(name)), "{name}");
     }
 }
+
+#[test]
+fn metrics_come_in_the_format_that_is_asked_for_and_promtool_finds_no_fault() {
+    let down = format!("redis://127.0.0.1:{}", crate::support::free_port());
+    let serve = Serve::start_with(&rule("ip", "1/day", ""), &["--redis", &down]);
+    serve.check("192.0.2.1");
+    for (accept, open_metrics) in [
+        ("", false),
+        ("*/*", false),
+        ("text/plain;version=0.0.4", false),
+        ("application/openmetrics-text;q=0", false),
+        ("application/openmetrics-text; q=0.2, text/plain", false),
+        ("Application/OpenMetrics-Text", true),
+        ("application/openmetrics-text;version=1.0.0;q=0.5,text/plain;version=0.0.4;q=0.3,*/*;q=0.2", true),
+    ] {
+        let reply = serve.curl("/metrics").header(&format!("Accept:{accept}")).send();
+        let expected = if open_metrics { "application/openmetrics-text;" } else { "text/plain; version=0.0.4" };
+        assert!(reply.header("content-type").unwrap().starts_with(expected), "{accept}");
+        assert_eq!(reply.body.ends_with("# EOF\n"), open_metrics, "{accept}");
+    }
+
+    let scrape = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&scrape, serve.curl("/metrics").send().body).unwrap();
+    let mut promtool = Command::new("promtool");
+    let lint = promtool.args(["check", "metrics"]).stdin(scrape.reopen().unwrap()).output().unwrap();
+    assert!(lint.status.success() && lint.stderr.is_empty(), "{lint:?}");
+}
+
+#[test]
+fn the_time_of_each_decision_is_in_the_histogram() {
+    let bucket = |bound: &str| format!(r#"weirgate_decision_duration_seconds_bucket{{le="{bound}"}}"#);
+    let serve = Serve::start(&rule("ip", "1/day", ""));
+    serve.check("192.0.2.1");
+    serve.curl("/v1/check").post(r#"{"ip": "192.0.2.1"}"#).send();
+    serve.check("nobody");
+    assert_eq!([serve.metric("weirgate_decision_duration_seconds_count"), serve.metric(&bucket("+Inf"))], [2, 2]);
+}

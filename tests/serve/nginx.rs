@@ -1,12 +1,13 @@
 //! deploy/nginx.conf under a real nginx.
 
 use std::fs;
+use std::io::Write;
 use std::process::Command;
 
 use crate::proxy::{self, Proxy, replace};
 use crate::support::process::Process;
 use crate::support::serve::Serve;
-use crate::{outcome, read_head, rule, send};
+use crate::{outcome, read_head, refused, rule, send};
 
 const SHIPPED: &str = include_str!("../../deploy/nginx.conf");
 
@@ -16,7 +17,8 @@ const MAIN: &str = "
     master_process off;
     pid nginx.pid;
     error_log stderr warn;
-    events {}
+    worker_rlimit_nofile 4096;
+    events { worker_connections 4096; }
     http {
         types { text/html html; }
         access_log off;
@@ -105,6 +107,8 @@ fn without_weirgate_requests_pass_under_limit_req_alone() {
     serve.process.kill();
     let unchecked = nginx.curl("/").send();
     assert_eq!((unchecked.status, unchecked.header("ratelimit")), (200, None));
+    let logged = nginx.process.output();
+    assert_eq!(logged.lines().filter(|line| line.contains(r#"subrequest: "/_weirgate""#)).count(), 2, "{logged}");
 
     let request = "HEAD /static/index.html HTTP/1.1\r\nHost: a\r\n\r\n";
     let refusal = (0..100).find_map(|_| {
@@ -146,4 +150,82 @@ fn limit_req_admits_what_its_translation_in_the_docs_does() {
         assert_eq!([(); 7].map(|()| serve.check("192.0.2.1").status), theirs);
         assert_eq!((theirs[0], theirs[6]), (200, 429));
     }
+}
+
+#[test]
+fn a_turn_later_than_the_proxy_waits_is_denied() {
+    proxy::a_turn_later_than_the_proxy_waits_is_denied(start);
+}
+
+/// The statuses of 400 requests that are all under way at once, after `gathered` has run.
+fn crowd(nginx: &Proxy, gathered: impl FnOnce()) -> Vec<String> {
+    let mut crowd = Vec::from_iter((0..400).map(|_| send(nginx.port, "")));
+    crowd.iter_mut().for_each(|stream| stream.write_all(b"HEAD / HTTP/1.1\r\nHost: a\r\n\r\n").unwrap());
+    gathered();
+    crowd.iter_mut().map(|stream| read_head(stream)[9..12].to_owned()).collect()
+}
+
+/// The shipped config with only weirgate to stop a crowd.
+fn without_limit_req() -> String {
+    replace(SHIPPED, "limit_req zone=weirgate_coarse burst=200 nodelay;", "")
+}
+
+#[test]
+fn none_of_a_crowd_passes_when_weirgate_pauses() {
+    let mut serve = Serve::start(&rule("ip", "0/hour", ""));
+    let nginx = start_with(&without_limit_req(), serve.port);
+    serve.process.signal("STOP");
+    let statuses = crowd(&nginx, || {
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        serve.process.signal("CONT");
+    });
+    assert_eq!(statuses, ["429"; 400]);
+}
+
+#[test]
+fn none_of_a_crowd_passes_when_weirgate_is_full() {
+    let mut serve = Serve::start_with(&rule("ip", "0/hour", ""), &["--max-connections", "1"]);
+    let nginx = start_with(&without_limit_req(), serve.port);
+    let mut only = send(serve.port, crate::CHECK);
+    assert!(read_head(&mut only).starts_with("HTTP/1.1 429"));
+    assert_eq!(crowd(&nginx, || ()), ["503"; 400]);
+    serve.process.wait_for_output("overloaded");
+
+    only.write_all(b"GET /metrics HTTP/1.1\r\nConnection: close\r\n\r\n").unwrap();
+    assert!(std::io::read_to_string(only).unwrap().contains(&format!("{} 400\n", refused("overloaded"))));
+}
+
+#[test]
+fn a_cache_at_the_http_level_holds_no_verdict() {
+    let cache = "proxy_cache_path cache keys_zone=all:1m;\nproxy_cache all;\nproxy_cache_valid any 1m;\n";
+    let serve = Serve::start(&rule("ip", "1/hour", ""));
+    let nginx = start_with(&format!("{cache}{SHIPPED}"), serve.port);
+    let clients = ["127.0.0.5", "127.0.0.5", "127.0.0.6", "127.0.0.6"];
+    assert_eq!(clients.map(|client| nginx.curl("/").source(client).send().status), [200, 429, 200, 429]);
+}
+
+#[test]
+fn an_upload_is_judged_by_its_own_location() {
+    let uploads = "location /upload { client_max_body_size 10m; proxy_pass_request_body off;\n\
+                   proxy_set_header Content-Length ''; proxy_pass http://weirgate_app; }\nlocation /static/";
+    let serve = Serve::start(&rule("ip", "9/hour", ""));
+    let nginx = start_with(&replace(SHIPPED, "location /static/", uploads), serve.port);
+    let file = nginx.directory.path().join("upload");
+    fs::write(&file, vec![b'x'; 2_000_000]).unwrap();
+    let status = |path| nginx.curl(path).args(&["--data-binary", &format!("@{}", file.display())]).send().status;
+    assert_eq!([status("/upload"), status("/")], [200, 413]);
+    assert_eq!(serve.metric(&outcome("allowed")), 1);
+}
+
+#[test]
+fn the_advice_on_basic_auth_is_safe() {
+    let users = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&users, "alice:{PLAIN}right\n").unwrap();
+    let advice = SHIPPED.lines().find_map(|line| line.trim().strip_prefix("#   set $weirgate_user")).unwrap();
+    let private = format!(
+        "location /private/ {{ auth_basic private; auth_basic_user_file {};\n\
+         set $weirgate_user {advice} proxy_pass http://weirgate_app; }}\nlocation /static/",
+        users.path().display()
+    );
+    proxy::only_a_verified_user_is_charged(|port| start_with(&replace(SHIPPED, "location /static/", &private), port));
 }

@@ -139,7 +139,7 @@ pub fn forged_headers_change_nothing(start: Start) {
         assert_eq!(login(path).send().status, 429, "{path}");
     }
     // A header that weirgate cannot read must not look like an outage, in which requests may pass.
-    assert!(matches!(login("/login").header("X-Api-Key: a\x01b").send().status, 400 | 500));
+    assert_eq!(login("/login").header("X-Api-Key: a\x01b").send().status, 400);
     assert_eq!(proxy.curl("/login").send().status, 200);
 }
 
@@ -180,4 +180,22 @@ pub fn an_outage_is_marked_on_what_it_admits_and_denies(start: Start) {
         let reply = proxy.curl("/").send();
         assert_eq!((reply.status, reply.header("weirgate-outage")), (status, Some("true")));
     }
+}
+
+pub fn a_turn_later_than_the_proxy_waits_is_denied(start: Start) {
+    let serve = Serve::start(&rule("ip", "1/min queue 500", "algorithm = 'leaky-bucket'"));
+    let proxy = start(serve.port);
+    assert_eq!(proxy.curl("/").send().status, 200);
+    let denied = proxy.curl("/").header("Weirgate-Max-Delay: 600").send();
+    assert_eq!(denied.status, 429);
+    assert!((1..=60).contains(&denied.header("retry-after").unwrap().parse().unwrap()));
+}
+
+/// `start` gives a proxy that asks for a password under `/private/`. alice's is `right`.
+pub fn only_a_verified_user_is_charged(start: impl FnOnce(u16) -> Proxy) {
+    let serve = Serve::start(&rule("user", "1/hour", "[client]\nuser_header = 'x-user-id'"));
+    let proxy = start(serve.port);
+    let status = |path, login| proxy.curl(path).args(&["--user", login]).send().status;
+    assert_eq!(["/", "/", "/private/a"].map(|path| status(path, "alice:wrong")), [200, 200, 401]);
+    assert_eq!([(); 2].map(|()| status("/private/a", "alice:right")), [200, 429]);
 }

@@ -17,12 +17,17 @@ pub struct Process {
 impl Process {
     /// Starts the program. One that is not installed fails the test.
     pub fn spawn(command: &mut Command) -> Self {
+        Self::spawn_with(command, None)
+    }
+
+    /// The same, with its stderr sent elsewhere.
+    pub fn spawn_with(command: &mut Command, stderr: Option<Stdio>) -> Self {
         let name = command.get_program().to_string_lossy().into_owned();
         let output = NamedTempFile::new().unwrap();
         let child = command
             .stdin(Stdio::null())
             .stdout(output.as_file().try_clone().unwrap())
-            .stderr(output.as_file().try_clone().unwrap())
+            .stderr(stderr.unwrap_or_else(|| output.as_file().try_clone().unwrap().into()))
             .spawn()
             .unwrap_or_else(|error| panic!("cannot start {name}; is it on PATH? {error}"));
         Self { name, child, output }

@@ -1,6 +1,7 @@
 //! A running `weirgate serve`.
 
-use std::process::Command;
+use std::path::Path;
+use std::process::{Command, Stdio};
 
 use tempfile::NamedTempFile;
 
@@ -16,6 +17,8 @@ pub struct Serve {
 }
 
 impl Serve {
+    pub const PROGRAM: &str = env!("CARGO_BIN_EXE_weirgate");
+
     /// Starts it with this policy text, and returns once it listens.
     pub fn start(policy: &str) -> Self {
         Self::start_with(policy, &[])
@@ -23,17 +26,28 @@ impl Serve {
 
     /// The same, with further flags.
     pub fn start_with(policy: &str, flags: &[&str]) -> Self {
+        Self::start_by(policy, flags, Command::new(Self::PROGRAM), None)
+    }
+
+    /// The same, by a command that runs [`PROGRAM`](Self::PROGRAM), and with its log sent elsewhere.
+    pub fn start_by(policy: &str, flags: &[&str], mut command: Command, log: Option<Stdio>) -> Self {
         let file = NamedTempFile::new().unwrap();
         std::fs::write(&file, policy).unwrap();
         let port = free_port();
-        let mut process = Process::spawn(
-            Command::new(env!("CARGO_BIN_EXE_weirgate"))
-                .args(["serve", "--listen", &format!("127.0.0.1:{port}"), "--policy"])
-                .arg(file.path())
-                .args(flags),
-        );
-        process.wait_for_output("listening");
+        command.args(["serve", "--listen", &format!("127.0.0.1:{port}"), "--policy"]).arg(file.path()).args(flags);
+        let log_is_kept = log.is_none();
+        let mut process = Process::spawn_with(&mut command, log);
+        if log_is_kept {
+            process.wait_for_output("listening");
+        } else {
+            process.wait_for_port(port);
+        }
         Self { process, port, policy: file }
+    }
+
+    /// Its policy file.
+    pub fn policy(&self) -> &Path {
+        self.policy.path()
     }
 
     /// A request for one of its routes.

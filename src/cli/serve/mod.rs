@@ -1,129 +1,103 @@
-//! `weirgate serve`: a policy's decisions over HTTP. This file is the life of the process.
+//! `weirgate serve`: a policy's decisions over the network. This file starts and stops it.
+//!
+//! Imports point down this list:
+//!
+//! | Module | Subject |
+//! |---|---|
+//! | `http` | the routes for proxies, services and operators |
+//! | `listener`, `reload` | accepting connections; following the policy file |
+//! | `server` | what every protocol shares: the decision, trust, limits and metrics |
+//! | `args`, `redis`, `process` | flags; the log, signals and the system's limits |
 
-mod check;
-mod connection;
-mod json;
-mod most_denied;
+mod args;
+mod http;
+mod listener;
+mod process;
 mod redis;
-mod refusal;
-mod routes;
+mod reload;
 mod server;
-mod signals;
-mod telemetry;
 
-use std::net::{SocketAddr, ToSocketAddrs};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
-use tokio::net::TcpListener;
-use tokio::sync::watch;
-use tracing::level_filters::LevelFilter;
 use tracing::{info, warn};
 use weirgate::policy::Config;
 
-use self::refusal::{Cause, Refusal};
-use self::server::Server;
+pub use self::args::Args;
+use self::http::Site;
+use self::listener::Connections;
+use self::process::log::Log;
+use self::process::{resources, signals};
+use self::reload::PolicyFile;
+use self::server::{Server, Settings};
 
 /// How long requests under way may take after SIGTERM. Kubernetes kills after 30 s.
 const DRAIN_LIMIT: Duration = Duration::from_secs(25);
-
-/// Answer rate-limit checks over HTTP, for proxies and for services in any language.
-///
-/// SIGHUP reloads the policy, keeping the state of the rules that remain. SIGTERM finishes the
-/// requests under way and exits.
-#[derive(clap::Args)]
-pub struct Args {
-    /// The policy file
-    #[arg(long, env = "WEIRGATE_POLICY", value_name = "FILE")]
-    policy: PathBuf,
-
-    /// Where to listen
-    #[arg(long, env = "WEIRGATE_LISTEN", value_name = "HOST:PORT")]
-    #[arg(default_value = "127.0.0.1:8080", value_parser = socket_address)]
-    listen: SocketAddr,
-
-    /// Threads that answer requests [default: one for each core]
-    #[arg(long, env = "WEIRGATE_WORKERS", value_name = "N")]
-    #[arg(value_parser = clap::value_parser!(u16).range(1..=1024))]
-    workers: Option<u16>,
-
-    /// Open connections beyond which a new one gets 503
-    #[arg(long, env = "WEIRGATE_MAX_CONNECTIONS", value_name = "N", default_value_t = 10_000)]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
-    max_connections: u32,
-
-    /// The least severe messages to log: off, error, warn, info or debug
-    #[arg(long, env = "WEIRGATE_LOG", value_name = "LEVEL", default_value = "info")]
-    log: LevelFilter,
-
-    #[command(flatten)]
-    redis: redis::Args,
-}
-
-/// Takes host names too, and of their addresses an IPv4 one.
-fn socket_address(text: &str) -> anyhow::Result<SocketAddr> {
-    let found = text.to_socket_addrs().ok().and_then(Iterator::min);
-    found.context("expected an address such as 127.0.0.1:8080, 0.0.0.0:8080 or [::1]:8080")
-}
+/// The admin address has connections of its own, so that it answers while the main one is full.
+const ADMIN_CONNECTIONS: usize = 64;
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_max_level(args.log)
-        .with_target(false)
-        // It would report a closed stderr to stderr, by a macro that panics.
-        .log_internal_errors(false)
-        .init();
+    resources::return_freed_tables();
+    let log = Log::start(args.log, args.log_format)?;
 
-    return_freed_tables();
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     if let Some(workers) = args.workers {
         runtime.worker_threads(workers.into());
     }
-    runtime.enable_all().build()?.block_on(serve(args))
+    let runtime = runtime.enable_all().build()?;
+    let result = runtime.block_on(serve(args, &log));
+    // A reload may be stuck in a read of its file, and must not hold up the exit.
+    runtime.shutdown_background();
+    log.flush();
+    result
 }
 
-/// Once glibc has freed one large block, it takes the next ones from its heaps, and keeps them.
-/// Reloads that replace a table then left ten tables' worth resident. A fixed threshold ends that.
-fn return_freed_tables() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: it takes no pointer, and no other thread has started yet.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 * 1024);
-    }
-}
-
-async fn serve(args: Args) -> anyhow::Result<()> {
+async fn serve(args: Args, log: &Log) -> anyhow::Result<()> {
     // First, so that a SIGHUP during a long start does not kill the process.
     let (hangups, mut stops) = signals::listen()?;
     let store = args.redis.store()?;
-    let server = Arc::new(Server::new(Config::load(&args.policy)?, store.as_ref())?);
+    let settings = Settings {
+        max_connections: resources::afford_connections(args.max_connections as usize),
+        log_denials: args.log_denials,
+        dropped_log_lines: log.dropped(),
+    };
+    let file = PolicyFile::new(&args.policy);
+    let server = Arc::new(Server::new(Config::load(&args.policy)?, store.as_ref(), &settings)?);
+
+    // It listens first and to the very end, so that it can report the start and the stop.
+    if let Some(address) = args.admin_listen {
+        let listener = listener::bind(address, "--admin-listen")?;
+        info!(address = %listener.local_addr()?, "admin routes");
+        if !address.ip().is_loopback() {
+            warn!("anyone who can connect to {address} can reset limits; keep that address private");
+        }
+        let (server, connections) = (server.clone(), Connections::new(ADMIN_CONNECTIONS, Default::default()));
+        tokio::spawn(async move { http::accept(listener, Site::Admin, &server, &connections).await });
+    }
+
     if let Some(store) = &store {
         redis::await_connection(store).await;
     }
-    let listener = TcpListener::bind(args.listen)
-        .await
-        .with_context(|| format!("cannot listen on {}; choose with --listen", args.listen))?;
+    let listener = listener::bind(args.listen, "--listen")?;
     let address = listener.local_addr()?;
-    if !address.ip().is_loopback() && !server.policy.snapshot().client().has_trusted_proxies() {
+    if !address.ip().is_loopback() && !server.snapshot().client().has_trusted_proxies() {
         warn!("only loopback peers may ask for checks; name others in [client] trusted_proxies");
     }
-    info!(%address, policy = ?args.policy, "listening");
-    tokio::spawn(reload_on(hangups, server.clone(), args.policy));
+    server.set_ready(true);
+    info!(%address, policy = &*args.policy.to_string_lossy(), "listening");
+    tokio::spawn(file.follow(server.clone(), hangups, args.watch));
 
-    // Each connection holds a receiver, so the sender both counts them and tells them to finish.
-    let draining = watch::Sender::new(());
+    let connections = Connections::new(settings.max_connections, server.telemetry.connections.clone());
+    let site = Site::Main { has_admin: args.admin_listen.is_some() };
     tokio::select! {
-        () = accept(listener, &server, &draining, args.max_connections) => {}
+        () = http::accept(listener, site, &server, &connections) => {}
         () = stops.next() => {}
     }
 
-    info!(connections = draining.receiver_count(), "draining");
-    draining.send_replace(());
+    server.set_ready(false);
+    info!(connections = connections.count(), "draining");
     let drained = async {
-        draining.closed().await;
+        connections.drain().await;
         if let Some(store) = &store {
             redis::return_leases(store).await;
         }
@@ -132,39 +106,8 @@ async fn serve(args: Args) -> anyhow::Result<()> {
         () = drained => info!("stopped"),
         () = stops.next() => warn!("stopped at once by a second signal"),
         () = tokio::time::sleep(DRAIN_LIMIT) => {
-            warn!(connections = draining.receiver_count(), "stopped with requests under way");
+            warn!(connections = connections.count(), "stopped with requests under way");
         }
     }
     Ok(())
-}
-
-/// Accepts connections for as long as it is polled.
-async fn accept(listener: TcpListener, server: &Arc<Server>, draining: &watch::Sender<()>, max: u32) {
-    loop {
-        match listener.accept().await {
-            Ok((stream, peer)) if draining.receiver_count() >= max as usize => {
-                let refusal = Refusal::new(Cause::Overloaded, "--max-connections are open");
-                connection::turn_away(stream, server, peer.ip(), &refusal);
-            }
-            Ok((stream, peer)) => {
-                let peer = peer.ip().to_canonical();
-                tokio::spawn(connection::serve(stream, peer, server.clone(), draining.subscribe()));
-            }
-            Err(error) => {
-                // Mostly a lack of file descriptors, which only time mends.
-                if server.telemetry.may_log("accept") {
-                    warn!(%error, "cannot accept a connection");
-                }
-                tokio::time::sleep(Duration::from_millis(20)).await;
-            }
-        }
-    }
-}
-
-async fn reload_on(mut hangups: signals::Hangups, server: Arc<Server>, path: PathBuf) {
-    loop {
-        hangups.next().await;
-        // Building a large table takes a while, and checks go on meanwhile.
-        tokio::task::block_in_place(|| server.reload(&path));
-    }
 }

@@ -1,6 +1,4 @@
-//! Why a request got no decision at all. A denial is a decision, not a refusal.
-
-use std::net::IpAddr;
+//! Why a request did not get the policy's decision. A denial is a decision, not a refusal.
 
 use hyper::StatusCode;
 
@@ -13,11 +11,23 @@ pub enum Cause {
     TooLarge,
     Stalled,
     Overloaded,
+    /// Its turn in a leaky bucket is later than the proxy waits, or too many requests are held.
+    CannotHold,
+    /// The peer hung up while it was held. The proxy may have let it through.
+    Abandoned,
 }
 
 impl Cause {
-    pub const ALL: [Self; 6] =
-        [Self::UntrustedPeer, Self::NoAddress, Self::Malformed, Self::TooLarge, Self::Stalled, Self::Overloaded];
+    pub const ALL: [Self; 8] = [
+        Self::UntrustedPeer,
+        Self::NoAddress,
+        Self::Malformed,
+        Self::TooLarge,
+        Self::Stalled,
+        Self::Overloaded,
+        Self::CannotHold,
+        Self::Abandoned,
+    ];
 
     /// Its name in metrics, logs and the `Weirgate-Reason` header.
     pub fn label(self) -> &'static str {
@@ -28,6 +38,8 @@ impl Cause {
             Self::TooLarge => "too_large",
             Self::Stalled => "stalled",
             Self::Overloaded => "overloaded",
+            Self::CannotHold => "cannot_hold",
+            Self::Abandoned => "abandoned",
         }
     }
 
@@ -35,8 +47,9 @@ impl Cause {
         match self {
             Self::UntrustedPeer | Self::NoAddress | Self::Malformed => StatusCode::BAD_REQUEST,
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            Self::Stalled => StatusCode::REQUEST_TIMEOUT,
+            Self::Stalled | Self::Abandoned => StatusCode::REQUEST_TIMEOUT,
             Self::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
+            Self::CannotHold => StatusCode::TOO_MANY_REQUESTS,
         }
     }
 }
@@ -50,13 +63,5 @@ pub struct Refusal {
 impl Refusal {
     pub fn new(cause: Cause, detail: impl ToString) -> Self {
         Self { cause, detail: detail.to_string() }
-    }
-
-    pub fn untrusted(peer: IpAddr) -> Self {
-        let detail = format!(
-            "{peer} is not a trusted proxy; if it should be, add it to trusted_proxies under \
-             [client] in the policy"
-        );
-        Self::new(Cause::UntrustedPeer, detail)
     }
 }

@@ -3,18 +3,15 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use bytes::Bytes;
-use hyper::header::{HeaderMap, HeaderName, HeaderValue};
-use hyper::{Response, StatusCode};
+use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use weirgate::Reason;
-use weirgate::http::{LimitHeaders, forwarded_address};
+use weirgate::http::{LimitHeaders, forwarded_client};
 use weirgate::policy::{Client, Request, Verdict};
 
-use super::refusal::{Cause, Refusal};
-use super::routes::{ok, state_reason};
-use super::server::{Question, Server, is_unavailable, trusts};
+use super::response::{self, Response, state_reason};
+use crate::serve::server::{Cause, Question, Refusal, Server, is_unavailable, trusts};
 
 /// An unknown field is an error, because a misspelt `user` would silently skip its rules.
 #[derive(Deserialize)]
@@ -42,13 +39,13 @@ struct Answer<'a> {
     outage: bool,
 }
 
-pub async fn check(server: &Server, body: &[u8]) -> Result<Response<Bytes>, Refusal> {
+pub async fn check(server: &Server, body: &[u8]) -> Result<Response, Refusal> {
     // .NET and PowerShell begin UTF-8 with a byte-order mark.
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let body: Body = serde_json::from_slice(body)
         .map_err(|error| Refusal::new(Cause::Malformed, format!("the body is not the JSON of a check: {error}")))?;
 
-    let snapshot = server.policy.snapshot();
+    let snapshot = server.snapshot();
     let ip = body.ip.filter(|ip| !ip.is_empty());
     let ip = ip.map(|ip| address(&ip, snapshot.client())).transpose()?;
     if ip.is_none() && snapshot.needs_address() {
@@ -56,16 +53,13 @@ pub async fn check(server: &Server, body: &[u8]) -> Result<Response<Bytes>, Refu
     }
     let user = body.user.map(user_name).transpose()?;
     let headers = Vec::from_iter(body.headers.unwrap_or_default());
-    let request = Request::new()
-        .plan(body.plan.as_deref().unwrap_or_default())
-        .method(body.method.as_deref().unwrap_or_default())
-        .path(body.path.as_deref().unwrap_or_default())
-        .cost(body.cost.unwrap_or(1))
-        .headers(&headers);
-    let user = user.as_ref().map(String::as_bytes);
+    let request =
+        Request::new().plan(body.plan.as_deref().unwrap_or_default()).cost(body.cost.unwrap_or(1)).headers(&headers);
+    let [user, method, path] =
+        [&user, &body.method, &body.path].map(|text| text.as_deref().unwrap_or_default().as_bytes());
 
-    let verdict = server.decide(&snapshot, Question { request, ip, user }).await;
-    let mut response = response(&Answer::of(&verdict));
+    let verdict = server.decide(&snapshot, &Question { request, ip, user, method, path }).await;
+    let mut response = response::json(&Answer::of(&verdict));
     if is_unavailable(&verdict) {
         *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
         state_reason(&mut response, "unavailable");
@@ -76,10 +70,8 @@ pub async fn check(server: &Server, body: &[u8]) -> Result<Response<Bytes>, Refu
 
 /// Reads `ip` as a forwarded address is read, since frameworks give theirs with ports and brackets.
 fn address(text: &str, client: &Client) -> Result<IpAddr, Refusal> {
-    let unreadable = || Refusal::new(Cause::NoAddress, "`ip` is not an IP address");
-    let value = HeaderValue::try_from(text.trim()).map_err(|_| unreadable())?;
-    let headers = HeaderMap::from_iter([(HeaderName::from_static("ip"), value)]);
-    forwarded_address(&headers, "ip", |hop| trusts(client, hop)).map_err(|_| unreadable())
+    forwarded_client(text, |hop| trusts(client, hop))
+        .map_err(|_| Refusal::new(Cause::NoAddress, "`ip` is not an IP address"))
 }
 
 fn user_name(user: Value) -> Result<String, Refusal> {
@@ -111,10 +103,4 @@ impl<'a> Answer<'a> {
             outage: verdict.is_outage(),
         }
     }
-}
-
-pub fn response(body: &impl Serialize) -> Response<Bytes> {
-    let mut text = serde_json::to_vec(body).expect("plain structs serialise");
-    text.push(b'\n');
-    ok("application/json", text)
 }

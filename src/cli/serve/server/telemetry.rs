@@ -1,17 +1,17 @@
 //! The server's metrics, and a log of refusals that a flood cannot swamp.
 
+use std::fmt;
 use std::net::IpAddr;
 
-use prometheus_client::encoding::text;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use tokio::sync::Mutex;
 use tracing::warn;
-use weirgate::metrics::Source;
 use weirgate::{Limiter, Quota};
 
+use super::histogram::Histogram;
 use super::refusal::{Cause, Refusal};
 
 /// Log lines of one kind.
@@ -28,13 +28,13 @@ pub struct Telemetry {
     reloads: Counters,
     last_reload_successful: Gauge,
     log_lines: Limiter<str>,
+    pub connections: Gauge,
+    pub(super) decision_time: Histogram,
 }
 
 impl Telemetry {
-    pub fn new(policy: &impl Source) -> Self {
-        let mut registry = Registry::default();
-        weirgate::metrics::register(policy, &mut registry);
-
+    /// Adds the server's own series to those in `registry`.
+    pub(super) fn new(mut registry: Registry, max_connections: usize, dropped_log_lines: &Counter) -> Self {
         let mut counters = |name, help, label, values: &[&'static str]| {
             let family = Counters::default();
             // Each series exists from the start, so that its first rise is seen.
@@ -54,6 +54,14 @@ impl Telemetry {
             last_reload_successful.clone(),
         );
 
+        let (connections, decision_time) = (Gauge::default(), Histogram::new());
+        registry.register("weirgate_connections", "Open connections", connections.clone());
+        let help = "Open connections beyond which a new one is refused";
+        registry.register("weirgate_max_connections", help, ConstGauge::new(max_connections as u64));
+        let help = "Time to decide a check, with the wait for Redis";
+        registry.register("weirgate_decision_duration_seconds", help, decision_time.clone());
+        registry.register("weirgate_log_lines_dropped", "Lines that stderr could not take", dropped_log_lines.clone());
+
         let log_lines = Limiter::builder(LOG_QUOTA).max_keys(64).build();
         Self {
             registry: Mutex::new(registry),
@@ -61,14 +69,16 @@ impl Telemetry {
             reloads,
             last_reload_successful,
             log_lines: log_lines.expect("a small table and a plain quota"),
+            connections,
+            decision_time,
         }
     }
 
-    /// The body of `/metrics`.
-    pub async fn scrape(&self) -> String {
+    /// The body of `/metrics`, as `encode` writes it.
+    pub async fn scrape(&self, encode: fn(&mut String, &Registry) -> fmt::Result) -> String {
         let registry = self.registry.lock().await;
         let mut body = String::new();
-        tokio::task::block_in_place(|| text::encode(&mut body, &registry)).expect("writing to a String cannot fail");
+        tokio::task::block_in_place(|| encode(&mut body, &registry)).expect("writing to a String cannot fail");
         body
     }
 
@@ -78,8 +88,8 @@ impl Telemetry {
         self.refused.get_or_create(&[("cause", cause)]).inc();
         if self.may_log(cause) {
             let detail: String = refusal.detail.chars().take(LOGGED_DETAIL).collect();
-            // `?` escapes whatever of the client's text is quoted.
-            warn!(%peer, %cause, ?detail, "refused a request");
+            // The detail may quote the client. Both formats of the log escape a field that is a string.
+            warn!(%peer, %cause, detail, "refused a request");
         }
     }
 
@@ -87,7 +97,7 @@ impl Telemetry {
         self.log_lines.check(kind).is_ok()
     }
 
-    pub fn count_reload(&self, worked: bool) {
+    pub(super) fn count_reload(&self, worked: bool) {
         self.last_reload_successful.set(worked.into());
         self.reloads.get_or_create(&[("result", if worked { "ok" } else { "failed" })]).inc();
     }

@@ -50,7 +50,7 @@ impl MostDenied {
     }
 
     /// Notes one denial by `rule`, against the address and against the user.
-    pub fn record(&self, rule: &str, client: &Client, ip: Option<IpAddr>, user: Option<&[u8]>) {
+    pub fn record(&self, rule: &str, client: &Client, ip: Option<IpAddr>, user: &[u8]) {
         let period = self.start.elapsed().as_secs() / PERIOD.as_secs();
         if let Some(group) = ip.map(|ip| client.group(ip)) {
             self.addresses.add(period, rule, group, || match group {
@@ -58,7 +58,7 @@ impl MostDenied {
                 IpAddr::V6(_) => format!("{group}/{}", client.ipv6_prefix()),
             });
         }
-        if let Some(user) = user.filter(|user| !user.is_empty()) {
+        if !user.is_empty() {
             self.users
                 .add(period, rule, user, || String::from_utf8_lossy(&user[..user.len().min(NAME_LIMIT)]).into_owned());
         }

@@ -1,0 +1,41 @@
+//! The routes for operators and their tools.
+
+use hyper::StatusCode;
+use hyper::header::{ACCEPT, HeaderMap, HeaderValue, VARY};
+use prometheus_client::encoding::{prometheus_text, text};
+
+use super::response::{Response, ok};
+use crate::serve::server::Server;
+
+/// `/metrics`, in Prometheus's text format unless the scraper prefers OpenMetrics.
+pub async fn metrics(server: &Server, headers: &HeaderMap) -> Response {
+    let open_metrics = weight(headers, "application/openmetrics-text");
+    let mut response = if open_metrics > 0.0 && open_metrics >= weight(headers, "text/plain") {
+        ok(weirgate::metrics::CONTENT_TYPE, server.telemetry.scrape(text::encode).await)
+    } else {
+        ok(prometheus_text::CONTENT_TYPE, server.telemetry.scrape(prometheus_text::encode).await)
+    };
+    response.headers_mut().insert(VARY, HeaderValue::from_static("accept"));
+    response
+}
+
+/// The highest `q` with which `Accept` names this media type, or zero.
+fn weight(headers: &HeaderMap, media_type: &str) -> f32 {
+    let lines = headers.get_all(ACCEPT).iter().filter_map(|line| line.to_str().ok());
+    let weights = lines.flat_map(|line| line.split(',')).filter_map(|item| {
+        let mut parts = item.split(';').map(str::trim);
+        parts.next().filter(|name| name.eq_ignore_ascii_case(media_type))?;
+        Some(parts.find_map(|part| part.strip_prefix(['q', 'Q'])?.strip_prefix('=')?.parse().ok()).unwrap_or(1.0))
+    });
+    weights.fold(0.0, f32::max)
+}
+
+/// `/readyz`.
+pub fn readiness(server: &Server) -> Response {
+    if *server.readiness().borrow() {
+        return ok("text/plain", "ok\n");
+    }
+    let mut response = ok("text/plain", "starting or stopping\n");
+    *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
+    response
+}

@@ -1,0 +1,130 @@
+//! `/check` and `/check/nginx`: a proxy describes a request in headers, and reads the status.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use hyper::StatusCode;
+use hyper::header::{AsHeaderName, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
+use weirgate::http::{LimitHeaders, Problem, forwarded_address, forwarded_identity};
+use weirgate::policy::{Client, Verdict};
+
+use super::peer::Peer;
+use super::response::{self, Response, state_reason};
+use crate::serve::server::{Cause, Question, Refusal, Server, is_unavailable, require_trust, trusts};
+
+const FORWARDED_METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
+const FORWARDED_URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
+/// The seconds for which the proxy will wait. nginx passes a request for which it waited in vain.
+const MAX_DELAY: HeaderName = HeaderName::from_static("weirgate-max-delay");
+
+/// What the asking proxy understands.
+#[derive(Clone, Copy)]
+pub enum Dialect {
+    /// Caddy and Traefik hand a denial to the client as it is.
+    Forward,
+    /// `auth_request` turns a 429 into a 500, and closes the connection after any body.
+    Nginx,
+}
+
+pub async fn answer(
+    server: &Server,
+    peer: &Peer<'_>,
+    headers: &HeaderMap,
+    dialect: Dialect,
+) -> Result<Response, Refusal> {
+    let snapshot = server.snapshot();
+    require_trust(snapshot.client(), peer.ip)?;
+    let ip = address(snapshot.client(), headers)?;
+    let max_delay = max_delay(headers)?;
+    let question = question(snapshot.client(), headers, ip);
+    let verdict = server.decide(&snapshot, &question).await;
+
+    let delay = verdict.delay();
+    if !delay.is_zero() {
+        let client = snapshot.client().group(ip);
+        drop(snapshot);
+        let Some(_hold) = (delay <= max_delay).then(|| server.holds.take(client)).flatten() else {
+            return Ok(cannot_hold(server, peer.ip, delay, max_delay, dialect));
+        };
+        // Boxed, so that the future of every other request stays small.
+        if tokio::time::timeout(delay, Box::pin(peer.departure())).await.is_ok() {
+            let detail = format!("the peer hung up on a request that was held for {delay:.1?}");
+            return Err(Refusal::new(Cause::Abandoned, detail));
+        }
+    }
+
+    let mut response = match dialect {
+        Dialect::Forward => Problem::denied(&verdict).map(Problem::into_response).unwrap_or_default(),
+        Dialect::Nginx => nginx_response(&verdict),
+    };
+    LimitHeaders::ALL.write(response.headers_mut(), &verdict);
+    Ok(response)
+}
+
+fn address(client: &Client, headers: &HeaderMap) -> Result<IpAddr, Refusal> {
+    let name = client.address_header();
+    forwarded_address(headers, name, |hop| trusts(client, hop))
+        .map_err(|error| Refusal::new(Cause::NoAddress, format!("{name}: {error}")))
+}
+
+fn max_delay(headers: &HeaderMap) -> Result<Duration, Refusal> {
+    let Some(line) = headers.get(MAX_DELAY) else { return Ok(Duration::MAX) };
+    let seconds = line.to_str().ok().and_then(|text| Duration::try_from_secs_f64(text.parse().ok()?).ok());
+    seconds.ok_or_else(|| Refusal::new(Cause::Malformed, format!("{MAX_DELAY} is not a number of seconds")))
+}
+
+fn question<'a>(client: &Client, headers: &'a HeaderMap, ip: IpAddr) -> Question<'a> {
+    Question {
+        request: forwarded_identity(headers, client),
+        ip: Some(ip),
+        user: client.user_header().map_or(&[], |name| last_line(headers, name)),
+        method: last_line(headers, FORWARDED_METHOD),
+        path: without_origin(last_line(headers, FORWARDED_URI)),
+    }
+}
+
+/// Of several lines, the last is the one that a proxy added to the client's.
+fn last_line(headers: &HeaderMap, name: impl AsHeaderName) -> &[u8] {
+    headers.get_all(name).iter().next_back().map_or(&[], HeaderValue::as_bytes)
+}
+
+/// The path and query of an absolute URL, such as ingress-nginx sends.
+///
+/// The proxy has pasted the client's `Host` into it. nginx lets that hold `?` and `#`, which would
+/// hide the path from a reader of URLs, but never `/`. So the path begins at the third slash.
+fn without_origin(url: &[u8]) -> &[u8] {
+    if url.starts_with(b"/") {
+        return url;
+    }
+    let mut parts = url.splitn(4, |&byte| byte == b'/');
+    match (parts.next(), parts.next(), parts.nth(1)) {
+        (Some([.., b':']), Some([]), Some(rest)) => &url[url.len() - rest.len() - 1..],
+        _ => url,
+    }
+}
+
+/// Denies a request that has a turn in a leaky bucket, but cannot wait for it.
+fn cannot_hold(server: &Server, peer: IpAddr, delay: Duration, max_delay: Duration, dialect: Dialect) -> Response {
+    let cause = if delay > max_delay { "the proxy does not wait that long" } else { "too many requests are waiting" };
+    let refusal = Refusal::new(Cause::CannotHold, format!("the request's turn comes in {delay:.1?}, and {cause}"));
+    server.telemetry.report(peer, &refusal);
+
+    let mut response = response::refused(refusal);
+    let wait = if delay > max_delay { delay - max_delay } else { delay };
+    response.headers_mut().insert(RETRY_AFTER, (wait.as_secs() + 1).into());
+    if let Dialect::Nginx = dialect {
+        *response.status_mut() = StatusCode::FORBIDDEN;
+        response.headers_mut().remove(CONTENT_TYPE);
+        response.body_mut().clear();
+    }
+    response
+}
+
+fn nginx_response(verdict: &Verdict) -> Response {
+    let mut response = Response::default();
+    *response.status_mut() = if verdict.is_allowed() { StatusCode::NO_CONTENT } else { StatusCode::FORBIDDEN };
+    if is_unavailable(verdict) {
+        state_reason(&mut response, "unavailable");
+    }
+    response
+}

@@ -1,0 +1,73 @@
+//! Room for the requests that wait for their turn in a leaky bucket.
+//!
+//! Each keeps a connection open. Together they may take half of `--max-connections`, so that other
+//! checks always find one. A client may hold another only while it holds fewer than are still free.
+//! One client therefore gets half of that room, a second gets half of the rest, and so on.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::net::IpAddr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub struct Holds(Mutex<Room>);
+
+struct Room {
+    free: usize,
+    /// Only the clients that hold a request now.
+    held: HashMap<IpAddr, usize>,
+}
+
+/// One held request. Dropping it frees its room.
+pub struct Hold<'a> {
+    holds: &'a Holds,
+    client: IpAddr,
+}
+
+impl Holds {
+    pub fn new(max_connections: usize) -> Self {
+        Self(Mutex::new(Room { free: max_connections / 2, held: HashMap::new() }))
+    }
+
+    pub fn take(&self, client: IpAddr) -> Option<Hold<'_>> {
+        let mut room = self.room();
+        if room.held.get(&client).copied().unwrap_or(0) >= room.free {
+            return None;
+        }
+        room.free -= 1;
+        *room.held.entry(client).or_default() += 1;
+        Some(Hold { holds: self, client })
+    }
+
+    fn room(&self) -> MutexGuard<'_, Room> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        let mut room = self.holds.room();
+        room.free += 1;
+        if let Entry::Occupied(mut held) = room.held.entry(self.client) {
+            *held.get_mut() -= 1;
+            if *held.get() == 0 {
+                held.remove();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_greedy_client_gets_half_of_what_is_left_and_gives_it_all_back() {
+        let holds = Holds::new(32);
+        let grab = |client: u8| Vec::from_iter(std::iter::from_fn(|| holds.take([192, 0, 2, client].into())));
+        let taken = [1, 2, 3, 4, 5, 6].map(grab);
+        assert_eq!(taken.each_ref().map(Vec::len), [8, 4, 2, 1, 1, 0]);
+        drop(taken);
+        assert!(holds.room().held.is_empty());
+        assert_eq!(grab(1).len(), 8);
+    }
+}
