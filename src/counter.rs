@@ -6,10 +6,12 @@ use crossbeam_utils::CachePadded;
 
 /// `N` counts, each kept in several stripes. They publish nothing else, so all access is Relaxed.
 #[derive(Debug)]
+#[cfg_attr(not(feature = "redis"), allow(dead_code))]
 pub(crate) struct Counters<const N: usize> {
     stripes: Box<[CachePadded<[AtomicU64; N]>]>,
 }
 
+#[cfg_attr(not(feature = "redis"), allow(dead_code))]
 impl<const N: usize> Counters<N> {
     /// `stripes` is a power of two.
     pub(crate) fn new(stripes: usize) -> Self {

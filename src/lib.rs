@@ -34,6 +34,7 @@ mod hasher;
 #[cfg(feature = "tower")]
 pub mod http;
 mod limiter;
+mod math;
 mod memory;
 #[cfg(feature = "metrics")]
 pub mod metrics;

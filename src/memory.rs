@@ -3,38 +3,21 @@
 use crate::Error;
 
 /// Below this many bytes, neither the machine's free memory nor huge pages are worth a system call.
-#[cfg(target_os = "linux")]
-const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
-/// `len` default values whose pages have all been written, so that no later access faults.
-pub(crate) fn resident<T: Default>(len: usize) -> Result<Box<[T]>, Error> {
-    let bytes = len.saturating_mul(size_of::<T>());
-    ensure_available(bytes)?;
-    let mut values = Vec::new();
-    values.try_reserve_exact(len).map_err(|_| too_large(bytes, "which the system refused"))?;
-    // The compiler must not turn what follows into a request for lazily zeroed pages.
-    let _start: *mut T = std::hint::black_box(values.as_mut_ptr());
-    #[cfg(target_os = "linux")]
-    advise_huge_pages(_start.cast(), bytes);
-    values.resize_with(len, T::default);
-    Ok(values.into_boxed_slice())
-}
-
-fn too_large(bytes: usize, why: &str) -> Error {
+pub(crate) fn too_large(bytes: usize, why: &str) -> Error {
     Error::new(format!("this needs {} MiB of memory, {why}; lower max_keys", bytes.div_ceil(1 << 20)))
 }
 
-/// Refuses `bytes` that the machine or the container does not have. Linux would grant them, and
+/// Refuses `bytes` that the machine or a control group does not have. Linux would grant them, and
 /// kill the process once they were touched.
 pub(crate) fn ensure_available(bytes: usize) -> Result<(), Error> {
     #[cfg(target_os = "linux")]
-    if bytes >= HUGE_PAGE {
-        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-        if let Some(free) = available(&read("/proc/meminfo"), &read("/sys/fs/cgroup/memory.max"))
-            && bytes as u64 > free
-        {
-            return Err(too_large(bytes, &format!("and {} MiB are available", free >> 20)));
-        }
+    if bytes >= HUGE_PAGE
+        && let Some(free) = linux::available(|path| std::fs::read_to_string(path).unwrap_or_default())
+        && bytes as u64 > free
+    {
+        return Err(too_large(bytes, &format!("and {} MiB are available", free >> 20)));
     }
     if bytes > isize::MAX as usize {
         return Err(too_large(bytes, "more than can be addressed"));
@@ -42,29 +25,15 @@ pub(crate) fn ensure_available(bytes: usize) -> Result<(), Error> {
     Ok(())
 }
 
-/// The lower of the machine's available memory and the container's limit, in bytes.
-#[cfg(target_os = "linux")]
-fn available(meminfo: &str, cgroup_max: &str) -> Option<u64> {
-    let kib = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.strip_suffix("kB"));
-    let machine = kib.and_then(|kib| kib.trim().parse::<u64>().ok()).map(|kib| kib << 10);
-    machine.into_iter().chain(cgroup_max.trim().parse().ok()).min()
-}
-
 /// Asks for huge pages, which spare a large table a TLB miss on each check. A refusal is harmless.
-#[cfg(target_os = "linux")]
-fn advise_huge_pages(start: *mut u8, bytes: usize) {
-    if let Some(pages) = huge_pages_within(start.addr(), bytes) {
+/// If there is a whole huge page among the bytes, `_start` is aligned to one.
+pub(crate) fn advise_huge_pages(_start: *mut u8, _bytes: usize) {
+    #[cfg(target_os = "linux")]
+    if _bytes >= HUGE_PAGE {
         // SAFETY: the range lies inside the caller's allocation, and this advice changes neither
         // its contents nor its protection.
-        unsafe { libc::madvise(start.with_addr(pages.start).cast(), pages.len(), libc::MADV_HUGEPAGE) };
+        unsafe { libc::madvise(_start.cast(), _bytes - _bytes % HUGE_PAGE, libc::MADV_HUGEPAGE) };
     }
-}
-
-/// The addresses of the whole huge pages among `bytes` from `start`, if there are any.
-#[cfg(target_os = "linux")]
-fn huge_pages_within(start: usize, bytes: usize) -> Option<std::ops::Range<usize>> {
-    let pages = start.checked_next_multiple_of(HUGE_PAGE)?..(start + bytes) / HUGE_PAGE * HUGE_PAGE;
-    (!pages.is_empty()).then_some(pages)
 }
 
 /// Starts to load the cache line of `_value`, on processors where stable Rust can.
@@ -78,24 +47,75 @@ pub(crate) fn prefetch<T>(_value: &T) {
     }
 }
 
-#[cfg(all(test, target_os = "linux"))]
-mod tests {
-    use super::*;
+#[cfg(target_os = "linux")]
+mod linux {
+    use std::path::Path;
 
-    #[test]
-    fn the_lower_of_machine_and_container_counts() {
-        let meminfo = "MemTotal:  9000 kB\nMemAvailable:    2000 kB\n";
-        assert_eq!(available(meminfo, "max\n"), Some(2_048_000));
-        assert_eq!(available(meminfo, "4096\n"), Some(4096));
-        assert_eq!(available("", ""), None);
+    /// Where a version of control groups is mounted, its files for the limit and the use, and its
+    /// names for the file cache, which the kernel gives back before it kills.
+    type Version = (&'static str, &'static str, &'static str, [&'static str; 2]);
+
+    const V2: Version = ("/sys/fs/cgroup", "memory.max", "memory.current", ["inactive_file", "active_file"]);
+    const V1: Version = (
+        "/sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ["total_inactive_file", "total_active_file"],
+    );
+
+    /// The least that is left, in bytes, of the machine's memory and of the limit of each control
+    /// group above this process. `read` gives a file's text, or nothing.
+    pub(super) fn available(read: impl Fn(&Path) -> String) -> Option<u64> {
+        let machine = number_after(&read(Path::new("/proc/meminfo")), "MemAvailable:").map(|kib| kib << 10);
+        let left_in = |group: &Path, (_, limit, usage, cache): Version| {
+            let number = |file| read(&group.join(file)).trim().parse::<u64>().ok();
+            let (limit, stat) = (number(limit)?, read(&group.join("memory.stat")));
+            let cache: u64 = cache.iter().filter_map(|name| number_after(&stat, name)).sum();
+            Some(limit.saturating_sub(number(usage).unwrap_or(0).saturating_sub(cache)))
+        };
+        let memberships = read(Path::new("/proc/self/cgroup"));
+        let groups = memberships.lines().filter_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            let version = match controllers {
+                "" => V2,
+                _ => controllers.split(',').any(|name| name == "memory").then_some(V1)?,
+            };
+            // A container may see only its own group, at the root of the mount.
+            let ancestors = Path::new(path.trim_start_matches('/')).ancestors();
+            ancestors.filter_map(|group| left_in(&Path::new(version.0).join(group), version)).min()
+        });
+        groups.chain(machine).min()
+    }
+
+    fn number_after(text: &str, name: &str) -> Option<u64> {
+        let mut lines = text.lines().map(str::split_whitespace);
+        lines.find_map(|mut words| if words.next()? == name { words.next()?.parse().ok() } else { None })
     }
 
     #[test]
-    fn advice_stays_inside_the_allocation() {
-        const PAGE: usize = HUGE_PAGE;
-        assert_eq!(huge_pages_within(PAGE, PAGE), Some(PAGE..2 * PAGE));
-        assert_eq!(huge_pages_within(PAGE + 1, 4 * PAGE), Some(2 * PAGE..5 * PAGE));
-        assert_eq!(huge_pages_within(PAGE + 1, 2 * PAGE - 2), None);
-        assert_eq!(huge_pages_within(PAGE + 1, 64), None);
+    fn the_least_that_is_left_under_any_limit_counts() {
+        let left = |files: &[(&str, &str)]| {
+            let machine = [("/proc/meminfo", "MemTotal:  9000 kB\nMemAvailable:    2000 kB\n")];
+            let find = |path: &Path| files.iter().chain(&machine).find(|(name, _)| Path::new(name) == path);
+            available(|path| find(path).map_or("", |(_, text)| text).to_owned())
+        };
+        assert_eq!(available(|_| String::new()), None);
+        assert_eq!(left(&[("/proc/self/cgroup", "0::/\n"), ("/sys/fs/cgroup/memory.max", "max\n")]), Some(2_048_000));
+        assert_eq!(left(&[("/proc/self/cgroup", "0::/\n"), ("/sys/fs/cgroup/memory.max", "4096\n")]), Some(4_096));
+        let unit = [
+            ("/proc/self/cgroup", "0::/system.slice/api.service\n"),
+            ("/sys/fs/cgroup/system.slice/api.service/memory.max", "9000\n"),
+            ("/sys/fs/cgroup/system.slice/memory.max", "10000\n"),
+            ("/sys/fs/cgroup/system.slice/memory.current", "9500\n"),
+            ("/sys/fs/cgroup/system.slice/memory.stat", "anon 9000\ninactive_file 300\nactive_file 200\n"),
+        ];
+        assert_eq!((left(&unit[..2]), left(&unit)), (Some(9_000), Some(1_000)));
+        let container = [
+            ("/proc/self/cgroup", "5:cpu,cpuacct:/docker/1f\n4:memory:/docker/1f\n"),
+            ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "8000\n"),
+            ("/sys/fs/cgroup/memory/memory.usage_in_bytes", "7000\n"),
+            ("/sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file 500\n"),
+        ];
+        assert_eq!(left(&container), Some(1_500));
     }
 }

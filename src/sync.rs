@@ -15,6 +15,14 @@ pub(crate) use pausable::AtomicU64;
 #[cfg(all(not(weirgate_loom), not(test)))]
 pub(crate) use std::sync::atomic::AtomicU64;
 
+/// Stands where a `SeqCst` write must come before the `SeqCst` loads that follow it. The memory model
+/// promises that, but loom takes those accesses for `AcqRel`, and orders them only with a fence.
+#[inline(always)]
+pub(crate) fn seq_cst_for_loom() {
+    #[cfg(weirgate_loom)]
+    fence(Ordering::SeqCst);
+}
+
 /// Locks `mutex`. No user code runs under the core's locks, so poison carries no news.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

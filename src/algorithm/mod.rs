@@ -15,7 +15,7 @@ pub(crate) use fixed::Fixed;
 pub(crate) use sliding::Sliding;
 pub(crate) use standing::{Figures, Standing};
 
-use crate::{Error, Quota};
+use crate::{Error, Quota, math::mul_high};
 
 /// The highest state. Debt saturates here.
 pub(crate) const MAX_STATE: u64 = u64::MAX >> 1;
@@ -108,11 +108,6 @@ impl Receipt {
     fn leave_queue(&self, state: u64) -> u64 {
         if state == self.after { self.before } else { state }
     }
-}
-
-#[inline(always)]
-pub(crate) fn mul_high(a: u64, b: u64) -> u64 {
-    ((u128::from(a) * u128::from(b)) >> 64) as u64
 }
 
 fn saturate(value: u128) -> u64 {

@@ -34,7 +34,7 @@ impl Inline {
     pub(super) fn read(self) -> u64 {
         // SAFETY: RDTSC touches no memory, and every x86-64 processor has it.
         let ticks = unsafe { std::arch::x86_64::_rdtsc() };
-        crate::algorithm::mul_high(ticks, self.scale)
+        crate::math::mul_high(ticks, self.scale)
     }
 
     pub(super) fn read_in_order(self) -> u64 {

@@ -1,21 +1,33 @@
-//! The hot path: a key that is live in its own cache line, decided with one CAS or none.
+//! The fast path: a key that is live in its home line, decided with one CAS or none.
 //!
 //! Whatever is unusual (a new key, a lost CAS, a quota that is changing, a denial that was close)
-//! falls through to the whole protocol, which starts again from nothing.
+//! falls through to the slow path, which starts again from nothing.
 
 use super::{Engine, with_meter};
 use crate::{
     Algorithm,
     algorithm::{Bucket, Fixed, Meter, Receipt, Sliding},
     operation::{Answer, Verb, When, step},
-    table::{Guess, Seen},
+    table::SlotSnapshot,
 };
 
 /// How many keys of a batch are fetched from memory together.
 const BATCH: usize = 32;
 
+/// A take that one CAS completes, unless the key's state has changed since.
+#[derive(Clone, Copy)]
+pub(crate) struct Prepared<'a>(SlotSnapshot<'a>);
+
+impl Prepared<'_> {
+    /// Makes the charge that [`Engine::prepare`] wrote into `receipt`.
+    #[inline(always)]
+    pub(crate) fn commit(self, receipt: &Receipt) -> bool {
+        self.0.set(receipt.after)
+    }
+}
+
 impl Engine {
-    /// Takes `cost` now. The token bucket's hot path is inlined into the caller.
+    /// Takes `cost` now. The token bucket's fast path is inlined into the caller.
     #[inline(always)]
     pub(crate) fn check(&self, hash: u64, cost: u64) -> Answer {
         match self.algorithm {
@@ -33,9 +45,9 @@ impl Engine {
 
     #[inline(always)]
     fn check_in_table<M: Meter>(&self, hash: u64, cost: u64) -> Answer {
-        if let Some(found) = self.table.find(hash)
+        if let Some(found) = self.storage.table().find(hash)
             && let now = self.read_clock::<M>()
-            && let Some(meter) = self.settings.try_load::<M>()
+            && let Some(meter) = self.storage.settings().try_load::<M>()
             && let Some((answer, _)) = quick(&meter, found, Verb::Take(cost), When::Since(now))
         {
             return answer;
@@ -51,25 +63,25 @@ impl Engine {
     /// Takes 1 for each hash in turn, all at one time.
     #[inline(always)]
     pub(crate) fn check_batch(&self, mut hashes: impl Iterator<Item = u64>, mut each: impl FnMut(usize, Answer)) {
-        let (mut chunk, mut done, mut time) = ([0; BATCH], 0, None);
+        let (table, mut chunk, mut done, mut time) = (self.storage.table(), [0; BATCH], 0, None);
         loop {
             let mut len = 0;
             for (place, hash) in chunk.iter_mut().zip(&mut hashes) {
-                self.table.prefetch(hash);
+                table.prefetch(hash);
                 (*place, len) = (hash, len + 1);
             }
-            let when = When::At(*time.get_or_insert_with(|| self.timeline.roughly_now()));
-            let guesses = self.guess_all(&chunk[..len]);
+            let time = *time.get_or_insert_with(|| self.timeline.roughly_now());
+            self.prefetch_overflow(&chunk[..len]);
             let is_bucket = self.algorithm == Algorithm::TokenBucket;
-            let bucket = is_bucket.then(|| self.settings.try_load::<Bucket<false>>()).flatten();
-            for (at, (&hash, guess)) in chunk[..len].iter().zip(&guesses).enumerate() {
+            let bucket = is_bucket.then(|| self.storage.settings().try_load::<Bucket<false>>()).flatten();
+            for (at, &hash) in chunk[..len].iter().enumerate() {
                 if let Some(bucket) = &bucket
-                    && let Some(found) = guess.and_then(|guess| guess.confirm(hash))
-                    && let Some((answer, _)) = quick(bucket, found, Verb::Take(1), when)
+                    && let Some(found) = table.find(hash)
+                    && let Some((Ok(allowed), _)) = quick(bucket, found, Verb::Take(1), When::At(time))
                 {
-                    each(done + at, answer);
+                    each(done + at, Ok(allowed));
                 } else {
-                    each(done + at, self.take(hash, 1, when).0);
+                    each(done + at, self.take_in_batch(hash, time));
                 }
             }
             if len < BATCH {
@@ -79,17 +91,23 @@ impl Engine {
         }
     }
 
-    /// Looks in each key's line, and starts to load the windows of those that are not there.
-    fn guess_all(&self, hashes: &[u64]) -> [Option<Guess<'_>>; BATCH] {
-        let mut guesses = [None; BATCH];
-        for (place, &hash) in guesses.iter_mut().zip(hashes) {
-            let guess = self.table.guess(hash);
-            if !guess.is_likely(hash) {
-                self.table.prefetch_window(hash);
-            }
-            *place = Some(guess);
-        }
-        guesses
+    fn prefetch_overflow(&self, hashes: &[u64]) {
+        let table = self.storage.table();
+        hashes.iter().for_each(|hash| table.prefetch_overflow(*hash));
+    }
+
+    /// Takes 1 at the batch's `time`, unless the key has been charged for a later one since.
+    ///
+    /// Such a key shows more use than draining it at `time` could have left, and all of that would
+    /// count against it. It is decided on a fresh reading of the clock.
+    #[inline(never)]
+    fn take_in_batch(&self, hash: u64, time: u64) -> Answer {
+        let (answer, receipt) = self.take(hash, 1, When::At(time));
+        let Err(denied) = answer else { return answer };
+        let drained = with_meter!(self.algorithm,
+            M => self.storage.settings().load::<M>(&self.timeline).charge(0, time, denied.capacity()),
+            log => return answer);
+        if receipt.before > drained { self.take(hash, 1, When::Since(time)).0 } else { answer }
     }
 
     /// Takes `cost` at `when`.
@@ -104,8 +122,7 @@ impl Engine {
         self.apply_quickly(hash, Verb::Peek(cost), when).0
     }
 
-    /// Works out a take that fits and needs nothing unusual, and gives the slot to
-    /// [`set`](Seen::set) to the receipt's `after`.
+    /// Works out a take that fits and needs nothing unusual, and writes nothing to the table.
     ///
     /// The outcome is written in place: returning and then moving it stalls on store forwarding.
     #[inline(always)]
@@ -116,24 +133,32 @@ impl Engine {
         now: u64,
         answer: &mut Option<Answer>,
         receipt: &mut Receipt,
-    ) -> Option<Seen<'_>> {
-        let (seen, state) = self.table.find(hash).or_else(|| self.table.search(hash)).filter(|_| cost > 0)?;
+    ) -> Option<Prepared<'_>> {
+        let (slot, state) =
+            self.storage.table().find(hash).or_else(|| self.find_in_debt(hash, now)).filter(|_| cost > 0)?;
         with_meter!(self.algorithm,
             M => {
-                let meter: M = self.settings.try_load()?;
+                let meter: M = self.storage.settings().try_load()?;
                 let (Ok(allowed), charge) = step(&meter, Verb::Take(cost), state, now) else {
                     return None;
                 };
                 (*answer, *receipt) = (Some(Ok(allowed)), charge);
-                Some(seen)
+                Some(Prepared(slot))
             },
             log => None)
     }
 
-    /// Starts to load the key's line.
+    #[cold]
+    fn find_in_debt(&self, hash: u64, now: u64) -> Option<(SlotSnapshot<'_>, u64)> {
+        let floor =
+            with_meter!(self.algorithm, M => self.storage.settings().try_load::<M>()?.floor(now), log => return None);
+        self.storage.table().find_in_debt(hash, floor)
+    }
+
+    /// Starts to load the key's home line.
     #[inline(always)]
     pub(crate) fn prefetch(&self, hash: u64) {
-        self.table.prefetch(hash);
+        self.storage.table().prefetch(hash);
     }
 
     #[inline(always)]
@@ -141,15 +166,14 @@ impl Engine {
         let attempt = |found| {
             // The caller's reading is older than this state, so it cannot deny.
             let when = if let When::Since(_) = when { When::Since(self.timeline.roughly_now()) } else { when };
-            with_meter!(self.algorithm, M => quick(&self.settings.try_load::<M>()?, found, verb, when), log => None)
+            with_meter!(self.algorithm, M => quick(&self.storage.settings().try_load::<M>()?, found, verb, when), log => None)
         };
-        self.table.find(hash).and_then(attempt).unwrap_or_else(|| self.apply(hash, verb, when))
+        self.storage.table().find(hash).and_then(attempt).unwrap_or_else(|| self.apply(hash, verb, when))
     }
 
     #[cold]
     #[inline(never)]
     fn take_slowly<M: Meter>(&self, hash: u64, cost: u64) -> Answer {
-        self.table.prefetch_window(hash);
         self.apply_in_table::<M>(hash, Verb::Take(cost), When::Since(self.read_clock::<M>())).0
     }
 }
@@ -157,13 +181,18 @@ impl Engine {
 /// Applies a peek or a take to a live slot, if that needs nothing unusual. A `When::Since` must have
 /// been read after the slot.
 #[inline(always)]
-fn quick<M: Meter>(meter: &M, (seen, state): (Seen<'_>, u64), verb: Verb, when: When) -> Option<(Answer, Receipt)> {
+fn quick<M: Meter>(
+    meter: &M,
+    (slot, state): (SlotSnapshot<'_>, u64),
+    verb: Verb,
+    when: When,
+) -> Option<(Answer, Receipt)> {
     let (Verb::Peek(cost) | Verb::Take(cost), When::Since(now) | When::At(now)) = (verb, when) else {
         return None;
     };
     let (answer, receipt) = step(meter, verb, state, now);
     let stands = match answer {
-        Ok(_) => receipt.cost == 0 || seen.set(receipt.after),
+        Ok(_) => receipt.cost == 0 || slot.set(receipt.after),
         Err(_) => matches!(when, When::At(_)) || !meter.is_close(state, now, cost),
     };
     stands.then_some((answer, receipt))

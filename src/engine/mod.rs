@@ -3,19 +3,19 @@
 mod fast;
 mod slow;
 
+pub(crate) use fast::Prepared;
+
 use crate::{
     Algorithm, Clock, Error, Quota, WhenFull,
-    algorithm::{Bucket, Fixed, Meter, Receipt, Settings, Sliding},
+    algorithm::{Bucket, Fixed, Meter, Receipt, Settings, Sliding, WORDS},
     clock::{END_OF_TIME, Timeline},
-    counter::Counters,
     operation::{Answer, Verb, When},
     store::{
-        SettingsCell,
-        log::{Event, Limit, Logs},
+        Event, Shape, Storage,
+        log::{Limit, Logs},
     },
-    table::Table,
+    sync::{Mutex, lock},
 };
-use slow::Attempt;
 
 /// Counts of the times that a limiter ran short of room.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,10 +28,6 @@ pub struct Stats {
     /// Timestamps that a sliding log merged into the next, because its memory budget was spent.
     pub log_merges: u64,
 }
-
-const EVICTIONS: usize = 0;
-const TABLE_FULL: usize = 1;
-const LOG_MERGES: usize = 2;
 
 /// Everything that is chosen when a limiter is built, but its clock and hasher.
 #[derive(Clone, Copy, Debug)]
@@ -69,20 +65,16 @@ macro_rules! with_meter {
 use with_meter;
 
 impl Plan {
-    fn settings(&self, now: u64) -> Result<SettingsCell, Error> {
+    /// The settings of a limiter that begins at `now`.
+    fn settings(&self, now: u64) -> Result<[u64; WORDS], Error> {
         let quota = self.quota;
         quota.validate()?;
         if self.max_keys == 0 {
             return Err(Error::new("max_keys must be at least 1"));
         }
         Ok(with_meter!(quota.algorithm(),
-            M => SettingsCell::new(quota, &M::new(&quota, now)?),
-            log => SettingsCell::new(quota, &Limit::new(&quota, now)?)))
-    }
-
-    /// A small limiter has few stripes, to keep within its 40 bytes a key.
-    fn stripes(&self) -> usize {
-        1 << (self.max_keys / 1_024).clamp(1, 64).ilog2()
+            M => M::new(&quota, now)?.to_words(),
+            log => Limit::new(&quota, now)?.to_words()))
     }
 
     /// The most bytes that the keys take.
@@ -90,25 +82,25 @@ impl Plan {
         self.settings(0)?;
         Ok(match self.quota.algorithm() {
             Algorithm::SlidingLog => Logs::bytes_for(self.max_keys, self.quota.count(), self.log_budget),
-            _ => Table::bytes_for(self.max_keys),
+            _ => Shape::new(self.max_keys).bytes(),
         })
     }
 }
 
 #[derive(Debug)]
 pub(crate) struct Engine {
-    settings: SettingsCell,
-    /// At its smallest, and unused, for a sliding log. A check then needs no test for its presence.
-    table: Table,
+    /// A sliding log has the smallest table, and leaves it unused. A check then needs no test for its presence.
+    storage: Storage,
     pub(crate) timeline: Timeline,
     algorithm: Algorithm,
     check_other: fn(&Self, u64, u64) -> Answer,
     when_full: WhenFull,
     /// When the limiter was built.
     pub(crate) began: u64,
+    /// The quota in force. The lock puts changes in order, and no check takes it.
+    quota: Mutex<Quota>,
     /// Empty but for a sliding log.
     logs: Logs,
-    counters: Counters<3>,
 }
 
 impl Engine {
@@ -117,13 +109,14 @@ impl Engine {
         let timeline = Timeline::new(clock, algorithm.is_aligned());
         let began = timeline.now();
         let settings = plan.settings(began)?;
-        let (table, logs) = match algorithm {
-            Algorithm::SlidingLog => (Table::new(0)?, Logs::new(plan.max_keys, plan.log_budget, began)?),
-            _ => (Table::new(plan.max_keys)?, Logs::default()),
+        let (table_keys, logs) = match algorithm {
+            Algorithm::SlidingLog => (0, Logs::new(plan.max_keys, plan.log_budget, began)?),
+            _ => (plan.max_keys, Logs::default()),
         };
-        let counters = Counters::new(plan.stripes());
+        let storage = Storage::on_heap(Shape::new(table_keys))?;
+        storage.settings().initialize(settings);
         let (check_other, when_full) = (Self::check_of(algorithm), plan.when_full);
-        Ok(Self { settings, table, timeline, algorithm, check_other, when_full, began, logs, counters })
+        Ok(Self { storage, timeline, algorithm, check_other, when_full, began, quota: Mutex::new(plan.quota), logs })
     }
 
     /// Applies any verb to any key.
@@ -134,36 +127,17 @@ impl Engine {
             log => self.apply_in_log(hash, verb, when))
     }
 
-    #[inline(always)]
-    fn apply_in_table<M: Meter>(&self, hash: u64, verb: Verb, when: When) -> (Answer, Receipt) {
-        let mut attempt = Attempt::<M>::new(self, verb, when);
-        match self.table.update(hash, &mut attempt) {
-            Ok(()) => attempt.outcome(),
-            Err(full) => {
-                self.counters.add(TABLE_FULL);
-                (Err(attempt.table_full(full.lowest)), Receipt::default())
-            }
-        }
-    }
-
     #[inline(never)]
     fn apply_in_log(&self, hash: u64, verb: Verb, when: When) -> (Answer, Receipt) {
         let moment = || {
             let now = if let When::At(time) = when { time } else { self.timeline.now() };
-            (self.settings.load(&self.timeline), now)
+            (self.storage.settings().load(&self.timeline), now)
         };
-        let count = |event| {
-            self.counters.add(match event {
-                Event::Evicted => EVICTIONS,
-                Event::Full => TABLE_FULL,
-                Event::Merged => LOG_MERGES,
-            });
-        };
-        self.logs.apply(hash, verb, self.when_full, moment, count)
+        self.logs.apply(hash, verb, self.when_full, moment, |event| self.storage.count(event))
     }
 
     pub(crate) fn quota(&self) -> Quota {
-        self.settings.quota()
+        *lock(&self.quota)
     }
 
     pub(crate) fn set_quota(&self, quota: Quota) -> Result<(), Error> {
@@ -175,16 +149,21 @@ impl Engine {
                 quota.algorithm()
             )));
         }
-        with_meter!(self.algorithm,
-            M => self.settings.change::<M>(quota, &self.timeline),
-            log => self.settings.change::<Limit>(quota, &self.timeline))
+        let mut in_force = lock(&self.quota);
+        if *in_force != quota {
+            with_meter!(self.algorithm,
+                M => self.storage.settings().change::<M>(quota, &self.timeline),
+                log => self.storage.settings().change::<Limit>(quota, &self.timeline))?;
+            *in_force = quota;
+        }
+        Ok(())
     }
 
     /// Whether a request can be reserved for as late as `lead` after `now`.
     pub(crate) fn lasts(&self, now: u64, lead: u64) -> bool {
         let (origin, end) = with_meter!(self.algorithm,
             M => {
-                let meter: M = self.settings.load(&self.timeline);
+                let meter: M = self.storage.settings().load(&self.timeline);
                 (meter.origin(), meter.end())
             },
             log => (0, END_OF_TIME));
@@ -195,18 +174,18 @@ impl Engine {
         let now = self.timeline.now();
         with_meter!(self.algorithm,
             M => {
-                let meter: M = self.settings.load(&self.timeline);
+                let meter: M = self.storage.settings().load(&self.timeline);
                 let floor = meter.floor(now);
-                self.table.states().filter(|state| *state > floor && meter.rank(*state, now) > 0).count()
+                self.storage.table().states().filter(|state| *state > floor && meter.rank(*state, now) > 0).count()
             },
-            log => self.logs.keys_in_debt(&self.settings.load(&self.timeline), now))
+            log => self.logs.keys_in_debt(&self.storage.settings().load(&self.timeline), now))
     }
 
     pub(crate) fn stats(&self) -> Stats {
         Stats {
-            evictions: self.counters.sum(EVICTIONS),
-            table_full: self.counters.sum(TABLE_FULL),
-            log_merges: self.counters.sum(LOG_MERGES),
+            evictions: self.storage.total(Event::Evicted),
+            table_full: self.storage.total(Event::TableFull),
+            log_merges: self.storage.total(Event::LogMerged),
         }
     }
 }

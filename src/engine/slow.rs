@@ -1,15 +1,30 @@
 //! The slow path: any verb on any key, through the table's whole protocol.
 
-use super::{EVICTIONS, Engine};
+use super::Engine;
 use crate::{
     Denied, WhenFull,
     algorithm::{Meter, Receipt},
     operation::{Answer, Verb, When, step},
-    table::{Change, Step},
+    store::Event,
+    table::{Change, Decision, Full},
 };
 
+impl Engine {
+    #[inline(always)]
+    pub(super) fn apply_in_table<M: Meter>(&self, hash: u64, verb: Verb, when: When) -> (Answer, Receipt) {
+        let mut attempt = Attempt::<M> { engine: self, verb, when, last: None };
+        match self.storage.table().update(hash, &mut attempt) {
+            Ok(()) => attempt.outcome(),
+            Err(Full { lowest }) => {
+                self.storage.count(Event::TableFull);
+                (Err(attempt.table_full(lowest)), Receipt::default())
+            }
+        }
+    }
+}
+
 /// A verb on its way through the table.
-pub(super) struct Attempt<'a, M> {
+struct Attempt<'a, M> {
     engine: &'a Engine,
     verb: Verb,
     when: When,
@@ -17,19 +32,14 @@ pub(super) struct Attempt<'a, M> {
     last: Option<(M, u64, u64)>,
 }
 
-impl<'a, M: Meter> Attempt<'a, M> {
+impl<M: Meter> Attempt<'_, M> {
     #[inline(always)]
-    pub(super) fn new(engine: &'a Engine, verb: Verb, when: When) -> Self {
-        Self { engine, verb, when, last: None }
-    }
-
-    #[inline(always)]
-    fn decide_at(&mut self, state: u64, time: u64) -> (Step, bool) {
-        let meter: M = self.engine.settings.load(&self.engine.timeline);
+    fn decide_at(&mut self, state: u64, time: u64) -> (Decision, bool) {
+        let meter: M = self.engine.storage.settings().load(&self.engine.timeline);
         let time = time.max(meter.origin());
         let (answer, receipt) = step(&meter, self.verb, state, time);
         self.last = Some((meter, state, time));
-        (Step { next: receipt.after, time, floor: meter.floor(time) }, answer.is_ok())
+        (Decision { next: receipt.after, time, floor: meter.floor(time) }, answer.is_ok())
     }
 
     #[inline(always)]
@@ -39,14 +49,14 @@ impl<'a, M: Meter> Attempt<'a, M> {
 
     /// The outcome of the last decision.
     #[inline(always)]
-    pub(super) fn outcome(&self) -> (Answer, Receipt) {
+    fn outcome(&self) -> (Answer, Receipt) {
         let (meter, state, time) = self.last();
         step(meter, self.verb, *state, *time)
     }
 
-    /// The denial of a new key in whose window `lowest` is the first state to free.
+    /// The denial of a new key among whose candidate slots `lowest` is the first state to refill.
     #[inline(always)]
-    pub(super) fn table_full(&self, lowest: u64) -> Denied {
+    fn table_full(&self, lowest: u64) -> Denied {
         let (meter, _, time) = self.last();
         let standing = meter.standing(0, lowest, *time);
         Denied::table_full(standing.capacity(), standing.reset())
@@ -55,18 +65,18 @@ impl<'a, M: Meter> Attempt<'a, M> {
 
 impl<M: Meter> Change for Attempt<'_, M> {
     #[inline(always)]
-    fn decide(&mut self, state: u64, not_before: u64) -> Step {
+    fn decide(&mut self, state: u64, not_before: u64) -> Decision {
         if let When::Since(time) | When::At(time) = self.when {
-            let (step, admitted) = self.decide_at(state, time.max(not_before));
+            let (decision, admitted) = self.decide_at(state, time.max(not_before));
             if admitted || matches!(self.when, When::At(_)) {
-                return step;
+                return decision;
             }
         }
         self.decide_at(state, self.engine.timeline.now().max(not_before)).0
     }
 
     #[inline(always)]
-    fn catch_up(&mut self) {
+    fn refresh_time(&mut self) {
         if let When::Since(time) = &mut self.when {
             *time = self.engine.timeline.now();
         }
@@ -85,6 +95,6 @@ impl<M: Meter> Change for Attempt<'_, M> {
 
     #[inline(always)]
     fn evicted(&self) {
-        self.engine.counters.add(EVICTIONS);
+        self.engine.storage.count(Event::Evicted);
     }
 }

@@ -28,7 +28,7 @@ impl<K: Hash + ?Sized> Builder<K> {
 impl<K: Hash + ?Sized, S: BuildHasher> Builder<K, S> {
     /// How many keys can be in debt at one time with none forgotten. The default is 100,000.
     ///
-    /// A key is in debt until its whole capacity remains again. The table takes 38.4 bytes for
+    /// A key is in debt until its whole capacity remains again. The table takes 36.8 bytes for
     /// each, all at once in [`build`](Self::build). A sliding log's store grows with use.
     pub fn max_keys(mut self, max_keys: usize) -> Self {
         self.plan.max_keys = max_keys;

@@ -11,9 +11,8 @@ use crate::{
     Allowed, Denied, Reason, Reservation,
     algorithm::Receipt,
     clock::nanos,
-    engine::Engine,
+    engine::{Engine, Prepared},
     operation::{Answer, Verb, When},
-    table::Seen,
 };
 
 /// A cost for one key of one limiter, made by [`Limiter::claim`](crate::Limiter::claim).
@@ -28,7 +27,7 @@ pub struct Claim<'a> {
     receipt: Receipt,
     answer: Option<Answer>,
     /// The slot in which one CAS charges `receipt`, between the two passes of a check.
-    slot: Option<Seen<'a>>,
+    slot: Option<Prepared<'a>>,
 }
 
 /// One of several claims did not fit, so none was charged.
@@ -97,7 +96,7 @@ fn charge(claims: &mut [Claim<'_>]) -> Result<(), Refusal> {
     }
     for index in (0..claims.len()).filter(|&index| Some(index) != early) {
         let claim = &mut claims[index];
-        if !claim.slot.is_some_and(|slot| slot.set(claim.receipt.after))
+        if !claim.slot.is_some_and(|slot| slot.commit(&claim.receipt))
             && let Err(denied) = claim.take()
         {
             undo(&claims[..index]);

@@ -47,7 +47,7 @@ pub struct Limiter<K: ?Sized, S = KeyHasher> {
 }
 
 impl<K: Hash + ?Sized> Limiter<K> {
-    /// A limiter for up to 100,000 keys in debt at one time, which takes 3.8 MB.
+    /// A limiter for up to 100,000 keys in debt at one time, which takes 3.7 MB.
     ///
     /// # Panics
     /// Where [`Builder::build`] returns an error.

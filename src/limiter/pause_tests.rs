@@ -14,7 +14,10 @@ const CAPACITY: u64 = 6;
 const COST: u64 = 2;
 
 /// The slots of the smallest table, all of which any key can use.
-const SLOTS: u64 = 16;
+const SLOTS: u64 = 20;
+
+/// An insert makes at least this many atomic accesses.
+const INSERT: usize = 30;
 
 /// A thread that makes more atomic accesses than this is spinning. An insert makes about a hundred.
 const MOST_ACCESSES: usize = 5_000;
@@ -106,7 +109,7 @@ fn drain(limiter: &Subject) -> u64 {
 fn a_paused_insert_holds_up_no_request_for_its_key() {
     for algorithm in lock_free_algorithms() {
         for table in [Table::Empty, Table::Refilled, Table::InDebt] {
-            at_every_step(SLOTS as usize, |step| {
+            at_every_step(INSERT, |step| {
                 let limiter = limiter(algorithm, table, WhenFull::Evict);
                 let (paused, others) = pause_at(step, &limiter, request, drain)?;
                 assert_eq!((paused + others, request(&limiter)), (CAPACITY, 0), "{algorithm}, {table:?}, step {step}");
@@ -121,7 +124,7 @@ fn a_paused_insert_keeps_one_slot_at_most_from_other_keys() {
     let fill = |limiter: &Subject| (100..101 + SLOTS).filter(|key| limiter.check(key).is_ok()).count() as u64;
     for algorithm in lock_free_algorithms() {
         for table in [Table::Empty, Table::Refilled] {
-            at_every_step(SLOTS as usize, |step| {
+            at_every_step(INSERT, |step| {
                 let limiter = limiter(algorithm, table, WhenFull::Deny);
                 let (paused, others) = pause_at(step, &limiter, request, fill)?;
                 assert_eq!(paused / COST + others, SLOTS, "{algorithm}, {table:?}, step {step}");
@@ -133,7 +136,7 @@ fn a_paused_insert_keeps_one_slot_at_most_from_other_keys() {
 
 #[test]
 fn two_paused_inserts_of_one_key_hold_up_no_third() {
-    at_every_step(SLOTS as usize, |first| {
+    at_every_step(INSERT, |first| {
         for second in 0.. {
             let limiter = limiter(Algorithm::TokenBucket, Table::Empty, WhenFull::Deny);
             let (one, rest) = pause_at(first, &limiter, request, move |it| pause_at(second, it, request, drain))?;
@@ -162,7 +165,7 @@ fn a_paused_quota_change_holds_up_no_check() {
 fn a_paused_joint_request_holds_up_no_check() {
     let joint = |it: &Subject| check_all(&mut [it.claim(&1, COST), it.claim(&KEY, COST)]).map_or(0, |_| COST);
     for algorithm in lock_free_algorithms() {
-        at_every_step(SLOTS as usize, |step| {
+        at_every_step(INSERT, |step| {
             let limiter = limiter(algorithm, Table::Empty, WhenFull::Deny);
             let (paused, others) = pause_at(step, &limiter, joint, drain)?;
             let spent = CAPACITY - limiter.peek(&1, 0).unwrap().remaining();

@@ -1,6 +1,9 @@
-//! Where a limiter's data lies: its settings, and the sliding log's timestamps.
+//! Where a limiter's data lies: one region of plain data, and the sliding log's timestamps.
 
 pub(crate) mod log;
+mod region;
 mod settings;
+mod storage;
 
-pub(crate) use settings::SettingsCell;
+pub(crate) use region::{Event, Shape};
+pub(crate) use storage::Storage;

@@ -10,10 +10,11 @@ use crate::{
     Error, Quota,
     algorithm::{Settings, WORDS},
     clock::{END_OF_TIME, Timeline},
-    sync::{AtomicU64, Mutex, Ordering, fence, lock},
+    sync::{AtomicU64, Ordering, fence},
 };
 
 #[derive(Debug, Default)]
+#[repr(transparent)]
 struct Words([AtomicU64; WORDS]);
 
 // Relaxed is enough here: the fences around the version order these accesses.
@@ -23,14 +24,14 @@ impl Words {
         S::from_words(|at| self.0[at].load(Ordering::Relaxed))
     }
 
-    fn store(&self, settings: &impl Settings) {
-        for (word, value) in self.0.iter().zip(settings.to_words()) {
+    fn store(&self, values: [u64; WORDS]) {
+        for (word, value) in self.0.iter().zip(values) {
             word.store(value, Ordering::Relaxed);
         }
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 #[repr(C, align(64))] // The version and the current settings share one cache line.
 pub(crate) struct SettingsCell {
     version: AtomicU64,
@@ -39,29 +40,18 @@ pub(crate) struct SettingsCell {
     after: Words,
     /// When `after` takes over, or [`undecided`] for the version.
     switch: AtomicU64,
-    /// Taken by writers, and never by a check.
-    quota: Mutex<Quota>,
 }
 
-/// No time, and different for each change, so that a paused reader cannot decide a later one.
+/// A sentinel that is no time, and is unique to this version. It prevents ABA: a stalled reader's CAS
+/// fails on any later change.
 fn undecided(version: u64) -> u64 {
     END_OF_TIME + 1 + version
 }
 
 impl SettingsCell {
-    pub(crate) fn new(quota: Quota, settings: &impl Settings) -> Self {
-        Self {
-            version: AtomicU64::new(0),
-            current: Words(settings.to_words().map(AtomicU64::new)),
-            before: Words::default(),
-            after: Words::default(),
-            switch: AtomicU64::new(0),
-            quota: Mutex::new(quota),
-        }
-    }
-
-    pub(crate) fn quota(&self) -> Quota {
-        *lock(&self.quota)
+    /// Sets the first settings, before any other thread can read them.
+    pub(crate) fn initialize(&self, words: [u64; WORDS]) {
+        self.current.store(words);
     }
 
     /// The settings for a time that was read before this call, unless they are being changed.
@@ -105,24 +95,20 @@ impl SettingsCell {
         self.version.load(Ordering::Relaxed) == version
     }
 
+    /// Puts `quota` in force. The caller keeps other writers out.
     pub(crate) fn change<S: Settings>(&self, quota: Quota, timeline: &Timeline) -> Result<(), Error> {
-        let mut in_force = lock(&self.quota);
-        if *in_force == quota {
-            return Ok(());
-        }
         let before: S = self.current.load();
         let after = before.changed(&quota)?;
         let version = self.version.load(Ordering::Relaxed) + 1;
         fence(Ordering::Release);
-        self.before.store(&before);
-        self.after.store(&after);
+        self.before.store(before.to_words());
+        self.after.store(after.to_words());
         self.switch.store(undecided(version), Ordering::Relaxed);
         self.version.store(version, Ordering::Release);
         // Besides releasing, this makes the odd version visible before the clock is read.
         fence(Ordering::SeqCst);
-        self.current.store(&self.load_during_change::<S>(timeline));
+        self.current.store(self.load_during_change::<S>(timeline).to_words());
         self.version.store(version + 1, Ordering::Release);
-        *in_force = quota;
         Ok(())
     }
 }

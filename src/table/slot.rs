@@ -1,6 +1,16 @@
 //! One key's two words, and the changes that can be made to them.
+//!
+//! | State | The state word holds | Who may change it, and to what |
+//! |---|---|---|
+//! | vacant | zero | any insert: initializing |
+//! | initializing | the pending bit, masked for a key word that is yet to be written | the thread that took it over: pending |
+//! | pending | the pending bit alone | any thread with that key: live or vacant |
+//! | live | a state above zero | any thread with that key: live or vacant; any insert: initializing |
 
-use crate::sync::{AtomicU64, Ordering};
+use crate::{
+    math::MIX,
+    sync::{AtomicU64, Ordering::SeqCst},
+};
 
 /// The low bits of a key word, which count the slot's owners.
 const GENERATION: u64 = 0xFFFF;
@@ -8,8 +18,17 @@ const GENERATION: u64 = 0xFFFF;
 /// The top bit of a state word. It is never masked.
 pub(super) const PENDING: u64 = 1 << 63;
 
-/// 2^64 divided by the golden ratio: odd, and it spreads every bit upwards.
-pub(crate) const MIX: u64 = 0x9E37_79B9_7F4A_7C15;
+/// The key word and the state word.
+///
+/// - The key word is `fingerprint: u48, generation: u16`. The generation rises with each owner.
+/// - The state word is `pending: u1, state: u63`, XORed with [`mask`] of the key word. So a CAS that was
+///   prepared for one owner fails under the next, even if both have the same state.
+pub(super) type SlotWords = [AtomicU64; 2];
+
+#[inline(always)]
+fn mask(key: u64) -> u64 {
+    key.wrapping_mul(MIX) >> 1
+}
 
 /// The 48 bits of a hash that a slot keeps, in their place in the key word.
 #[derive(Clone, Copy)]
@@ -21,13 +40,19 @@ impl Fingerprint {
         Self(hash << 16)
     }
 
-    /// Shifts into `later` one bit for each of `slots`, the first lowest: whether it hints at this.
+    /// The byte that stands for this fingerprint in a word of tags.
+    #[inline(always)]
+    pub(super) fn tag(self) -> u8 {
+        (self.0.wrapping_mul(MIX) >> 56) as u8
+    }
+
+    /// Returns a bit mask of the slots whose fingerprint matches, with `high_bits` above it.
     ///
     /// Which slot matches is a coin toss, so a branch would be mispredicted. The compiler turns
-    /// even an "unpredictable" selection back into one, but it leaves arithmetic alone.
+    /// even an "unpredictable" selection back into a branch, but it leaves arithmetic alone.
     #[inline(always)]
-    pub(super) fn hints(self, slots: &[Slot], later: u32) -> u32 {
-        slots.iter().rev().fold(later, |bits, slot| 2 * bits + u32::from(slot.hints_at(self)))
+    pub(super) fn matches(self, slots: &[SlotWords], high_bits: u32) -> u32 {
+        slots.iter().rev().fold(high_bits, |bits, [key, _]| 2 * bits + u32::from(self.is_in(key.load(SeqCst))))
     }
 
     #[inline(always)]
@@ -36,102 +61,50 @@ impl Fingerprint {
     }
 }
 
-/// All zeroes is a vacant slot.
-#[derive(Debug, Default)]
-pub(super) struct Slot {
-    /// `fingerprint: u48, generation: u16`. The generation rises with each claim.
-    key: AtomicU64,
-    /// `pending: u1, state: u63`, XORed with [`mask`] of the key word. So a CAS that was prepared
-    /// for one owner fails under the next, even if both have the same state.
-    word: AtomicU64,
-}
-
-#[inline(always)]
-fn mask(key: u64) -> u64 {
-    key.wrapping_mul(MIX) >> 1
-}
+#[derive(Clone, Copy)]
+pub(super) struct Slot<'a>(pub(super) &'a SlotWords);
 
 /// What a slot holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Content {
     Vacant,
-    /// The state of the key in the key word, above zero.
-    Live(u64),
-    /// Set aside for the key in the key word. Any thread with that key may commit or withdraw it.
+    Initializing,
     Pending,
-    /// Set aside by a thread that has yet to write the key word. Only that thread can change it.
-    Claimed,
+    Live(u64),
 }
 
-impl Slot {
-    /// Whether the key word has `fingerprint`. Only a hint until [`read`](Self::read) confirms it.
-    #[inline(always)]
-    pub(super) fn hints_at(&self, fingerprint: Fingerprint) -> bool {
-        // Acquire pairs with the store in `claim`: who finds a key gone sees the mark left for it.
-        fingerprint.is_in(self.key.load(Ordering::Acquire))
-    }
-
-    /// The state, or zero if the slot is vacant, or a value above every state if it is set aside.
-    /// It can be anything while the slot changes hands, so it is only a hint.
-    #[inline(always)]
-    pub(super) fn glance(&self) -> u64 {
-        // Acquire, as in `read`, keeps the state word from being older than the key word.
-        let key = self.key.load(Ordering::Acquire);
-        self.word.load(Ordering::Acquire) ^ mask(key)
-    }
-
+impl<'a> Slot<'a> {
     /// Both words as they were at one moment, or `None` if the owner changed meanwhile.
     #[inline(always)]
-    pub(super) fn read(&self) -> Option<Seen<'_>> {
-        // Pairs with the store in `claim`: the state word is at least as new as this key word.
-        let key = self.key.load(Ordering::Acquire);
-        // Pairs with `swap`: a later owner's state word brings that owner's key word with it.
-        let word = self.word.load(Ordering::Acquire);
-        (self.key.load(Ordering::Acquire) == key).then_some(Seen { slot: self, key, word })
-    }
-}
-
-/// A slot that a key may have.
-#[derive(Clone, Copy)]
-pub(crate) struct Guess<'a>(&'a Slot);
-
-impl<'a> Guess<'a> {
-    /// The first slot that hints at `fingerprint`, or else the last. A vacated slot keeps its key
-    /// word, and a key that returns takes the first vacant one.
-    #[inline(always)]
-    pub(super) fn among<const N: usize>(slots: &'a [Slot; N], fingerprint: Fingerprint) -> Self {
-        Self(&slots[fingerprint.hints(&slots[..N - 1], 1).trailing_zeros() as usize % N])
+    pub(super) fn load(self) -> Option<SlotSnapshot<'a>> {
+        let [key_word, state_word] = self.0;
+        let (key, word) = (key_word.load(SeqCst), state_word.load(SeqCst));
+        (key_word.load(SeqCst) == key).then_some(SlotSnapshot { slot: self, key, word })
     }
 
-    /// Whether [`confirm`](Self::confirm) is likely to succeed.
+    /// The [value](SlotSnapshot::value), which can be anything if the owner changes meanwhile.
     #[inline(always)]
-    pub(crate) fn is_likely(self, hash: u64) -> bool {
-        self.0.hints_at(Fingerprint::of(hash))
-    }
-
-    /// The slot and its state, if the key is live in it.
-    #[inline(always)]
-    pub(crate) fn confirm(self, hash: u64) -> Option<(Seen<'a>, u64)> {
-        let seen = self.0.read().filter(|seen| seen.belongs_to(Fingerprint::of(hash)))?;
-        Some((seen, seen.state()?))
+    pub(super) fn load_unchecked(self) -> u64 {
+        let [key_word, state_word] = self.0;
+        mask(key_word.load(SeqCst)) ^ state_word.load(SeqCst)
     }
 }
 
 /// A slot as it was read. Each change succeeds only if the slot is still so.
 #[derive(Clone, Copy)]
-pub(crate) struct Seen<'a> {
-    slot: &'a Slot,
+pub(crate) struct SlotSnapshot<'a> {
+    slot: Slot<'a>,
     key: u64,
     word: u64,
 }
 
-impl<'a> Seen<'a> {
+impl<'a> SlotSnapshot<'a> {
     #[inline(always)]
     pub(super) fn belongs_to(&self, fingerprint: Fingerprint) -> bool {
         fingerprint.is_in(self.key)
     }
 
-    /// What [`Slot::glance`] gives for this moment.
+    /// The unmasked state word: zero if vacant, the state if live, and otherwise above every state.
     #[inline(always)]
     pub(super) fn value(&self) -> u64 {
         self.word ^ mask(self.key)
@@ -143,7 +116,7 @@ impl<'a> Seen<'a> {
             0 => Content::Vacant,
             state @ 1..PENDING => Content::Live(state),
             PENDING => Content::Pending,
-            _ => Content::Claimed,
+            _ => Content::Initializing,
         }
     }
 
@@ -153,73 +126,79 @@ impl<'a> Seen<'a> {
         (self.value().cast_signed() > 0).then_some(self.value())
     }
 
-    /// Whether both are the same claim of the same slot.
+    /// Whether both show the same slot in the same generation.
     #[inline(always)]
     pub(super) fn is(&self, other: &Self) -> bool {
-        std::ptr::eq(self.slot, other.slot) && self.key == other.key
+        std::ptr::eq(self.slot.0, other.slot.0) && self.key == other.key
     }
 
     /// Gives the slot's key a new state. Zero vacates the slot.
     #[inline(always)]
     pub(crate) fn set(&self, state: u64) -> bool {
         debug_assert!(state < PENDING);
-        self.swap(state ^ mask(self.key))
+        self.replace_state_word(state ^ mask(self.key))
     }
 
     /// Takes the slot from its owner and leaves it pending for `fingerprint`.
+    ///
+    /// `initialize` runs in between, while no other insert can take the slot.
     #[inline(always)]
-    pub(super) fn claim(&self, fingerprint: Fingerprint) -> Option<Seen<'a>> {
+    pub(super) fn take_over(&self, fingerprint: Fingerprint, initialize: impl FnOnce(&Self)) -> Option<Self> {
         let key = fingerprint.0 | (self.key.wrapping_add(1) & GENERATION);
-        let word = PENDING ^ mask(key);
-        self.swap(word).then(|| {
-            // Pairs with the loads in `hints_at` and `read`.
-            self.slot.key.store(key, Ordering::Release);
-            Seen { slot: self.slot, key, word }
-        })
+        let pending = Self { slot: self.slot, key, word: PENDING ^ mask(key) };
+        self.replace_state_word(pending.word).then(|| initialize(&pending))?;
+        // A `SeqCst` store would cost as much. This cannot overwrite a later owner, should the slot
+        // be recovered from a process that was taken for dead.
+        self.slot.0[0].compare_exchange(self.key, key, SeqCst, SeqCst).ok()?;
+        Some(pending)
+    }
+
+    /// Whether the state word is still as it was.
+    #[inline(always)]
+    pub(super) fn is_current(&self) -> bool {
+        self.slot.0[1].load(SeqCst) == self.word
     }
 
     #[inline(always)]
-    fn swap(&self, word: u64) -> bool {
-        // Release pairs with the load in `read`. A thread that loses reads the slot again.
-        self.slot.word.compare_exchange(self.word, word, Ordering::AcqRel, Ordering::Relaxed).is_ok()
+    fn replace_state_word(&self, word: u64) -> bool {
+        self.slot.0[1].compare_exchange(self.word, word, SeqCst, SeqCst).is_ok()
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(weirgate_loom)))]
 mod tests {
     use super::*;
 
-    fn live(slot: &Slot, hash: u64, state: u64) -> Seen<'_> {
-        assert!(slot.read().unwrap().claim(Fingerprint::of(hash)).unwrap().set(state));
-        slot.read().unwrap()
+    fn live(words: &SlotWords, hash: u64, state: u64) -> SlotSnapshot<'_> {
+        assert!(Slot(words).load().unwrap().take_over(Fingerprint::of(hash), |_| ()).unwrap().set(state));
+        Slot(words).load().unwrap()
     }
 
     #[test]
     fn a_change_for_one_owner_fails_under_the_next() {
-        let slot = Slot::default();
+        let words = SlotWords::default();
         for hash in [1, 1, 2, 3] {
-            let stale = live(&slot, 1, 5);
-            let current = live(&slot, hash, 5);
+            let stale = live(&words, 1, 5);
+            let current = live(&words, hash, 5);
             assert!(!stale.is(&current) && !stale.set(6));
             assert!(current.set(6));
         }
     }
 
     #[test]
-    fn equal_claims_of_two_slots_differ() {
-        let slots = <[Slot; 2]>::default();
+    fn equal_words_in_two_slots_are_told_apart() {
+        let slots = <[SlotWords; 2]>::default();
         let (first, second) = (live(&slots[0], 1, 5), live(&slots[1], 1, 5));
-        assert!(first.is(&slots[0].read().unwrap()) && !first.is(&second));
+        assert!(first.is(&Slot(&slots[0]).load().unwrap()) && !first.is(&second));
     }
 
     #[test]
-    fn a_half_made_claim_is_no_state_of_the_last_owner() {
-        let slot = Slot::default();
+    fn an_initializing_slot_is_no_state_of_the_last_owner() {
+        let words = SlotWords::default();
         for hash in 1..100 {
-            let last = live(&slot, hash, 5);
-            last.claim(Fingerprint::of(hash + 1_000)).unwrap();
-            slot.key.store(last.key, Ordering::Relaxed);
-            assert_eq!(slot.read().unwrap().content(), Content::Claimed);
+            let check =
+                |_: &SlotSnapshot<'_>| assert_eq!(Slot(&words).load().unwrap().content(), Content::Initializing);
+            live(&words, hash, 5).take_over(Fingerprint::of(hash + 1_000), check).unwrap();
         }
     }
 }

@@ -26,7 +26,7 @@ fn a_refusal_charges_nothing_and_names_the_longest_wait() {
 #[test]
 fn a_full_table_undoes_the_charges_before_it() {
     let full = on_manual_clock(Quota::per_hour(1)).0.max_keys(1).when_full(WhenFull::Deny).build().unwrap();
-    (1..=16).for_each(|key| assert!(full.check(&key).is_ok()));
+    (1..=20).for_each(|key| assert!(full.check(&key).is_ok()));
     for quota in every_algorithm(5, seconds(60.0)) {
         let first = on_manual_clock(quota).0.build().unwrap();
         first.check(&0).unwrap();

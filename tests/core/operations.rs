@@ -11,7 +11,7 @@ use super::model::Ledger;
 const MS: u64 = 1_000_000;
 const PERIODS_MS: [u64; 10] = [2, 10, 250, 1_000, 3_000, 14_000, 60_000, 3_600_000, 86_400_000, 31_536_000_000];
 
-/// Five times the slots of the smallest table, so that slots are reused and sometimes run out.
+/// Four times the slots of the smallest table, so that slots are reused and sometimes run out.
 const KEYS: usize = 80;
 
 /// The run stops at the ten years that every limiter lasts.
@@ -154,7 +154,7 @@ impl Run {
         let is_full = denied.is_some_and(|denied| denied.reason() == Reason::TableFull);
         // A key whose sliding window was refunded in part can keep its slot for one window more.
         let is_exact = self.quota.count() > 0 && self.quota.algorithm() != Algorithm::SlidingWindow;
-        assert!(!is_full || !is_exact || self.in_debt() >= 16);
+        assert!(!is_full || !is_exact || self.in_debt() >= 20);
         is_full
     }
 

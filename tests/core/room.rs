@@ -12,9 +12,22 @@ fn no_key_in_debt_is_forgotten_up_to_max_keys() {
 }
 
 #[test]
-fn the_table_takes_three_groups_for_ten_keys() {
+fn a_key_takes_less_than_37_bytes() {
     let memory = |max_keys| Limiter::<u64>::builder(Quota::per_second(1)).max_keys(max_keys).memory().unwrap();
-    assert_eq!([1, 10, 13, 14, 19, 1_000_000].map(memory), [256, 384, 384, 512, 640, 38_400_000]);
+    assert_eq!([1, 1_000, 1_000_000].map(memory), [1_024, 38_784, 36_781_952]);
+}
+
+#[test]
+fn a_batch_does_not_deny_a_key_for_a_charge_in_a_later_window() {
+    for quota in every_algorithm(1_000, seconds(1.0)) {
+        let (builder, clock) = on_manual_clock(quota);
+        let limiter = builder.build().unwrap();
+        limiter.check_batch(&[1, 2], |index, answer| {
+            assert!(answer.is_ok(), "{quota:?}, key {index}");
+            clock.advance(seconds(1.0));
+            limiter.check(&2).unwrap();
+        });
+    }
 }
 
 #[test]

@@ -4,13 +4,14 @@ mod entries;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::region::Event;
 use crate::{
     Allowed, Denied, Error, Quota, WhenFull,
-    algorithm::{Receipt, Settings, WORDS, mul_high},
+    algorithm::{Receipt, Settings, WORDS},
+    math::{MIX, mul_high},
     memory::ensure_available,
     operation::{Answer, Verb},
     sync::{Mutex, lock},
-    table::MIX,
 };
 use entries::{Entry, Log};
 
@@ -65,13 +66,6 @@ impl Settings for Limit {
     fn from_words(word: impl Fn(usize) -> u64) -> Self {
         Self { count: word(0), period: word(1), cutoff: word(2), origin: word(3) }
     }
-}
-
-/// A shortage of room, for the limiter to count.
-pub(crate) enum Event {
-    Evicted,
-    Full,
-    Merged,
 }
 
 #[derive(Debug, Default)]
@@ -159,7 +153,7 @@ impl Logs {
             }
             if log.is_full_for(receipt.time) && !self.grow(log, &limit, now) {
                 log.merge_oldest();
-                count(Event::Merged);
+                count(Event::LogMerged);
             }
             log.record(receipt.time, receipt.cost);
         }
@@ -191,7 +185,7 @@ impl Logs {
                 (0..len).min_by_key(|at| (stripe.logs[*at].used(), stripe.logs[*at].expiry(limit))).unwrap_or(0)
             }
             None => {
-                count(Event::Full);
+                count(Event::TableFull);
                 return Err(stripe.logs.iter().map(|log| log.expiry(limit) - now).min().unwrap_or(0));
             }
         };

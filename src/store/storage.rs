@@ -1,0 +1,96 @@
+//! Owns the memory that a region lies in.
+
+use std::{
+    alloc::{Layout, alloc, dealloc},
+    fmt,
+    panic::{RefUnwindSafe, UnwindSafe},
+    ptr::{NonNull, slice_from_raw_parts_mut},
+};
+
+use super::{
+    region::{Event, PADDING, Region, Shape},
+    settings::SettingsCell,
+};
+use crate::{
+    Error,
+    memory::{HUGE_PAGE, advise_huge_pages, ensure_available, too_large},
+    sync::AtomicU64,
+    table::{Table, Watermark},
+};
+
+pub(crate) struct Storage {
+    region: NonNull<Region>,
+    shape: Shape,
+    allocation: Layout,
+}
+
+// SAFETY: this owns its region as a `Box` would, and a region holds only atomics.
+unsafe impl Send for Storage {}
+// SAFETY: as above.
+unsafe impl Sync for Storage {}
+impl UnwindSafe for Storage {}
+impl RefUnwindSafe for Storage {}
+
+impl Storage {
+    /// An empty region on the heap. Every page has been written, so that no later access faults.
+    pub(crate) fn on_heap(shape: Shape) -> Result<Self, Error> {
+        let bytes = shape.bytes();
+        ensure_available(bytes)?;
+        let refused = || too_large(bytes, "which the system refused");
+        let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { PADDING };
+        let allocation = Layout::from_size_align(bytes, alignment).map_err(|_| refused())?;
+        // SAFETY: the size is above zero. `black_box` keeps the compiler from turning this and the
+        // writes below into a request for lazily zeroed pages.
+        let start = NonNull::new(std::hint::black_box(unsafe { alloc(allocation) })).ok_or_else(refused)?;
+        advise_huge_pages(start.as_ptr(), bytes);
+
+        let region = slice_from_raw_parts_mut(start.as_ptr().cast::<AtomicU64>(), shape.words()) as *mut Region;
+        // SAFETY: `Shape::bytes` is the size of a region of this many words, the allocation is aligned
+        // for it, and each field is written before anything refers to it.
+        unsafe {
+            (&raw mut (*region).settings).write(SettingsCell::default());
+            (&raw mut (*region).watermark).write(Watermark::default());
+            let words = (&raw mut (*region).words).cast::<AtomicU64>();
+            (0..shape.words()).for_each(|at| words.add(at).write(AtomicU64::new(0)));
+            Ok(Self { region: NonNull::new_unchecked(region), shape, allocation })
+        }
+    }
+
+    #[inline(always)]
+    fn region(&self) -> &Region {
+        // SAFETY: the region is initialized, lives as long as `self`, and is only ever shared.
+        unsafe { self.region.as_ref() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn settings(&self) -> &SettingsCell {
+        &self.region().settings
+    }
+
+    #[inline(always)]
+    pub(crate) fn table(&self) -> Table<'_> {
+        self.region().table(&self.shape)
+    }
+
+    #[inline]
+    pub(crate) fn count(&self, event: Event) {
+        self.region().count(&self.shape, event);
+    }
+
+    pub(crate) fn total(&self, event: Event) -> u64 {
+        self.region().total(&self.shape, event)
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        // SAFETY: `on_heap` allocated it so, and atomics need no drop.
+        unsafe { dealloc(self.region.as_ptr().cast(), self.allocation) };
+    }
+}
+
+impl fmt::Debug for Storage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Storage").field("shape", &self.shape).finish_non_exhaustive()
+    }
+}
