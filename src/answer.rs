@@ -47,6 +47,12 @@ macro_rules! shared_figures {
             self.standing.capacity()
         }
 
+        /// The units that the key owes beyond its capacity, rounded up. A late charge, a reservation
+        /// or a lowered quota can leave it so.
+        pub fn overdrawn(&self) -> u64 {
+            self.standing.overdrawn()
+        }
+
         /// The time until one more unit remains, or zero if the whole capacity does.
         pub fn refill_after(&self) -> Duration {
             Duration::from_nanos(self.standing.refill())
@@ -98,7 +104,7 @@ impl Denied {
 
     /// A denial that is not about what the key has used, and may end in `wait` nanoseconds.
     pub(crate) fn because(reason: Reason, capacity: u64, wait: u64) -> Self {
-        let figures = Figures { remaining: 0, capacity, wait, refill: wait, reset: wait };
+        let figures = Figures { capacity, wait, refill: wait, reset: wait, ..Figures::default() };
         Self { stated: Some(reason), ..Self::from_figures(figures, 0) }
     }
 
@@ -172,6 +178,7 @@ impl Eq for Denied {}
 impl fmt::Display for Denied {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.retry_after() {
+            None if self.capacity() == 0 => f.write_str("the limit is zero, so nothing is admitted"),
             None => write!(f, "a cost of {} can never fit a capacity of {}", self.cost, self.capacity()),
             Some(wait) => {
                 let cause = match self.stated {

@@ -26,6 +26,7 @@
 
 mod algorithm;
 mod answer;
+mod calendar;
 mod clock;
 mod counter;
 mod engine;
@@ -57,9 +58,9 @@ mod when_full;
 pub use answer::{Allowed, Denied, Reason};
 pub use clock::{Clock, ManualClock};
 pub use engine::Stats;
-pub use error::Error;
+pub use error::{Error, ErrorKind};
 pub use hasher::KeyHasher;
-pub use limiter::{Builder, Claim, Limiter, Refusal, Reservation, check_all, reserve_all};
+pub use limiter::{Builder, Claim, Limiter, Receipt, Refusal, Reservation, WithQuota, check_all, reserve_all};
 pub use quota::{Algorithm, Quota};
 pub use when_full::WhenFull;
 

@@ -6,7 +6,10 @@ use crate::Error;
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 pub(crate) fn too_large(bytes: usize, why: &str) -> Error {
-    Error::new(format!("this needs {} MiB of memory, {why}; lower max_keys", bytes.div_ceil(1 << 20)))
+    Error::of(
+        crate::ErrorKind::OutOfMemory,
+        format!("this needs {} MiB of memory, {why}; lower max_keys", bytes.div_ceil(1 << 20)),
+    )
 }
 
 /// Refuses `bytes` that the machine or a control group does not have. Linux would grant them, and

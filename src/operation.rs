@@ -22,6 +22,11 @@ pub(crate) enum Verb {
     /// Charges a cost whether or not it fits.
     Charge(u64),
     Refund(u64),
+    /// Pays a cost back as far as the charge that left the state `mark` still counts.
+    Settle {
+        cost: u64,
+        mark: u64,
+    },
     Reset,
     Undo(Receipt),
 }
@@ -49,6 +54,7 @@ pub(crate) fn step<M: Meter>(meter: &M, verb: Verb, state: u64, now: u64) -> (An
             let after = match verb {
                 Verb::Charge(cost @ 1..) => meter.charge(state, now, cost),
                 Verb::Refund(cost) => meter.refund(state, now, cost),
+                Verb::Settle { cost, mark } => meter.settle(state, now, cost, mark),
                 Verb::Reset => 0,
                 Verb::Undo(receipt) => meter.undo(state, now, &receipt),
                 _ => state,

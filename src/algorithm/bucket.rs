@@ -3,8 +3,14 @@
 //! The token clock shows how many *ticks* the quota has earned since the limiter began, a token
 //! being a power of two of ticks. A state is the reading at which the key's bucket is full again.
 //! Costs and capacities are whole ticks, so they are exact and no error builds up.
+//!
+//! Keys with different rates cannot share such a clock. In an adjustable limiter a tick is therefore
+//! a fixed fraction of a nanosecond, and the rate decides how many ticks a token has. A state is
+//! then the time at which the bucket is full again, as in classic GCRA.
 
-use super::{CLOCK_END, CLOSE_BITS, HEADROOM, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, saturate};
+use super::{
+    CLOCK_END, CLOSE_BITS, HEADROOM, KeyLimit, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, saturate,
+};
 use crate::{
     Error, Quota,
     clock::END_OF_TIME,
@@ -20,6 +26,49 @@ const MAX_ROOM: u64 = 2 * MAX_CAPACITY;
 
 /// Up to this count, verdicts on whole milliseconds equal exact arithmetic.
 const EXACT_COUNT: u64 = 1_000;
+
+/// An adjustable limiter's ticks in a nanosecond: the most with which its clock lasts ten years.
+const TICKS_IN_NANOSECOND: u64 = 16;
+
+/// Rounding a token down to whole ticks may raise a rate by at most one part in this many.
+const RATE_TOLERANCE: u64 = 1_000;
+
+/// The longest that an adjustable bucket may take to refill, in whole seconds: 416 days.
+const LONGEST_REFILL: u64 = MAX_ROOM / TICKS_IN_NANOSECOND / 1_000_000_000;
+
+impl KeyLimit {
+    /// A valid bucket's quota in an adjustable limiter's ticks.
+    fn of_bucket(quota: &Quota) -> Result<Self, Error> {
+        let period = quota.period_nanos() * TICKS_IN_NANOSECOND;
+        let Some(unit) = period.checked_div(quota.count()) else { return Ok(Self::count(0)) };
+        if period % quota.count() > period / RATE_TOLERANCE {
+            let always = TICKS_IN_NANOSECOND * 1_000_000_000 / RATE_TOLERANCE;
+            return Err(quota.refusal(&format!(
+                "an adjustable bucket cannot keep this rate to within 0.1%; it keeps any rate up to {always}/s"
+            )));
+        }
+        match quota.capacity().checked_mul(unit) {
+            Some(room @ ..=MAX_ROOM) => Ok(Self { unit, room }),
+            _ => {
+                let days = LONGEST_REFILL / 86_400;
+                Err(quota.refusal(&format!("an adjustable bucket must refill from empty within {days} days")))
+            }
+        }
+    }
+
+    /// The same for a quota that has not been validated, if it is plainly a token bucket that is
+    /// valid and in range. This is all that a usual quota given with a call costs.
+    #[inline(always)]
+    pub(crate) fn of_usual_bucket(quota: &Quota) -> Option<Self> {
+        let capacity = quota.token_bucket_capacity()?;
+        if quota.period().as_secs() > LONGEST_REFILL {
+            return None;
+        }
+        let unit = (quota.period_nanos() * TICKS_IN_NANOSECOND).checked_div(quota.count())?;
+        let room = capacity.checked_mul(unit)?;
+        (unit >= RATE_TOLERANCE && (1..=MAX_ROOM).contains(&room)).then_some(Self { unit, room })
+    }
+}
 
 /// A `PACED` bucket is a leaky one: the debt that a request finds is its delay.
 #[derive(Clone, Copy, Debug)]
@@ -68,6 +117,11 @@ impl<const PACED: bool> Bucket<PACED> {
         Self { origin: 0, span: 0, speed, base: 0, token, room: quota.capacity() * token }
     }
 
+    fn adjustable(quota: &Quota) -> Result<Self, Error> {
+        let KeyLimit { unit, room } = KeyLimit::of_bucket(quota)?;
+        Ok(Self { origin: 0, span: 0, speed: TICKS_IN_NANOSECOND << SPEED_BITS, base: 0, token: unit, room })
+    }
+
     /// Sets the token clock to `reading` at the time `origin`.
     fn starting(self, origin: u64, reading: u128) -> Self {
         let speed = u128::from(self.speed);
@@ -89,10 +143,15 @@ impl<const PACED: bool> Bucket<PACED> {
 
 impl<const PACED: bool> Settings for Bucket<PACED> {
     fn new(quota: &Quota, now: u64) -> Result<Self, Error> {
-        Ok(Self::with_token(quota, Self::token_for(quota)?).starting(now, 0))
+        let bucket =
+            if quota.adjustable { Self::adjustable(quota)? } else { Self::with_token(quota, Self::token_for(quota)?) };
+        Ok(bucket.starting(now, 0))
     }
 
     fn changed(&self, quota: &Quota) -> Result<Self, Error> {
+        if quota.adjustable {
+            return Self::adjustable(quota);
+        }
         let most = finest_for_rate(self.token.into(), quota.period_nanos());
         let largest = MAX_ROOM / self.token;
         if quota.count() > most || quota.capacity() > largest {
@@ -107,6 +166,15 @@ impl<const PACED: bool> Settings for Bucket<PACED> {
 
     fn continuing(self, before: &Self, at: u64) -> Self {
         self.starting(at.max(before.origin), before.reading(at))
+    }
+
+    fn key_limit(&self, quota: &Quota) -> Result<KeyLimit, Error> {
+        KeyLimit::of_bucket(quota)
+    }
+
+    #[inline(always)]
+    fn under(self, limit: KeyLimit) -> Self {
+        if limit.is_given() { Self { token: limit.unit, room: limit.room, ..self } } else { self }
     }
 
     fn to_words(&self) -> [u64; WORDS] {
@@ -141,6 +209,11 @@ impl<const PACED: bool> Meter for Bucket<PACED> {
 
     fn refund(&self, state: u64, now: u64, cost: u64) -> u64 {
         state - self.ticks(cost).min(state.saturating_sub(self.floor(now)))
+    }
+
+    fn settle(&self, state: u64, now: u64, cost: u64, mark: u64) -> u64 {
+        // Once the debt that the charge left has drained, the bucket would be no fuller without it.
+        state - self.ticks(cost).min(state.min(mark).saturating_sub(self.floor(now)))
     }
 
     fn undo(&self, state: u64, now: u64, receipt: &Receipt) -> u64 {
@@ -197,14 +270,24 @@ pub(crate) struct Level {
 }
 
 impl Level {
+    /// The whole tokens in `ticks`. Only an adjustable limiter needs the slow division.
+    #[inline(always)]
+    fn tokens(&self, ticks: u64) -> u64 {
+        if self.token & (self.token - 1) == 0 { ticks >> self.token.trailing_zeros() } else { ticks / self.token }
+    }
+
+    pub(super) fn overdrawn(&self) -> u64 {
+        self.debt.saturating_sub(self.room).div_ceil(self.token)
+    }
+
     #[inline]
     pub(super) fn remaining(&self) -> u64 {
-        self.room.saturating_sub(self.debt) >> self.token.trailing_zeros()
+        self.tokens(self.room.saturating_sub(self.debt))
     }
 
     #[inline]
     pub(super) fn capacity(&self) -> u64 {
-        self.room >> self.token.trailing_zeros()
+        self.tokens(self.room)
     }
 
     #[inline]

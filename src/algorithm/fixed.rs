@@ -1,45 +1,64 @@
-//! The fixed window: the bucket's step on a clock that rises by the whole count as each window begins.
+//! The fixed window: the bucket's step on a clock that rises by one step as each window begins.
 //!
-//! A state is that staircase's height when the key was charged, plus what it has used. Use beyond
-//! the count, from a reservation or a late charge, falls into the following windows.
+//! A state is that staircase's height when the key was charged, plus what it has used.
+//!
+//! - In a plain limiter the step is the count. Use beyond the count, from a reservation or a late
+//!   charge, therefore falls into the following windows.
+//! - In an adjustable limiter the step is above every count. A state then holds only a window and
+//!   the use of it, and means the same under any count.
 
-use super::{CLOCK_END, CLOSE_BITS, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, Windows};
-use crate::{Error, Quota};
+use super::{CLOCK_END, CLOSE_BITS, KeyLimit, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, Windows};
+use crate::{Error, Quota, quota::TEN_YEARS};
+
+/// The step of an adjustable limiter whose windows are few enough. It is just above 10^15.
+const HIGHEST_STEP: u64 = 1 << 50;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Fixed {
     windows: Windows,
     count: u64,
+    /// What the end of a window clears.
+    step: u64,
     /// The staircase's height in window 0.
     base: u64,
-    /// What the step out of window 0 adds to the count, after the count was lowered in that window.
+    /// What the end of window 0 clears besides, after the step was lowered in that window.
     /// So what the old count allowed is not carried into the next.
     extra: u64,
-    /// The window in which the staircase stops rising, at or below `CLOCK_END`.
-    last_window: u64,
+}
+
+/// The step for a valid quota. An adjustable one leaves room for the windows of ten years.
+fn step_for(quota: &Quota) -> u64 {
+    if quota.adjustable { HIGHEST_STEP.min(CLOCK_END / (TEN_YEARS / quota.period_nanos() + 2)) } else { quota.count() }
+}
+
+fn check_count(quota: &Quota, step: u64) -> Result<(), Error> {
+    if quota.count() < step {
+        return Ok(());
+    }
+    Err(quota.refusal(&format!("an adjustable fixed window counts up to {} in this period", step - 1)))
 }
 
 impl Fixed {
-    fn rising(windows: Windows, count: u64, base: u64, extra: u64) -> Self {
-        Self { windows, count, base, extra, last_window: CLOCK_END.saturating_sub(base + extra) / count.max(1) }
-    }
-
+    /// What the end of the window that holds `now` clears.
     #[inline(always)]
-    fn window(&self, now: u64) -> u64 {
-        self.windows.locate(now).0.min(self.last_window)
-    }
-
-    /// The part of `extra` that is behind the window of `now`: none or all.
-    #[inline(always)]
-    fn extra_behind(&self, now: u64) -> u64 {
-        self.extra * self.window(now).min(1)
+    fn step_after(&self, now: u64) -> u64 {
+        self.step + if self.windows.number(now) == 0 { self.extra } else { 0 }
     }
 }
 
 impl Settings for Fixed {
     fn new(quota: &Quota, now: u64) -> Result<Self, Error> {
-        let count = quota.count();
-        Ok(Self::rising(Windows::new(quota.period_nanos(), now), count, 0, 0))
+        let step = step_for(quota);
+        if quota.adjustable {
+            check_count(quota, step)?;
+        }
+        Ok(Self {
+            windows: Windows::new(Windows::period_of(quota), now),
+            count: quota.count(),
+            step,
+            base: 0,
+            extra: 0,
+        })
     }
 
     fn changed(&self, quota: &Quota) -> Result<Self, Error> {
@@ -48,13 +67,23 @@ impl Settings for Fixed {
 
     fn continuing(self, before: &Self, at: u64) -> Self {
         let windows = Windows::new(self.windows.period, at.max(before.windows.start));
-        let step_before = before.count + before.extra - before.extra_behind(at);
-        Self::rising(windows, self.count, before.floor(at), step_before.saturating_sub(self.count))
+        Self { windows, base: before.floor(at), extra: before.step_after(at).saturating_sub(self.step), ..self }
+    }
+
+    fn key_limit(&self, quota: &Quota) -> Result<KeyLimit, Error> {
+        self.windows.check_period(quota)?;
+        check_count(quota, self.step).map(|()| KeyLimit::count(quota.count()))
+    }
+
+    #[inline(always)]
+    fn under(self, limit: KeyLimit) -> Self {
+        // A limit from before a change of period may be above the present step.
+        if limit.is_given() { Self { count: limit.room.min(self.step.saturating_sub(1)), ..self } } else { self }
     }
 
     fn to_words(&self) -> [u64; WORDS] {
         let Windows { start, period, reciprocal } = self.windows;
-        [start, period, reciprocal, self.count, self.base, self.extra, self.last_window]
+        [start, period, reciprocal, self.count, self.step, self.base, self.extra]
     }
 
     #[inline(always)]
@@ -62,9 +91,9 @@ impl Settings for Fixed {
         Self {
             windows: Windows { start: word(0), period: word(1), reciprocal: word(2) },
             count: word(3),
-            base: word(4),
-            extra: word(5),
-            last_window: word(6),
+            step: word(4),
+            base: word(5),
+            extra: word(6),
         }
     }
 }
@@ -72,7 +101,10 @@ impl Settings for Fixed {
 impl Meter for Fixed {
     #[inline(always)]
     fn floor(&self, now: u64) -> u64 {
-        self.base + self.window(now) * self.count + self.extra_behind(now)
+        match self.windows.number(now) {
+            0 => self.base,
+            window => window.saturating_mul(self.step).saturating_add(self.base + self.extra).min(CLOCK_END),
+        }
     }
 
     #[inline(always)]
@@ -83,11 +115,23 @@ impl Meter for Fixed {
     }
 
     fn charge(&self, state: u64, now: u64, cost: u64) -> u64 {
-        state.max(self.floor(now)).saturating_add(cost).min(MAX_STATE)
+        let floor = self.floor(now);
+        let most = if self.step == self.count {
+            MAX_STATE
+        } else {
+            // The top of the key's window, which is a later one after a reservation.
+            let top = floor + self.step_after(now);
+            (top + state.saturating_sub(top).next_multiple_of(self.step.max(1))).min(MAX_STATE)
+        };
+        state.max(floor).saturating_add(cost).min(most)
     }
 
     fn refund(&self, state: u64, now: u64, cost: u64) -> u64 {
         state - cost.min(state.saturating_sub(self.floor(now)))
+    }
+
+    fn settle(&self, state: u64, now: u64, cost: u64, mark: u64) -> u64 {
+        self.refund(state, now, cost.min(mark.saturating_sub(self.floor(now))))
     }
 
     fn undo(&self, state: u64, now: u64, receipt: &Receipt) -> u64 {
@@ -106,15 +150,16 @@ impl Meter for Fixed {
         Standing::Fixed(Stair {
             used: state.saturating_sub(self.floor(now)),
             count: self.count,
-            step: self.count + self.extra - self.extra_behind(now),
-            left: self.windows.locate(now).1,
+            first_step: self.step_after(now),
+            step: self.step,
+            now: now.max(self.windows.start),
             period: self.windows.period,
         })
     }
 
     #[inline(always)]
     fn is_close(&self, _state: u64, now: u64, _cost: u64) -> bool {
-        self.windows.locate(now).1 <= 1 << CLOSE_BITS
+        self.windows.number(now + (1 << CLOSE_BITS)) != self.windows.number(now)
     }
 
     #[inline(always)]
@@ -123,7 +168,7 @@ impl Meter for Fixed {
     }
 
     fn end(&self) -> u64 {
-        self.windows.end_of(self.last_window)
+        self.windows.end_of(CLOCK_END.saturating_sub(self.base + self.extra).div_ceil(self.step.max(1)))
     }
 }
 
@@ -133,15 +178,31 @@ pub(crate) struct Stair {
     used: u64,
     pub(super) count: u64,
     /// What the end of this window clears.
+    first_step: u64,
+    /// What the end of each later window clears.
     step: u64,
-    left: u64,
+    now: u64,
     period: u64,
 }
 
 impl Stair {
+    #[cfg(feature = "redis")]
+    pub(super) fn new(quota: &Quota, used: u64, now: u64, carries: bool) -> Self {
+        let step = if carries { quota.count() } else { used.max(quota.count()) + 1 };
+        Self { used, count: quota.count(), first_step: step, step, now, period: Windows::period_of(quota) }
+    }
+
     #[inline]
     pub(super) fn remaining(&self) -> u64 {
         self.count.saturating_sub(self.used)
+    }
+
+    pub(super) fn overdrawn(&self) -> u64 {
+        match self.used.checked_sub(self.first_step + 1) {
+            // A later window is reserved. Each window before it stands for one count, not one step.
+            Some(ahead) if self.step > self.count => ahead / self.step * self.count + ahead % self.step + 1,
+            _ => self.used.saturating_sub(self.count),
+        }
     }
 
     /// `cost` is from 1 to the count.
@@ -149,8 +210,8 @@ impl Stair {
         match (self.used + cost).saturating_sub(self.count) {
             0 => 0,
             excess => {
-                let more_windows = excess.saturating_sub(self.step).div_ceil(self.count);
-                more_windows.saturating_mul(self.period).saturating_add(self.left)
+                let more_windows = excess.saturating_sub(self.first_step).div_ceil(self.step);
+                Windows::new(self.period, self.now).end_of(more_windows) - self.now + 1
             }
         }
     }

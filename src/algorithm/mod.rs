@@ -9,13 +9,15 @@ mod sliding;
 mod standing;
 #[cfg(test)]
 mod tests;
+mod windows;
 
 pub(crate) use bucket::Bucket;
 pub(crate) use fixed::Fixed;
 pub(crate) use sliding::Sliding;
 pub(crate) use standing::{Figures, Standing};
+use windows::Windows;
 
-use crate::{Error, Quota, math::mul_high};
+use crate::{Error, Quota};
 
 /// The highest state. Debt saturates here.
 pub(crate) const MAX_STATE: u64 = u64::MAX >> 1;
@@ -30,6 +32,32 @@ const HEADROOM: u64 = 1_000;
 /// The most words that any algorithm's settings take.
 pub(crate) const WORDS: usize = 7;
 
+/// A quota that is given with one call, in place of an adjustable limiter's own.
+///
+/// It changes what a unit costs and how many fit. It never changes the floor, so keys under
+/// different limits can share a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct KeyLimit {
+    /// What one unit adds to a bucket's state. It is 1 for the other algorithms, and 0 for no limit.
+    unit: u64,
+    /// The capacity times `unit`.
+    pub(crate) room: u64,
+}
+
+impl KeyLimit {
+    /// No quota is given: the limiter's own applies.
+    pub(crate) const NONE: Self = Self { unit: 0, room: 0 };
+
+    pub(crate) fn count(count: u64) -> Self {
+        Self { unit: 1, room: count }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_given(self) -> bool {
+        self.unit != 0
+    }
+}
+
 /// A quota in the form that an algorithm computes with.
 pub(crate) trait Settings: Copy {
     /// The settings for a valid quota in a limiter that begins at `now`.
@@ -41,6 +69,12 @@ pub(crate) trait Settings: Copy {
 
     /// These settings, taking over from `before` at the time `at`.
     fn continuing(self, before: &Self, at: u64) -> Self;
+
+    /// A valid quota of the same algorithm as a limit for one key, if these adjustable settings can hold it.
+    fn key_limit(&self, quota: &Quota) -> Result<KeyLimit, Error>;
+
+    /// These settings with `limit`, if one is given, in place of their own.
+    fn under(self, limit: KeyLimit) -> Self;
 
     fn to_words(&self) -> [u64; WORDS];
 
@@ -63,6 +97,9 @@ pub(crate) trait Meter: Settings {
 
     /// The state after `cost` is paid back, down to no debt.
     fn refund(&self, state: u64, now: u64, cost: u64) -> u64;
+
+    /// The state after `cost` is paid back, as far as the charge that left the state `mark` still counts.
+    fn settle(&self, state: u64, now: u64, cost: u64, mark: u64) -> u64;
 
     /// The state after as much of an earlier `take` is given back as cannot lead to over-admission.
     fn undo(&self, state: u64, now: u64, receipt: &Receipt) -> u64;
@@ -112,34 +149,4 @@ impl Receipt {
 
 fn saturate(value: u128) -> u64 {
     u64::try_from(value).unwrap_or(u64::MAX)
-}
-
-/// The periods of Unix time, counted from the one in which these settings began.
-#[derive(Clone, Copy, Debug)]
-struct Windows {
-    start: u64,
-    period: u64,
-    /// `u64::MAX / period`, to divide by multiplying.
-    reciprocal: u64,
-}
-
-impl Windows {
-    fn new(period: u64, now: u64) -> Self {
-        Self { start: now - now % period, period, reciprocal: u64::MAX / period }
-    }
-
-    /// The last nanosecond of `window`.
-    fn end_of(&self, window: u64) -> u64 {
-        window.saturating_mul(self.period).saturating_add(self.start + self.period - 1)
-    }
-
-    /// The window that holds `now`, and the time left in it, which is above zero.
-    #[inline(always)]
-    fn locate(&self, now: u64) -> (u64, u64) {
-        let elapsed = now.saturating_sub(self.start);
-        // The reciprocal is rounded down, so this is the quotient or one less.
-        let window = mul_high(elapsed, self.reciprocal);
-        let into = elapsed - window * self.period;
-        if into < self.period { (window, self.period - into) } else { (window + 1, 2 * self.period - into) }
-    }
 }

@@ -1,11 +1,15 @@
-//! The sliding window by weighted counters.
+//! The sliding window by weighted counters, and the limit on concurrency, which has the same state.
 //!
 //! A state is three fields, from the top: the number of the window in which the key was last
 //! charged, its use of that window, and its use of the one before. The two counters have `bits`
 //! bits each, and the window number has the rest of the 63.
+//!
+//! In a sliding window the earlier counter fades as the present window passes. Under a limit on
+//! concurrency it counts whole until that window ends. So a place that is never given back is free
+//! again after one to two periods, and no list of holders is needed.
 
-use super::{CLOSE_BITS, HEADROOM, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, Windows, saturate};
-use crate::{Error, Quota, quota::TEN_YEARS};
+use super::{CLOSE_BITS, HEADROOM, KeyLimit, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, Windows, saturate};
+use crate::{Algorithm, Error, Quota, quota::TEN_YEARS};
 
 /// The first window's number. State zero must be two windows old to be free of debt.
 const FIRST: u64 = 2;
@@ -16,9 +20,20 @@ pub(crate) struct Sliding {
     count: u64,
     /// The number of `windows`' window 0.
     base: u64,
-    bits: u32,
-    /// The highest number that a state can hold.
-    last_number: u64,
+    bits: u8,
+    /// Whether the earlier counter fades. It does not under a limit on concurrency.
+    fades: bool,
+    merge: Merge,
+}
+
+/// The windows of an earlier period that lie inside one window of the present period.
+///
+/// States are not rewritten when the period changes. Instead, use of the `len` windows that are
+/// numbered just below `into` is read as use of the window `into`.
+#[derive(Clone, Copy, Debug, Default)]
+struct Merge {
+    into: u64,
+    len: u64,
 }
 
 /// A state, unpacked.
@@ -30,12 +45,6 @@ struct Counters {
 }
 
 impl Counters {
-    #[inline(always)]
-    fn unpack(state: u64, bits: u32) -> Self {
-        let (upper, max) = (state >> bits, (1 << bits) - 1);
-        Self { number: upper >> bits, current: upper & max, previous: state & max }
-    }
-
     /// The counters as of the window `number`. Those of a later window stay: windows never roll back.
     #[inline(always)]
     fn rolled_to(self, number: u64) -> Self {
@@ -47,15 +56,26 @@ impl Counters {
 }
 
 /// The widest counters that leave room for the window numbers of ten years.
-fn widest_counters(period: u64) -> u32 {
+fn widest_counters(period: u64) -> u8 {
     let last = FIRST + TEN_YEARS.div_ceil(period);
-    (last.leading_zeros() - 1) / 2
+    (last.leading_zeros() as u8 - 1) / 2
+}
+
+fn check_count(quota: &Quota, bits: u8) -> Result<(), Error> {
+    let most = (1u64 << bits) - 1;
+    match quota.algorithm() {
+        _ if quota.count() <= most => Ok(()),
+        Algorithm::Concurrent => Err(quota.refusal(&format!("with this hold there can be up to {most} places"))),
+        _ => Err(quota.refusal(&format!(
+            "sliding-window counts up to {most} in this period; token-bucket and fixed-window go higher"
+        ))),
+    }
 }
 
 impl Sliding {
-    fn with_bits(quota: &Quota, bits: u32, now: u64) -> Self {
-        let windows = Windows::new(quota.period_nanos(), now);
-        Self { windows, count: quota.count(), base: FIRST, bits, last_number: MAX_STATE >> (2 * bits) }
+    fn with_bits(quota: &Quota, bits: u8, now: u64) -> Self {
+        let (windows, fades) = (Windows::new(quota.period_nanos(), now), quota.algorithm() != Algorithm::Concurrent);
+        Self { windows, count: quota.count(), base: FIRST, bits, fades, merge: Merge::default() }
     }
 
     #[inline(always)]
@@ -63,10 +83,23 @@ impl Sliding {
         (1 << self.bits) - 1
     }
 
+    /// The highest number that a state can hold.
+    #[inline(always)]
+    fn last_number(&self) -> u64 {
+        MAX_STATE >> self.bits >> self.bits
+    }
+
     /// The number of the window that holds `now`. It stops at the highest that a state can hold.
     #[inline(always)]
     fn number(&self, now: u64) -> u64 {
-        (self.base + self.windows.locate(now).0).min(self.last_number)
+        (self.base + self.windows.locate(now).0).min(self.last_number())
+    }
+
+    /// The lowest number of a window whose use still counts at `now`.
+    #[inline(always)]
+    fn oldest(&self, now: u64) -> u64 {
+        let previous = self.number(now) - 1;
+        if previous <= self.merge.into { self.merge.into - self.merge.len } else { previous }
     }
 
     #[inline(always)]
@@ -75,8 +108,20 @@ impl Sliding {
     }
 
     #[inline(always)]
+    fn unpack(&self, state: u64) -> Counters {
+        let (upper, max) = (state >> self.bits, self.counter_max());
+        let (number, current, previous) = (upper >> self.bits, upper & max, state & max);
+        let Merge { into, len } = self.merge;
+        if number >= into || number < into - len {
+            return Counters { number, current, previous };
+        }
+        let earlier = if number > into - len { previous } else { 0 };
+        Counters { number: into, current: (current + earlier).min(max), previous: 0 }
+    }
+
+    #[inline(always)]
     fn rolled(&self, state: u64, now: u64) -> Counters {
-        Counters::unpack(state, self.bits).rolled_to(self.number(now))
+        self.unpack(state).rolled_to(self.number(now))
     }
 
     /// Takes from each counter. A key that is left with nothing holds no slot.
@@ -90,19 +135,14 @@ impl Sliding {
 impl Settings for Sliding {
     fn new(quota: &Quota, now: u64) -> Result<Self, Error> {
         let widest = widest_counters(quota.period_nanos());
-        if quota.count() >> widest != 0 {
-            return Err(quota.refusal(&format!(
-                "sliding-window counts up to {} in this period; token-bucket and fixed-window go higher",
-                (1u64 << widest) - 1
-            )));
-        }
-        let wanted = quota.count().max(1).saturating_mul(HEADROOM).ilog2() + 1;
-        Ok(Self::with_bits(quota, wanted.min(widest), now))
+        check_count(quota, widest)?;
+        let wanted = quota.count().max(1).saturating_mul(HEADROOM).ilog2() as u8 + 1;
+        Ok(Self::with_bits(quota, if quota.adjustable { widest } else { wanted.min(widest) }, now))
     }
 
     fn changed(&self, quota: &Quota) -> Result<Self, Error> {
         if quota.count() > self.counter_max() || widest_counters(quota.period_nanos()) < self.bits {
-            let windows = self.last_number - FIRST;
+            let windows = self.last_number() - FIRST;
             return Err(quota.refusal(&format!(
                 "this limiter can change to counts from 0 to {} and periods from {} ms; build a new one for more",
                 self.counter_max(),
@@ -113,23 +153,45 @@ impl Settings for Sliding {
     }
 
     fn continuing(self, before: &Self, at: u64) -> Self {
-        let windows = Windows::new(self.windows.period, at.max(before.windows.start));
-        Self { windows, base: before.number(at), ..self }
+        let at = at.max(before.windows.start);
+        let (windows, number) = (Windows::new(self.windows.period, at), before.number(at));
+        let reaches_further_back = windows.start < Windows::new(before.windows.period, at).start;
+        if reaches_further_back && number < self.last_number() {
+            // The new window takes a new number, which tells its states from those to be merged.
+            let into = number + 1;
+            Self { windows, base: into, merge: Merge { into, len: into - before.oldest(at) }, ..self }
+        } else {
+            Self { windows, base: number, merge: before.merge, ..self }
+        }
+    }
+
+    fn key_limit(&self, quota: &Quota) -> Result<KeyLimit, Error> {
+        self.windows.check_period(quota)?;
+        check_count(quota, self.bits).map(|()| KeyLimit::count(quota.count()))
+    }
+
+    #[inline(always)]
+    fn under(self, limit: KeyLimit) -> Self {
+        if limit.is_given() { Self { count: limit.room.min(self.counter_max()), ..self } } else { self }
     }
 
     fn to_words(&self) -> [u64; WORDS] {
         let Windows { start, period, reciprocal } = self.windows;
-        [start, period, reciprocal, self.count, self.base, self.bits.into(), self.last_number]
+        let small = self.merge.len << 16 | u64::from(self.fades) << 8 | u64::from(self.bits);
+        [start, period, reciprocal, self.count, self.base, small, self.merge.into]
     }
 
     #[inline(always)]
     fn from_words(word: impl Fn(usize) -> u64) -> Self {
+        // `merge.len: u48, fades: u8, bits: u8`
+        let small = word(5);
         Self {
             windows: Windows { start: word(0), period: word(1), reciprocal: word(2) },
             count: word(3),
             base: word(4),
-            bits: word(5) as u32,
-            last_number: word(6),
+            bits: small as u8,
+            fades: small & 1 << 8 != 0,
+            merge: Merge { into: word(6), len: small >> 16 },
         }
     }
 }
@@ -137,20 +199,19 @@ impl Settings for Sliding {
 impl Meter for Sliding {
     #[inline(always)]
     fn floor(&self, now: u64) -> u64 {
-        ((self.number(now) - 1) << (2 * self.bits)) - 1
+        (self.oldest(now) << self.bits << self.bits) - 1
     }
 
     #[inline(always)]
     fn take(&self, state: u64, now: u64, cost: u64) -> Option<u64> {
-        let stored = Counters::unpack(state, self.bits);
-        // A busy key that is well within its count needs no rolling and no weighting.
-        if stored.number == self.number(now) && (stored.current + stored.previous).saturating_add(cost) <= self.count {
-            return Some(state + (cost << self.bits));
-        }
-        let counters = stored.rolled_to(self.number(now));
+        let counters = self.rolled(state, now);
         let room = self.count.checked_sub(cost)?.checked_sub(counters.current)?;
-        let carried = u128::from(counters.previous) * u128::from(self.windows.locate(now).1);
-        (counters.number == self.number(now) && carried <= u128::from(room) * u128::from(self.windows.period))
+        // A key that is well within its count needs no weighting.
+        let fits = counters.previous <= room
+            || self.fades
+                && u128::from(counters.previous) * u128::from(self.windows.locate(now).1)
+                    <= u128::from(room) * u128::from(self.windows.period);
+        (fits && counters.number == self.number(now))
             .then(|| self.pack(Counters { current: counters.current + cost, ..counters }))
     }
 
@@ -164,21 +225,25 @@ impl Meter for Sliding {
         self.less(counters, cost, cost.saturating_sub(counters.current))
     }
 
-    fn undo(&self, state: u64, _now: u64, receipt: &Receipt) -> u64 {
-        let counters = Counters::unpack(state, self.bits);
-        match counters.number.checked_sub(Counters::unpack(receipt.after, self.bits).number) {
-            _ if receipt.reserved => receipt.leave_queue(state),
-            Some(0) => self.less(counters, receipt.cost, 0),
-            Some(1) => self.less(counters, 0, receipt.cost),
+    fn settle(&self, state: u64, _now: u64, cost: u64, mark: u64) -> u64 {
+        let counters = self.unpack(state);
+        match counters.number.checked_sub(self.unpack(mark).number) {
+            Some(0) => self.less(counters, cost, 0),
+            Some(1) => self.less(counters, 0, cost),
             _ => state,
         }
     }
 
+    fn undo(&self, state: u64, now: u64, receipt: &Receipt) -> u64 {
+        if receipt.reserved { receipt.leave_queue(state) } else { self.settle(state, now, receipt.cost, receipt.after) }
+    }
+
     #[inline(always)]
     fn standing(&self, _found: u64, state: u64, now: u64) -> Standing {
-        let Self { count, bits, windows, .. } = *self;
-        let (number, left) = (self.number(now), windows.locate(now).1);
-        Standing::Sliding(Weights { state, bits: bits.into(), number, count, left, period: windows.period })
+        let Self { count, fades, windows, .. } = *self;
+        let Counters { number, current, previous } = self.rolled(state, now);
+        let left = (number - self.number(now)).saturating_mul(windows.period).saturating_add(windows.locate(now).1);
+        Standing::Sliding(Weights { current, previous, count, left, period: windows.period, fades })
     }
 
     #[inline(always)]
@@ -192,7 +257,7 @@ impl Meter for Sliding {
     }
 
     fn end(&self) -> u64 {
-        self.windows.end_of(self.last_number - self.base)
+        self.windows.end_of(self.last_number() - self.base)
     }
 
     #[inline(always)]
@@ -202,43 +267,53 @@ impl Meter for Sliding {
     }
 }
 
-/// One key's state at one moment, in the window `number`.
+/// One key's counters at one moment.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Weights {
-    state: u64,
-    bits: u64,
-    number: u64,
+    current: u64,
+    previous: u64,
     pub(super) count: u64,
+    /// The time until the window of `current` ends. It is above the period if a reservation has
+    /// moved the counters to a later window.
     left: u64,
     period: u64,
+    fades: bool,
 }
 
 impl Weights {
-    /// The counters belong to a later window after a reservation.
-    fn counters(&self) -> Counters {
-        Counters::unpack(self.state, self.bits as u32).rolled_to(self.number)
+    #[cfg(feature = "redis")]
+    pub(super) fn new(quota: &Quota, current: u64, previous: u64, now: u64) -> Self {
+        let (period, fades) = (quota.period_nanos(), quota.algorithm() != Algorithm::Concurrent);
+        Self { current, previous, count: quota.count(), left: period - now % period, period, fades }
+    }
+
+    /// The units in use, rounded up.
+    fn used(&self) -> u64 {
+        let weight = if self.fades { self.left.min(self.period) } else { self.period };
+        self.current + (u128::from(self.previous) * u128::from(weight)).div_ceil(u128::from(self.period)) as u64
     }
 
     pub(super) fn remaining(&self) -> u64 {
-        let Counters { number, current, previous } = self.counters();
-        if number > self.number {
-            return 0;
-        }
-        let carried = (u128::from(previous) * u128::from(self.left)).div_ceil(u128::from(self.period));
-        self.count.saturating_sub(current + carried as u64)
+        if self.left > self.period { 0 } else { self.count.saturating_sub(self.used()) }
+    }
+
+    pub(super) fn overdrawn(&self) -> u64 {
+        self.used().saturating_sub(self.count)
     }
 
     /// `cost` is at most the count.
     pub(super) fn wait_for(&self, cost: u64) -> u64 {
-        let Counters { number, current, previous } = self.counters();
-        let ahead = number - self.number;
-        // The request fits when so little of a window is left that the fading counter fits the room.
-        let (windows, fading, room) = match (self.count - cost).checked_sub(current) {
-            Some(room) => (ahead, previous, room),
-            None => (ahead + 1, current, self.count - cost),
+        // The request fits when so little of a window is left that the earlier counter fits the room.
+        let (windows, earlier, room) = match (self.count - cost).checked_sub(self.current) {
+            Some(room) => (0, self.previous, room),
+            None => (1, self.current, self.count - cost),
         };
         let period = u128::from(self.period);
-        let left_then = (u128::from(room) * period).checked_div(fading.into()).map_or(period, |left| left.min(period));
-        saturate((u128::from(windows) * period + u128::from(self.left)).saturating_sub(left_then))
+        let left_then = match (earlier <= room, self.fades) {
+            (true, _) => period,
+            (false, true) => u128::from(room) * period / u128::from(earlier),
+            (false, false) => 0,
+        };
+        saturate((windows * period + u128::from(self.left)).saturating_sub(left_then))
     }
 }

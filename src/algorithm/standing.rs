@@ -24,9 +24,25 @@ pub(crate) struct Figures {
     pub(crate) refill: u64,
     /// The time until `remaining` is `capacity`.
     pub(crate) reset: u64,
+    /// The units in use beyond the capacity.
+    pub(crate) overdrawn: u64,
 }
 
 impl Standing {
+    /// A key that has `used` units of the fixed window or month that holds the Unix time `now`.
+    /// If it `carries`, use beyond the count falls into the following windows.
+    #[cfg(feature = "redis")]
+    pub(crate) fn fixed(quota: &crate::Quota, used: u64, now: u64, carries: bool) -> Self {
+        Self::Fixed(Stair::new(quota, used, now, carries))
+    }
+
+    /// A key of a sliding window or a limit on concurrency, with its use of the window that holds
+    /// the Unix time `now` and of the one before.
+    #[cfg(feature = "redis")]
+    pub(crate) fn sliding(quota: &crate::Quota, current: u64, previous: u64, now: u64) -> Self {
+        Self::Sliding(Weights::new(quota, current, previous, now))
+    }
+
     #[inline]
     pub(crate) fn remaining(&self) -> u64 {
         match self {
@@ -44,6 +60,16 @@ impl Standing {
             Self::Fixed(stair) => stair.count,
             Self::Sliding(weights) => weights.count,
             Self::Known(figures) => figures.capacity,
+        }
+    }
+
+    /// The whole units in use beyond the capacity, rounded up.
+    pub(crate) fn overdrawn(&self) -> u64 {
+        match self {
+            Self::Bucket(level) => level.overdrawn(),
+            Self::Fixed(stair) => stair.overdrawn(),
+            Self::Sliding(weights) => weights.overdrawn(),
+            Self::Known(figures) => figures.overdrawn,
         }
     }
 
@@ -83,6 +109,7 @@ impl Standing {
             wait,
             refill: self.refill(),
             reset: self.reset(),
+            overdrawn: self.overdrawn(),
         }
     }
 

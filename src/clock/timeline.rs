@@ -14,6 +14,9 @@ const SLEW: u64 = 1_000;
 
 const WEEK: u64 = 604_800_000_000_000;
 
+/// In [`UnixOffset::skipped`], it means that no time is skipped.
+const NEVER_SKIP: u64 = u64::MAX;
+
 #[derive(Debug)]
 pub(crate) struct Timeline {
     pub(crate) clock: Clock,
@@ -45,6 +48,13 @@ impl Timeline {
     /// The time, read after earlier loads.
     pub(crate) fn now(&self) -> u64 {
         self.at(self.clock.read_in_order())
+    }
+
+    /// Follows every later leap of the system clock, as calendar months need the true date.
+    pub(crate) fn keep_the_date(&self) {
+        if let Some(unix) = &self.unix {
+            unix.skipped.store(NEVER_SKIP, Ordering::Relaxed);
+        }
     }
 
     #[cold]
@@ -103,7 +113,10 @@ impl UnixOffset {
         if ahead.saturating_sub(self.skipped.load(Ordering::Relaxed)) > 52 * WEEK {
             self.skipped.fetch_max(ahead - ahead % WEEK, Ordering::Relaxed);
         }
-        unix.saturating_sub(self.skipped.load(Ordering::Relaxed))
+        match self.skipped.load(Ordering::Relaxed) {
+            NEVER_SKIP => unix,
+            skipped => unix.saturating_sub(skipped),
+        }
     }
 
     fn sync(&self, unix: u64, reading: u64) {
@@ -159,6 +172,15 @@ mod tests {
         assert_eq!(offset.apply(3 * SECOND), START % WEEK + 2 * SECOND - 100);
         offset.sync(START - 3_600 * SECOND, 3 * SECOND);
         assert_eq!(offset.apply(4 * SECOND) / 1_000_000, (START % WEEK + 3 * SECOND) / 1_000_000 - 2);
+    }
+
+    #[test]
+    fn a_leap_from_1970_is_followed_for_calendar_months() {
+        let timeline = Timeline { clock: Clock::monotonic(), unix: Some(UnixOffset::new(5 * SECOND, 0)) };
+        timeline.keep_the_date();
+        let offset = timeline.unix.unwrap();
+        offset.sync(START, SECOND);
+        assert_eq!(offset.apply(SECOND), START);
     }
 
     #[test]

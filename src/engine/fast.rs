@@ -6,7 +6,7 @@
 use super::{Engine, with_meter};
 use crate::{
     Algorithm,
-    algorithm::{Bucket, Fixed, Meter, Receipt, Sliding},
+    algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding},
     operation::{Answer, Verb, When, step},
     table::SlotSnapshot,
 };
@@ -29,30 +29,30 @@ impl Prepared<'_> {
 impl Engine {
     /// Takes `cost` now. The token bucket's fast path is inlined into the caller.
     #[inline(always)]
-    pub(crate) fn check(&self, hash: u64, cost: u64) -> Answer {
+    pub(crate) fn check(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
         match self.algorithm {
-            Algorithm::TokenBucket => self.check_in_table::<Bucket<false>>(hash, cost),
-            _ => (self.check_other)(self, hash, cost),
+            Algorithm::TokenBucket => self.check_in_table::<Bucket<false>>(hash, cost, limit),
+            _ => (self.check_other)(self, hash, cost, limit),
         }
     }
 
     /// What [`check`](Self::check) does for `algorithm`, to be called in one jump.
-    pub(super) fn check_of(algorithm: Algorithm) -> fn(&Self, u64, u64) -> Answer {
+    pub(super) fn check_of(algorithm: Algorithm) -> fn(&Self, u64, u64, KeyLimit) -> Answer {
         with_meter!(algorithm,
             M => Self::check_in_table::<M>,
-            log => |engine, hash, cost| engine.apply_in_log(hash, Verb::Take(cost), When::Now).0)
+            log => |engine, hash, cost, limit| engine.apply_in_log(hash, Verb::Take(cost), When::Now, limit).0)
     }
 
     #[inline(always)]
-    fn check_in_table<M: Meter>(&self, hash: u64, cost: u64) -> Answer {
+    fn check_in_table<M: Meter>(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
         if let Some(found) = self.storage.table().find(hash)
             && let now = self.read_clock::<M>()
             && let Some(meter) = self.storage.settings().try_load::<M>()
-            && let Some((answer, _)) = quick(&meter, found, Verb::Take(cost), When::Since(now))
+            && let Some((answer, _)) = quick(&meter.under(limit), found, Verb::Take(cost), When::Since(now))
         {
             return answer;
         }
-        self.take_slowly::<M>(hash, cost)
+        self.take_slowly::<M>(hash, cost, limit)
     }
 
     #[inline(always)]
@@ -102,24 +102,24 @@ impl Engine {
     /// count against it. It is decided on a fresh reading of the clock.
     #[inline(never)]
     fn take_in_batch(&self, hash: u64, time: u64) -> Answer {
-        let (answer, receipt) = self.take(hash, 1, When::At(time));
+        let (answer, receipt) = self.take(hash, 1, When::At(time), KeyLimit::NONE);
         let Err(denied) = answer else { return answer };
         let drained = with_meter!(self.algorithm,
             M => self.storage.settings().load::<M>(&self.timeline).charge(0, time, denied.capacity()),
             log => return answer);
-        if receipt.before > drained { self.take(hash, 1, When::Since(time)).0 } else { answer }
+        if receipt.before > drained { self.take(hash, 1, When::Since(time), KeyLimit::NONE).0 } else { answer }
     }
 
     /// Takes `cost` at `when`.
     #[inline(never)]
-    pub(crate) fn take(&self, hash: u64, cost: u64, when: When) -> (Answer, Receipt) {
-        self.apply_quickly(hash, Verb::Take(cost), when)
+    pub(crate) fn take(&self, hash: u64, cost: u64, when: When, limit: KeyLimit) -> (Answer, Receipt) {
+        self.apply_quickly(hash, Verb::Take(cost), when, limit)
     }
 
     /// Decides `cost` at `when`, and changes nothing.
     #[inline(never)]
-    pub(crate) fn peek(&self, hash: u64, cost: u64, when: When) -> Answer {
-        self.apply_quickly(hash, Verb::Peek(cost), when).0
+    pub(crate) fn peek(&self, hash: u64, cost: u64, when: When, limit: KeyLimit) -> Answer {
+        self.apply_quickly(hash, Verb::Peek(cost), when, limit).0
     }
 
     /// Works out a take that fits and needs nothing unusual, and writes nothing to the table.
@@ -131,6 +131,7 @@ impl Engine {
         hash: u64,
         cost: u64,
         now: u64,
+        limit: KeyLimit,
         answer: &mut Option<Answer>,
         receipt: &mut Receipt,
     ) -> Option<Prepared<'_>> {
@@ -138,7 +139,7 @@ impl Engine {
             self.storage.table().find(hash).or_else(|| self.find_in_debt(hash, now)).filter(|_| cost > 0)?;
         with_meter!(self.algorithm,
             M => {
-                let meter: M = self.storage.settings().try_load()?;
+                let meter = self.storage.settings().try_load::<M>()?.under(limit);
                 let (Ok(allowed), charge) = step(&meter, Verb::Take(cost), state, now) else {
                     return None;
                 };
@@ -162,19 +163,19 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn apply_quickly(&self, hash: u64, verb: Verb, when: When) -> (Answer, Receipt) {
+    fn apply_quickly(&self, hash: u64, verb: Verb, when: When, limit: KeyLimit) -> (Answer, Receipt) {
         let attempt = |found| {
             // The caller's reading is older than this state, so it cannot deny.
             let when = if let When::Since(_) = when { When::Since(self.timeline.roughly_now()) } else { when };
-            with_meter!(self.algorithm, M => quick(&self.storage.settings().try_load::<M>()?, found, verb, when), log => None)
+            with_meter!(self.algorithm, M => quick(&self.storage.settings().try_load::<M>()?.under(limit), found, verb, when), log => None)
         };
-        self.storage.table().find(hash).and_then(attempt).unwrap_or_else(|| self.apply(hash, verb, when))
+        self.storage.table().find(hash).and_then(attempt).unwrap_or_else(|| self.apply(hash, verb, when, limit))
     }
 
     #[cold]
     #[inline(never)]
-    fn take_slowly<M: Meter>(&self, hash: u64, cost: u64) -> Answer {
-        self.apply_in_table::<M>(hash, Verb::Take(cost), When::Since(self.read_clock::<M>())).0
+    fn take_slowly<M: Meter>(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
+        self.apply_in_table::<M>(hash, Verb::Take(cost), When::Since(self.read_clock::<M>()), limit).0
     }
 }
 

@@ -6,8 +6,8 @@ mod slow;
 pub(crate) use fast::Prepared;
 
 use crate::{
-    Algorithm, Clock, Error, Quota, WhenFull,
-    algorithm::{Bucket, Fixed, Meter, Receipt, Settings, Sliding, WORDS},
+    Algorithm, Clock, Error, ErrorKind, Quota, WhenFull,
+    algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding, WORDS},
     clock::{END_OF_TIME, Timeline},
     operation::{Answer, Verb, When},
     store::{
@@ -54,7 +54,7 @@ macro_rules! with_meter {
                 type $meter = Fixed;
                 $body
             }
-            Algorithm::SlidingWindow => {
+            Algorithm::SlidingWindow | Algorithm::Concurrent => {
                 type $meter = Sliding;
                 $body
             }
@@ -77,14 +77,40 @@ impl Plan {
             log => Limit::new(&quota, now)?.to_words()))
     }
 
+    /// Whether the limiter will take `quota` for a key.
+    #[cfg(feature = "policy")]
+    pub(crate) fn accepts(&self, quota: &Quota) -> Result<(), Error> {
+        let own = &self.quota;
+        own.validate()?;
+        check_for_key(quota, own.algorithm(), own.adjustable)?;
+        with_meter!(own.algorithm(), M => M::new(own, 0)?.key_limit(quota), log => Limit::new(own, 0)?.key_limit(quota))
+            .map(drop)
+    }
+
     /// The most bytes that the keys take.
     pub(crate) fn memory(&self) -> Result<usize, Error> {
         self.settings(0)?;
         Ok(match self.quota.algorithm() {
-            Algorithm::SlidingLog => Logs::bytes_for(self.max_keys, self.quota.count(), self.log_budget),
+            Algorithm::SlidingLog => {
+                let most = if self.quota.adjustable { crate::quota::MAX_CAPACITY } else { self.quota.count() };
+                Logs::bytes_for(self.max_keys, most, self.log_budget)
+            }
             _ => Shape::new(self.max_keys).bytes(),
         })
     }
+}
+
+/// Refuses a quota that no limiter of `algorithm` could give to a key.
+fn check_for_key(quota: &Quota, algorithm: Algorithm, adjustable: bool) -> Result<(), Error> {
+    quota.validate()?;
+    let fault = if !adjustable {
+        "this limiter has one limit for all keys; build it with Builder::adjustable".to_owned()
+    } else if quota.algorithm() != algorithm {
+        format!("this is a {}, and every limit here must be a {algorithm}", quota.algorithm())
+    } else {
+        return Ok(());
+    };
+    Err(quota.error(ErrorKind::Mismatch, &fault))
 }
 
 #[derive(Debug)]
@@ -93,7 +119,8 @@ pub(crate) struct Engine {
     storage: Storage,
     pub(crate) timeline: Timeline,
     algorithm: Algorithm,
-    check_other: fn(&Self, u64, u64) -> Answer,
+    adjustable: bool,
+    check_other: fn(&Self, u64, u64, KeyLimit) -> Answer,
     when_full: WhenFull,
     /// When the limiter was built.
     pub(crate) began: u64,
@@ -107,7 +134,10 @@ impl Engine {
     pub(crate) fn new(plan: &Plan, clock: Clock) -> Result<Self, Error> {
         let algorithm = plan.quota.algorithm();
         let timeline = Timeline::new(clock, algorithm.is_aligned());
-        let began = timeline.now();
+        if plan.quota.is_monthly() {
+            timeline.keep_the_date();
+        }
+        let (began, adjustable) = (timeline.now(), plan.quota.adjustable);
         let settings = plan.settings(began)?;
         let (table_keys, logs) = match algorithm {
             Algorithm::SlidingLog => (0, Logs::new(plan.max_keys, plan.log_budget, began)?),
@@ -116,39 +146,79 @@ impl Engine {
         let storage = Storage::on_heap(Shape::new(table_keys))?;
         storage.settings().initialize(settings);
         let (check_other, when_full) = (Self::check_of(algorithm), plan.when_full);
-        Ok(Self { storage, timeline, algorithm, check_other, when_full, began, quota: Mutex::new(plan.quota), logs })
+        Ok(Self {
+            storage,
+            timeline,
+            algorithm,
+            adjustable,
+            check_other,
+            when_full,
+            began,
+            quota: Mutex::new(plan.quota),
+            logs,
+        })
     }
 
     /// Applies any verb to any key.
     #[inline(never)]
-    pub(crate) fn apply(&self, hash: u64, verb: Verb, when: When) -> (Answer, Receipt) {
+    pub(crate) fn apply(&self, hash: u64, verb: Verb, when: When, limit: KeyLimit) -> (Answer, Receipt) {
         with_meter!(self.algorithm,
-            M => self.apply_in_table::<M>(hash, verb, when),
-            log => self.apply_in_log(hash, verb, when))
+            M => self.apply_in_table::<M>(hash, verb, when, limit),
+            log => self.apply_in_log(hash, verb, when, limit))
     }
 
     #[inline(never)]
-    fn apply_in_log(&self, hash: u64, verb: Verb, when: When) -> (Answer, Receipt) {
+    fn apply_in_log(&self, hash: u64, verb: Verb, when: When, limit: KeyLimit) -> (Answer, Receipt) {
         let moment = || {
             let now = if let When::At(time) = when { time } else { self.timeline.now() };
-            (self.storage.settings().load(&self.timeline), now)
+            (self.storage.settings().load::<Limit>(&self.timeline).under(limit), now)
         };
         self.logs.apply(hash, verb, self.when_full, moment, |event| self.storage.count(event))
     }
 
     pub(crate) fn quota(&self) -> Quota {
-        *lock(&self.quota)
+        lock(&self.quota).for_limiter(false)
+    }
+
+    /// Whether units are places that are given back, and not a rate.
+    pub(crate) fn counts_places(&self) -> bool {
+        self.algorithm == Algorithm::Concurrent
+    }
+
+    /// `quota` as a limit for one key.
+    #[inline(always)]
+    pub(crate) fn key_limit(&self, quota: &Quota) -> Result<KeyLimit, Error> {
+        let is_bucket = self.adjustable && self.algorithm == Algorithm::TokenBucket;
+        match KeyLimit::of_usual_bucket(quota) {
+            Some(limit) if is_bucket => Ok(limit),
+            _ => self.any_key_limit(quota),
+        }
+    }
+
+    #[inline(never)]
+    fn any_key_limit(&self, quota: &Quota) -> Result<KeyLimit, Error> {
+        check_for_key(quota, self.algorithm, self.adjustable)?;
+        with_meter!(self.algorithm,
+            M => self.storage.settings().load::<M>(&self.timeline).key_limit(quota),
+            log => self.storage.settings().load::<Limit>(&self.timeline).key_limit(quota))
     }
 
     pub(crate) fn set_quota(&self, quota: Quota) -> Result<(), Error> {
         quota.validate()?;
         if quota.algorithm() != self.algorithm {
-            return Err(quota.refusal(&format!(
-                "this limiter is a {} and cannot become a {}; use Quota::with_algorithm, or build a new one",
-                self.algorithm,
-                quota.algorithm()
-            )));
+            return Err(quota.error(
+                ErrorKind::Mismatch,
+                &format!(
+                    "this limiter is a {} and cannot become a {}; use Quota::with_algorithm, or build a new one",
+                    self.algorithm,
+                    quota.algorithm()
+                ),
+            ));
         }
+        if quota.is_monthly() {
+            self.timeline.keep_the_date();
+        }
+        let quota = quota.for_limiter(self.adjustable);
         let mut in_force = lock(&self.quota);
         if *in_force != quota {
             with_meter!(self.algorithm,

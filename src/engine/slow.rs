@@ -3,7 +3,7 @@
 use super::Engine;
 use crate::{
     Denied, WhenFull,
-    algorithm::{Meter, Receipt},
+    algorithm::{KeyLimit, Meter, Receipt},
     operation::{Answer, Verb, When, step},
     store::Event,
     table::{Change, Decision, Full},
@@ -11,8 +11,14 @@ use crate::{
 
 impl Engine {
     #[inline(always)]
-    pub(super) fn apply_in_table<M: Meter>(&self, hash: u64, verb: Verb, when: When) -> (Answer, Receipt) {
-        let mut attempt = Attempt::<M> { engine: self, verb, when, last: None };
+    pub(super) fn apply_in_table<M: Meter>(
+        &self,
+        hash: u64,
+        verb: Verb,
+        when: When,
+        limit: KeyLimit,
+    ) -> (Answer, Receipt) {
+        let mut attempt = Attempt::<M> { engine: self, verb, when, limit, last: None };
         match self.storage.table().update(hash, &mut attempt) {
             Ok(()) => attempt.outcome(),
             Err(Full { lowest }) => {
@@ -28,6 +34,7 @@ struct Attempt<'a, M> {
     engine: &'a Engine,
     verb: Verb,
     when: When,
+    limit: KeyLimit,
     /// The settings, the state and the time of the last decision.
     last: Option<(M, u64, u64)>,
 }
@@ -35,7 +42,7 @@ struct Attempt<'a, M> {
 impl<M: Meter> Attempt<'_, M> {
     #[inline(always)]
     fn decide_at(&mut self, state: u64, time: u64) -> (Decision, bool) {
-        let meter: M = self.engine.storage.settings().load(&self.engine.timeline);
+        let meter = self.engine.storage.settings().load::<M>(&self.engine.timeline).under(self.limit);
         let time = time.max(meter.origin());
         let (answer, receipt) = step(&meter, self.verb, state, time);
         self.last = Some((meter, state, time));

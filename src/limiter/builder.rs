@@ -20,7 +20,12 @@ pub struct Builder<K: ?Sized, S = KeyHasher> {
 
 impl<K: Hash + ?Sized> Builder<K> {
     pub(crate) fn new(quota: Quota) -> Self {
-        let plan = Plan { quota, max_keys: 100_000, when_full: WhenFull::default(), log_budget: 64 << 20 };
+        let plan = Plan {
+            quota: quota.for_limiter(false),
+            max_keys: 100_000,
+            when_full: WhenFull::default(),
+            log_budget: 64 << 20,
+        };
         Self { plan, clock: None, hasher: KeyHasher::default(), key: PhantomData }
     }
 }
@@ -39,6 +44,21 @@ impl<K: Hash + ?Sized, S: BuildHasher> Builder<K, S> {
     pub fn when_full(mut self, when_full: WhenFull) -> Self {
         self.plan.when_full = when_full;
         self
+    }
+
+    /// Lets each key have a quota of its own, given with the call: see [`Limiter::with_quota`].
+    ///
+    /// The table is no larger. The [guide](crate::guide::embedding#a-limit-for-each-key) says what
+    /// else differs from a plain limiter.
+    pub fn adjustable(mut self) -> Self {
+        self.plan.quota = self.plan.quota.for_limiter(true);
+        self
+    }
+
+    /// Whether the limiter, once built, will take `quota` for a key.
+    #[cfg(feature = "policy")]
+    pub(crate) fn accepts(&self, quota: &Quota) -> Result<(), Error> {
+        self.plan.accepts(quota)
     }
 
     /// The most bytes that a sliding log spends on timestamps beyond each key's first four, at 16

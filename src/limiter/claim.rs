@@ -9,9 +9,10 @@ use std::{fmt, sync::Arc, time::Duration};
 use super::reservation::Hold;
 use crate::{
     Allowed, Denied, Reason, Reservation,
-    algorithm::Receipt,
+    algorithm::{KeyLimit, Receipt},
     clock::nanos,
     engine::{Engine, Prepared},
+    math::{MIX, mul_high},
     operation::{Answer, Verb, When},
 };
 
@@ -20,6 +21,9 @@ pub struct Claim<'a> {
     engine: &'a Arc<Engine>,
     hash: u64,
     asked: u64,
+    limit: KeyLimit,
+    /// Whether the cost only has to fit, and is not charged.
+    is_condition: bool,
     /// What it is charged in the present call, where the first claim of a key stands for its repeats.
     cost: u64,
     /// The time of the present attempt, on the limiter's timeline.
@@ -28,6 +32,17 @@ pub struct Claim<'a> {
     answer: Option<Answer>,
     /// The slot in which one CAS charges `receipt`, between the two passes of a check.
     slot: Option<Prepared<'a>>,
+    /// This claim's share of the hash table in which [`merge_repeats`] finds repeats.
+    links: Links,
+}
+
+/// Positions in a list of claims, counted from 1. Zero is none.
+#[derive(Clone, Copy, Default)]
+struct Links {
+    /// The first claim of the chain that has this claim's position as its number.
+    head: u32,
+    /// The claim after this one in its own chain.
+    next: u32,
 }
 
 /// One of several claims did not fit, so none was charged.
@@ -40,7 +55,8 @@ pub struct Refusal {
 /// Admits and charges every claim, or none.
 ///
 /// The answer is that of the claim with the least remaining, with the longest delay of any. A
-/// refusal names the claim that must wait longest. Nothing is allocated.
+/// refusal names the claim that must wait longest. Nothing is allocated, and the time grows in
+/// proportion to the claims. Claims that repeat a limiter and key are added up, under the first one's quota.
 ///
 /// ```
 /// use weirgate::{Limiter, Quota, check_all};
@@ -111,7 +127,7 @@ fn charge(claims: &mut [Claim<'_>]) -> Result<(), Refusal> {
 #[inline(never)]
 fn longest_refusal(claims: &mut [Claim<'_>]) -> Option<Refusal> {
     for claim in claims.iter_mut().filter(|claim| claim.slot.is_none()) {
-        claim.answer = Some(claim.engine.peek(claim.hash, claim.cost, When::Since(claim.now)));
+        claim.answer = Some(claim.engine.peek(claim.hash, claim.cost, When::Since(claim.now), claim.limit));
     }
     let refusal = |(index, claim): (usize, &Claim<'_>)| Some(Refusal { index, denied: claim.answer?.err()? });
     claims.iter().enumerate().filter_map(refusal).reduce(Refusal::longer)
@@ -119,7 +135,8 @@ fn longest_refusal(claims: &mut [Claim<'_>]) -> Option<Refusal> {
 
 /// Reserves every claim for the earliest time at which all of them fit, or none.
 ///
-/// Each is charged for that same time, so no limiter sees a burst when the slowest lets go.
+/// Each is charged for that same time, so no limiter sees a burst when the slowest lets go. A
+/// [place](crate::Quota::concurrent) cannot be waited for: it is taken now, or the call fails.
 ///
 /// # Errors
 /// If that time is more than `max_wait` away, or a cost can never fit. Nothing is charged then.
@@ -130,17 +147,24 @@ pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reser
         read_clocks(claims);
         let turns = claims.iter_mut().map(|claim| claim.turn(When::At(claim.now)).0).enumerate();
         let (slowest, lead) = turns.fold((0, 0), |slowest, turn| if turn.1 > slowest.1 { turn } else { slowest });
-        if lead > patience {
+        // A place is freed when its holder gives it back, at a time that nobody can reserve.
+        let is_too_long = |claim: &Claim<'_>, wait| wait > if claim.engine.counts_places() { 0 } else { patience };
+        if let Some(index) = claims
+            .iter()
+            .position(|claim| claim.engine.counts_places() && claim.allowed().is_none())
+            .or((lead > patience).then_some(slowest))
+        {
             // This thread may have been paused since it read the clocks.
-            match claims[slowest].turn(When::Now) {
-                (wait, Some(denied)) if wait > patience => return Err(Refusal { index: slowest, denied }),
+            match claims[index].turn(When::Now) {
+                (wait, Some(denied)) if is_too_long(&claims[index], wait) => return Err(Refusal { index, denied }),
                 _ => continue,
             }
         }
         for index in 0..claims.len() {
             let claim = &mut claims[index];
-            let verb = Verb::Reserve { cost: claim.cost, lead };
-            let (answer, receipt) = claim.engine.apply(claim.hash, verb, When::At(claim.now));
+            let cost = if claim.is_condition { 0 } else { claim.cost };
+            let verb = Verb::Reserve { cost, lead: if claim.engine.counts_places() { 0 } else { lead } };
+            let (answer, receipt) = claim.engine.apply(claim.hash, verb, When::At(claim.now), claim.limit);
             (claim.answer, claim.receipt) = (Some(answer), receipt);
             let Err(denied) = answer else { continue };
             let is_final = denied.reason() == Reason::TableFull || !claim.engine.lasts(claim.now, lead);
@@ -150,7 +174,7 @@ pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reser
             }
             continue 'attempt;
         }
-        let holds = claims.iter().map(|claim| Hold::new(claim.engine, claim.hash, claim.receipt));
+        let holds = claims.iter().map(|claim| Hold::new(claim.engine, claim.hash, claim.limit, claim.receipt));
         return Ok(Reservation::new(holds.collect(), lead));
     }
 }
@@ -167,13 +191,25 @@ fn read_clocks(claims: &mut [Claim<'_>]) {
 }
 
 /// Moves the cost of each claim that repeats an earlier one's limiter and key into that one.
+///
+/// The claims themselves hold a chained hash table, so this takes linear time and no memory.
 fn merge_repeats(claims: &mut [Claim<'_>]) {
-    claims.iter_mut().for_each(|claim| claim.cost = claim.asked);
-    for later in 1..claims.len() {
-        let (earlier, [claim, ..]) = claims.split_at_mut(later) else { return };
-        let same = |other: &&mut Claim<'_>| other.hash == claim.hash && Arc::ptr_eq(other.engine, claim.engine);
-        if let Some(first) = earlier.iter_mut().find(same) {
-            first.cost = first.cost.saturating_add(std::mem::take(&mut claim.cost));
+    claims.iter_mut().for_each(|claim| (claim.cost, claim.links) = (claim.asked, Links::default()));
+    let identity = |claim: &Claim<'_>| (Arc::as_ptr(claim.engine).addr() as u64, claim.hash);
+    for (index, position) in (0..claims.len()).zip(1..=u32::MAX) {
+        if claims[index].is_condition {
+            continue;
+        }
+        let (engine, hash) = identity(&claims[index]);
+        let chain =
+            mul_high(hash.wrapping_add(engine.wrapping_mul(MIX)).wrapping_mul(MIX), claims.len() as u64) as usize;
+        let at = |position: u32| (position as usize).checked_sub(1);
+        let mut earlier = std::iter::successors(at(claims[chain].links.head), |other| at(claims[*other].links.next));
+        match earlier.find(|other| identity(&claims[*other]) == (engine, hash)) {
+            Some(first) => {
+                claims[first].cost = std::mem::take(&mut claims[index].cost).saturating_add(claims[first].cost)
+            }
+            None => claims[index].links.next = std::mem::replace(&mut claims[chain].links.head, position),
         }
     }
 }
@@ -181,14 +217,45 @@ fn merge_repeats(claims: &mut [Claim<'_>]) {
 /// Gives back what the last [`check_distinct`] or attempt to reserve charged for `claims`.
 pub(crate) fn undo(claims: &[Claim<'_>]) {
     for claim in claims.iter().rev().filter(|claim| claim.receipt.cost > 0) {
-        let _ = claim.engine.apply(claim.hash, Verb::Undo(claim.receipt), When::Now);
+        let _ = claim.engine.apply(claim.hash, Verb::Undo(claim.receipt), When::Now, claim.limit);
     }
 }
 
 impl<'a> Claim<'a> {
     #[inline]
     pub(crate) fn new(engine: &'a Arc<Engine>, hash: u64, cost: u64) -> Self {
-        Self { engine, hash, asked: cost, cost, now: 0, receipt: Receipt::default(), answer: None, slot: None }
+        Self {
+            engine,
+            hash,
+            asked: cost,
+            limit: KeyLimit::NONE,
+            is_condition: false,
+            cost,
+            now: 0,
+            receipt: Receipt::default(),
+            answer: None,
+            slot: None,
+            links: Links::default(),
+        }
+    }
+
+    /// The same claim under `limit`, which its limiter has made.
+    #[inline(always)]
+    pub(crate) fn under(mut self, limit: KeyLimit) -> Self {
+        self.limit = limit;
+        self
+    }
+
+    #[inline(always)]
+    pub(super) fn uncharged(mut self) -> Self {
+        self.is_condition = true;
+        self
+    }
+
+    /// The receipt for what this claim was charged, once [`check_all`] has admitted it.
+    #[inline]
+    pub fn receipt(&self) -> super::Receipt {
+        super::Receipt::from_words([self.receipt.cost, self.receipt.after])
     }
 
     /// This limiter's own answer in the last call that the claim was part of. After a refusal, a
@@ -199,21 +266,42 @@ impl<'a> Claim<'a> {
     }
 
     /// Decides the claim alone, and charges nothing.
-    #[cfg(feature = "redis")]
     pub(crate) fn peek(&self) -> Answer {
-        self.engine.peek(self.hash, self.asked, When::Now)
+        self.engine.peek(self.hash, self.asked, When::Now, self.limit)
+    }
+
+    /// Charges the claim alone, if it fits.
+    pub(super) fn check_with_receipt(mut self) -> Result<(Allowed, super::Receipt), Denied> {
+        self.now = self.engine.timeline.roughly_now();
+        Ok((self.take()?, self.receipt()))
+    }
+
+    /// Charges the cost whether or not it fits.
+    pub(crate) fn charge(&self) -> Answer {
+        self.apply(Verb::Charge(self.asked))
+    }
+
+    /// Pays the cost back. With a receipt's `mark`, only as far as that charge still counts.
+    pub(crate) fn refund(&self, mark: Option<u64>) -> Answer {
+        match mark {
+            Some(mark @ 1..) => self.apply(Verb::Settle { cost: self.asked, mark }),
+            _ => self.apply(Verb::Refund(self.asked)),
+        }
+    }
+
+    /// Forgets the key's debt.
+    pub(crate) fn reset(&self) {
+        let _ = self.apply(Verb::Reset);
+    }
+
+    fn apply(&self, verb: Verb) -> Answer {
+        self.engine.apply(self.hash, verb, When::Now, self.limit).0
     }
 
     /// A claim on the same key for another cost.
     #[cfg(feature = "redis")]
     pub(crate) fn costing(&self, cost: u64) -> Self {
         Self { asked: cost, cost, ..*self }
-    }
-
-    /// Forgets the key's debt.
-    #[cfg(feature = "redis")]
-    pub(crate) fn reset(&self) {
-        let _ = self.engine.apply(self.hash, Verb::Reset, When::Now);
     }
 
     /// The same for all claims on one key of one limiter.
@@ -240,20 +328,25 @@ impl<'a> Claim<'a> {
     /// processor can predict.
     #[inline(never)]
     fn prepare(&mut self) -> bool {
-        self.slot = self.engine.prepare(self.hash, self.cost, self.now, &mut self.answer, &mut self.receipt);
+        let cost = if self.is_condition { 0 } else { self.cost };
+        self.slot = self.engine.prepare(self.hash, cost, self.now, self.limit, &mut self.answer, &mut self.receipt);
         self.slot.is_some()
     }
 
     #[inline(never)]
     fn take(&mut self) -> Answer {
-        let (answer, receipt) = self.engine.take(self.hash, self.cost, When::Since(self.now));
+        let when = When::Since(self.now);
+        let (answer, receipt) = match self.is_condition {
+            true => (self.engine.peek(self.hash, self.cost, when, self.limit), Receipt::default()),
+            false => self.engine.take(self.hash, self.cost, when, self.limit),
+        };
         self.receipt = receipt;
         *self.answer.insert(answer)
     }
 
     /// The time until this claim can go ahead, and if that is not now, the denial that says so.
     fn turn(&mut self, when: When) -> (u64, Option<Denied>) {
-        let answer = self.engine.peek(self.hash, self.cost, when);
+        let answer = self.engine.peek(self.hash, self.cost, when, self.limit);
         self.answer = Some(answer);
         match answer {
             Ok(allowed) if allowed.standing.delay() == 0 => (0, None),

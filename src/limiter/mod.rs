@@ -4,7 +4,9 @@ mod builder;
 pub(crate) mod claim;
 #[cfg(all(test, not(weirgate_loom)))]
 pub(crate) mod pause_tests;
+mod receipt;
 mod reservation;
+mod with_quota;
 
 use std::{
     fmt,
@@ -16,13 +18,16 @@ use std::{
 
 pub use builder::Builder;
 pub use claim::{Claim, Refusal, check_all, reserve_all};
+pub use receipt::Receipt;
 pub use reservation::Reservation;
+pub use with_quota::WithQuota;
 
 use crate::{
-    Allowed, Denied, Error, KeyHasher, Quota, Stats,
+    Allowed, Denied, Error, KeyHasher, Quota, Stats, WhenFull,
+    algorithm::KeyLimit,
     clock::{END_OF_TIME, nanos},
     engine::Engine,
-    operation::{Verb, When},
+    operation::When,
 };
 
 /// A rate limit for each key of type `K`. Clones share their state.
@@ -63,6 +68,16 @@ impl<K: Hash + ?Sized> Limiter<K> {
     pub fn builder(quota: Quota) -> Builder<K> {
         Builder::new(quota)
     }
+
+    /// Starts a limiter that locks keys out for `duration`, and never forgets a lockout in force.
+    ///
+    /// [`check`](Self::check) starts a key's lockout, and does not extend one that is in force. A
+    /// [`condition`](Self::condition) or a [`peek`](Self::peek) of one unit is denied while it lasts, and
+    /// [`reset`](Self::reset) ends it. With no room for a new lockout, `check` is denied with
+    /// [`Reason::TableFull`](crate::Reason::TableFull) and counted in [`stats`](Self::stats).
+    pub fn lockout(duration: Duration) -> Builder<K> {
+        Builder::new(Quota::new(1, duration)).adjustable().when_full(WhenFull::Deny)
+    }
 }
 
 impl<K: Hash + ?Sized, S: BuildHasher> Limiter<K, S> {
@@ -84,7 +99,33 @@ impl<K: Hash + ?Sized, S: BuildHasher> Limiter<K, S> {
     /// Admits and charges all of `cost`, or none of it. A cost of zero is admitted and changes nothing.
     #[inline(always)]
     pub fn check_n(&self, key: &K, cost: u64) -> Result<Allowed, Denied> {
-        self.engine.check(self.hash(key), cost)
+        self.engine.check(self.hash(key), cost, KeyLimit::NONE)
+    }
+
+    /// As [`check_n`](Self::check_n), with a receipt for [`settle`](Self::settle).
+    pub fn check_with_receipt(&self, key: &K, cost: u64) -> Result<(Allowed, Receipt), Denied> {
+        self.claim(key, cost).check_with_receipt()
+    }
+
+    /// Corrects an earlier charge to the `used` units that the request turned out to cost.
+    ///
+    /// Use beyond the receipt's cost is [charged](Self::charge) now. Units that were not used go back
+    /// only as far as the charge still counts: not after its window has ended, or its debt has
+    /// drained. Settling at zero gives back a [place](Quota::concurrent).
+    ///
+    /// ```
+    /// use weirgate::{Limiter, Quota};
+    ///
+    /// let tokens = Limiter::new(Quota::per_day(10_000));
+    /// let (_, receipt) = tokens.check_with_receipt("alice", 1_500)?;
+    /// assert_eq!(tokens.settle("alice", receipt, 200)?.remaining(), 9_800);
+    /// # Ok::<(), weirgate::Denied>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`charge`](Self::charge).
+    pub fn settle(&self, key: &K, receipt: Receipt, used: u64) -> Result<Allowed, Denied> {
+        self.under(KeyLimit::NONE).settle(key, receipt, used)
     }
 
     /// As [`check_n`](Self::check_n), at the time `elapsed` after the limiter was built.
@@ -93,7 +134,7 @@ impl<K: Hash + ?Sized, S: BuildHasher> Limiter<K, S> {
     /// nothing, so a time far ahead of the clock holds back the checks that read the clock.
     pub fn check_at(&self, key: &K, cost: u64, elapsed: Duration) -> Result<Allowed, Denied> {
         let time = (self.engine.began + nanos(elapsed)).min(END_OF_TIME);
-        self.engine.take(self.hash(key), cost, When::At(time)).0
+        self.engine.take(self.hash(key), cost, When::At(time), KeyLimit::NONE).0
     }
 
     /// Checks one unit for each key, and hands `each` the key's index and answer, in order.
@@ -114,7 +155,7 @@ impl<K: Hash + ?Sized, S: BuildHasher> Limiter<K, S> {
     /// Whether `cost` would be admitted now. Nothing is charged, so the answer shows what remains
     /// before it. With a cost of zero it only shows where the key stands.
     pub fn peek(&self, key: &K, cost: u64) -> Result<Allowed, Denied> {
-        self.engine.peek(self.hash(key), cost, When::Now)
+        self.claim(key, cost).peek()
     }
 
     /// Charges `cost` whether or not it fits, for a cost that is known only once the work is done.
@@ -124,17 +165,17 @@ impl<K: Hash + ?Sized, S: BuildHasher> Limiter<K, S> {
     /// # Errors
     /// Only [`Reason::TableFull`](crate::Reason::TableFull), when a new key's charge has no room.
     pub fn charge(&self, key: &K, cost: u64) -> Result<Allowed, Denied> {
-        self.engine.apply(self.hash(key), Verb::Charge(cost), When::Now).0
+        self.claim(key, cost).charge()
     }
 
     /// Pays `cost` back to the key, up to its whole capacity.
     pub fn refund(&self, key: &K, cost: u64) {
-        let _ = self.engine.apply(self.hash(key), Verb::Refund(cost), When::Now);
+        let _ = self.claim(key, cost).refund(None);
     }
 
     /// Forgets the key's debt.
     pub fn reset(&self, key: &K) {
-        let _ = self.engine.apply(self.hash(key), Verb::Reset, When::Now);
+        self.claim(key, 0).reset();
     }
 
     /// Names a cost for [`check_all`](crate::check_all) or [`reserve_all`](crate::reserve_all).
@@ -142,6 +183,12 @@ impl<K: Hash + ?Sized, S: BuildHasher> Limiter<K, S> {
     #[inline]
     pub fn claim(&self, key: &K, cost: u64) -> Claim<'_> {
         Claim::new(&self.engine, self.hash(key), cost)
+    }
+
+    /// As [`claim`](Self::claim), for a cost that must fit but is not charged.
+    #[inline]
+    pub fn condition(&self, key: &K, cost: u64) -> Claim<'_> {
+        self.claim(key, cost).uncharged()
     }
 
     /// Charges `cost` for the earliest time at which it fits, behind earlier reservations.
@@ -187,6 +234,7 @@ impl<K: ?Sized, S> Limiter<K, S> {
     }
 
     /// Changes the quota from now on. Each key keeps the units that it has used, and no check waits.
+    /// In an [adjustable](Builder::adjustable) bucket it keeps the time that it owes.
     ///
     /// # Errors
     /// If the algorithm differs, or the quota is outside the range that this limiter's state has

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use crate::{
-    algorithm::Receipt,
+    algorithm::{KeyLimit, Receipt},
     engine::Engine,
     operation::{Verb, When},
 };
@@ -25,12 +25,13 @@ pub struct Reservation {
 pub(crate) struct Hold {
     engine: Arc<Engine>,
     hash: u64,
+    limit: KeyLimit,
     receipt: Receipt,
 }
 
 impl Hold {
-    pub(crate) fn new(engine: &Arc<Engine>, hash: u64, receipt: Receipt) -> Self {
-        Self { engine: Arc::clone(engine), hash, receipt }
+    pub(crate) fn new(engine: &Arc<Engine>, hash: u64, limit: KeyLimit, receipt: Receipt) -> Self {
+        Self { engine: Arc::clone(engine), hash, limit, receipt }
     }
 
     /// How long to sleep before looking again, or `None` once the turn has come.
@@ -96,7 +97,7 @@ impl Reservation {
 
     fn give_back(&mut self) {
         for hold in self.holds.drain(..).filter(|hold| hold.receipt.cost > 0) {
-            let _ = hold.engine.apply(hold.hash, Verb::Undo(hold.receipt), When::Now);
+            let _ = hold.engine.apply(hold.hash, Verb::Undo(hold.receipt), When::Now, hold.limit);
         }
     }
 }

@@ -4,7 +4,11 @@ mod text;
 
 use std::time::Duration;
 
-use crate::Error;
+pub(crate) use text::Period;
+#[cfg(feature = "policy")]
+pub(crate) use text::parse_duration;
+
+use crate::{Error, ErrorKind};
 
 /// Ten years of 365 days in nanoseconds: the least that every limiter runs for, and the longest period.
 pub(crate) const TEN_YEARS: u64 = 10 * 365 * 86_400 * 1_000_000_000;
@@ -14,6 +18,9 @@ pub(crate) const MAX_CAPACITY: u64 = 1 << 58;
 
 /// The highest rate a second: 100 Gbit/s in bytes.
 const MAX_RATE: u64 = 12_500_000_000;
+
+/// What [`Quota::period`] gives for a calendar month.
+const NOMINAL_MONTH: Duration = Duration::from_secs(30 * 86_400);
 
 /// How a limiter counts. The [guide](crate::guide::algorithms) helps to choose.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -30,16 +37,18 @@ pub enum Algorithm {
     SlidingWindow,
     /// An exact count over the last period, from timestamps. The only algorithm that takes a lock.
     SlidingLog,
+    /// A count of places that are taken and given back, and no rate. See [`Quota::concurrent`].
+    Concurrent,
 }
 
 impl Algorithm {
-    /// Every algorithm.
+    /// Every algorithm that limits a rate, which is all but [`Concurrent`](Self::Concurrent).
     pub const ALL: &'static [Self] =
         &[Self::TokenBucket, Self::LeakyBucket, Self::FixedWindow, Self::SlidingWindow, Self::SlidingLog];
 
     /// Whether the periods are aligned to Unix time.
     pub(crate) const fn is_aligned(self) -> bool {
-        matches!(self, Self::FixedWindow | Self::SlidingWindow)
+        matches!(self, Self::FixedWindow | Self::SlidingWindow | Self::Concurrent)
     }
 }
 
@@ -61,12 +70,16 @@ pub struct Quota {
     burst: Option<u64>,
     queue: Option<u64>,
     algorithm: Option<Algorithm>,
+    monthly: bool,
+    /// Whether the limiter lets keys have quotas of their own. Only a limiter sets it, on the copy
+    /// from which its settings are made.
+    pub(crate) adjustable: bool,
 }
 
 impl Quota {
     /// `count` units for each `period`. A count of zero denies every cost above zero.
     pub const fn new(count: u64, period: Duration) -> Self {
-        Self { count, period, burst: None, queue: None, algorithm: None }
+        Self { count, period, burst: None, queue: None, algorithm: None, monthly: false, adjustable: false }
     }
 
     /// `count` units a second.
@@ -87,6 +100,20 @@ impl Quota {
     /// `count` units a day.
     pub const fn per_day(count: u64) -> Self {
         Self::new(count, Duration::from_secs(86_400))
+    }
+
+    /// `count` units in each calendar month. It is a fixed window that turns on the 1st at 00:00 UTC.
+    pub const fn per_month(count: u64) -> Self {
+        Self { monthly: true, algorithm: Some(Algorithm::FixedWindow), ..Self::new(count, NOMINAL_MONTH) }
+    }
+
+    /// At most `places` units in use at one time, such as requests in flight.
+    ///
+    /// Take a place with [`check_with_receipt`](crate::Limiter::check_with_receipt), and give it back by
+    /// [settling](crate::Limiter::settle) its receipt at zero. A place that is never given back is
+    /// freed after `hold`, or up to twice that. A denial's `retry_after` is the time until then.
+    pub const fn concurrent(places: u64, hold: Duration) -> Self {
+        Self::new(places, hold).with_algorithm(Algorithm::Concurrent)
     }
 
     /// Sets a token bucket's whole capacity, which is the count unless set.
@@ -115,9 +142,15 @@ impl Quota {
         self.count
     }
 
-    /// The time in which the count is earned.
+    /// The time in which the count is earned. For a [calendar month](Self::is_monthly) it is a nominal
+    /// 30 days, and for [places](Self::concurrent) their hold.
     pub const fn period(&self) -> Duration {
         self.period
+    }
+
+    /// Whether the count is for each calendar month.
+    pub const fn is_monthly(&self) -> bool {
+        self.monthly
     }
 
     /// The algorithm that was chosen, else a leaky bucket if there is a queue, else a token bucket.
@@ -140,27 +173,27 @@ impl Quota {
         }
     }
 
+    /// The burst, or else the count, if this is a token bucket with nothing that belongs to another algorithm.
+    #[inline(always)]
+    pub(crate) fn token_bucket_capacity(&self) -> Option<u64> {
+        let is_plain = matches!(self.algorithm, None | Some(Algorithm::TokenBucket)) && self.queue.is_none();
+        (is_plain && !self.monthly).then_some(self.burst.unwrap_or(self.count))
+    }
+
     /// The period of a valid quota.
+    #[inline(always)]
     pub(crate) const fn period_nanos(&self) -> u64 {
         self.period.as_nanos() as u64
     }
 
     /// Refuses what makes no sense, and what is out of range for every store.
     pub(crate) fn validate(&self) -> Result<(), Error> {
-        let algorithm = self.algorithm();
-        let fault = if self.burst.is_some() && self.queue.is_some() {
-            "a limit takes a burst (token-bucket) or a queue (leaky-bucket), not both".to_owned()
-        } else if self.burst.is_some() && algorithm != Algorithm::TokenBucket {
-            format!("only token-bucket has a burst; remove it to use {algorithm}")
-        } else if self.queue.is_some() && algorithm != Algorithm::LeakyBucket {
-            format!("only leaky-bucket has a queue; remove it to use {algorithm}")
-        } else if self.count == 0 && (self.burst.is_some() || self.queue.is_some()) {
-            "a count of zero admits nothing, so it takes no burst or queue".to_owned()
-        } else if self.burst == Some(0) {
-            "the burst is the bucket's whole capacity, so it must be at least 1".to_owned()
-        } else if self.period.is_zero() || self.period.as_nanos() > u128::from(TEN_YEARS) {
+        if let Some(fault) = self.contradiction() {
+            return Err(self.error(ErrorKind::InvalidLimit, &fault));
+        }
+        let fault = if self.period.is_zero() || self.period.as_nanos() > u128::from(TEN_YEARS) {
             "the period must be above zero and at most 10 years".to_owned()
-        } else if algorithm.is_aligned() && self.period < Duration::from_millis(1) {
+        } else if self.algorithm().is_aligned() && self.period < Duration::from_millis(1) {
             "a window must be at least 1 ms long".to_owned()
         } else if u128::from(self.count) * 1_000_000_000 > u128::from(MAX_RATE) * self.period.as_nanos() {
             format!("the highest rate is {MAX_RATE}/s")
@@ -172,14 +205,55 @@ impl Quota {
         Err(self.refusal(&fault))
     }
 
-    /// An error that names this quota.
+    /// Why the quota makes no sense, if it does not.
+    fn contradiction(&self) -> Option<String> {
+        let (algorithm, has_size) = (self.algorithm(), self.burst.is_some() || self.queue.is_some());
+        Some(if self.monthly && (algorithm != Algorithm::FixedWindow || has_size) {
+            "a calendar month is a fixed window, with no burst or queue; write \"30days\" for another algorithm"
+                .to_owned()
+        } else if self.burst.is_some() && self.queue.is_some() {
+            "a limit takes a burst (token-bucket) or a queue (leaky-bucket), not both".to_owned()
+        } else if self.burst.is_some() && algorithm != Algorithm::TokenBucket {
+            format!("only token-bucket has a burst; remove it to use {algorithm}")
+        } else if self.queue.is_some() && algorithm != Algorithm::LeakyBucket {
+            format!("only leaky-bucket has a queue; remove it to use {algorithm}")
+        } else if self.count == 0 && has_size {
+            "a count of zero admits nothing, so it takes no burst or queue".to_owned()
+        } else if self.burst == Some(0) {
+            "the burst is the bucket's whole capacity, so it must be at least 1".to_owned()
+        } else {
+            return None;
+        })
+    }
+
+    /// Refuses this quota for a key unless it has its limiter's period: these nanoseconds, or else a month.
+    pub(crate) fn check_period(&self, period: Option<u64>) -> Result<(), Error> {
+        if period == (!self.monthly).then(|| self.period_nanos()) {
+            return Ok(());
+        }
+        let period = period.map_or("month".to_owned(), |nanos| Period(Duration::from_nanos(nanos)).to_string());
+        let fault = format!("under {} every limit must have the same period, which is {period}", self.algorithm());
+        Err(self.error(ErrorKind::Mismatch, &fault))
+    }
+
+    /// An error that names this quota as out of range.
     pub(crate) fn refusal(&self, fault: &str) -> Error {
-        Error::new(format!("limit \"{self}\": {fault}"))
+        self.error(ErrorKind::OutOfRange, fault)
+    }
+
+    /// An error that names this quota.
+    pub(crate) fn error(&self, kind: ErrorKind, fault: &str) -> Error {
+        Error::of(kind, format!("limit \"{self}\": {fault}"))
+    }
+
+    /// This quota as the own quota of a limiter that is `adjustable` or not.
+    pub(crate) fn for_limiter(self, adjustable: bool) -> Self {
+        Self { adjustable, ..self }
     }
 
     /// What the quota means, with the defaults filled in.
-    fn meaning(&self) -> (u64, Duration, u64, Algorithm) {
-        (self.count, self.period, self.capacity(), self.algorithm())
+    fn meaning(&self) -> (u64, Duration, bool, u64, Algorithm) {
+        (self.count, self.period, self.monthly, self.capacity(), self.algorithm())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr, time::Duration};
 
 use super::{Algorithm, Quota};
-use crate::Error;
+use crate::{Error, ErrorKind};
 
 const SECOND: u128 = 1_000_000_000;
 
@@ -20,25 +20,48 @@ const UNITS: [(u128, &[&str]); 9] = [
     (1, &["ns", "nanosecond", "nanoseconds"]),
 ];
 
+const MONTH: [&str; 3] = ["month", "months", "mo"];
+
 /// Far above any real limit. It keeps an error from quoting a whole file.
 const MAX_TEXT: usize = 256;
 
 /// Reads `COUNT/PERIOD`, then optionally `burst N` or `queue N`.
 ///
 /// `100/s burst 200`, `3/10s`, `1/2s queue 4`, `100 per minute`, `10r/s` and `1_000/Hour` all work.
-/// Units are ms, s, min (or m), hour, day, week and year (365 days).
+/// Units are ms, s, min (or m), hour, day, week and year (365 days). `N/month` is a calendar month.
 impl FromStr for Quota {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
         if text.len() > MAX_TEXT {
-            return Err(Error::new(format!("a limit is at most {MAX_TEXT} bytes long")));
+            return Err(invalid(format!("a limit is at most {MAX_TEXT} bytes long")));
         }
         let quota = Words(&text.to_lowercase())
             .quota()
-            .map_err(|fault| Error::new(format!("limit {:?}: {fault}", text.trim())))?;
+            .map_err(|fault| invalid(format!("limit {:?}: {fault}", text.trim())))?;
         quota.validate().map(|()| quota)
     }
+}
+
+/// Reads a length of time, such as `1h` or `10 minutes`, in the units of a limit's period.
+#[cfg(feature = "policy")]
+pub(crate) fn parse_duration(text: &str) -> Result<Duration, Error> {
+    if text.len() > MAX_TEXT {
+        return Err(invalid(format!("a duration is at most {MAX_TEXT} bytes long")));
+    }
+    let lower = text.to_lowercase();
+    let mut words = Words(&lower);
+    let fault = match words.period() {
+        Ok(None) => "a month has no fixed length; write \"30days\"".to_owned(),
+        Ok(Some(duration)) if words.0.trim().is_empty() => return Ok(duration),
+        Ok(_) => "expected one number and one unit, such as \"90min\"".to_owned(),
+        Err(fault) => fault,
+    };
+    Err(invalid(format!("duration {:?}: {fault}", text.trim())))
+}
+
+fn invalid(message: String) -> Error {
+    Error::of(ErrorKind::InvalidLimit, message)
 }
 
 /// The text that is still to be read, in lower case.
@@ -51,7 +74,7 @@ impl<'a> Words<'a> {
         if !self.symbol('/') && !self.accept(&["per", "every", "a", "an"]) {
             return Err(format!("expected \"/\" and a period after the count, such as \"{count}/min\""));
         }
-        let mut quota = Quota::new(count, self.period()?);
+        let mut quota = self.period()?.map_or(Quota::per_month(count), |period| Quota::new(count, period));
         while !self.0.trim().is_empty() {
             let _ = self.symbol(',') || self.symbol(';');
             let rest = self.0.trim();
@@ -70,18 +93,21 @@ impl<'a> Words<'a> {
         Ok(quota)
     }
 
-    fn period(&mut self) -> Result<Duration, String> {
+    /// `None` is a calendar month.
+    fn period(&mut self) -> Result<Option<Duration>, String> {
         let times = self.number()?.unwrap_or(1);
         let name = self.word();
-        if ["mo", "month", "months"].contains(&name) {
-            return Err("a month has no fixed length; write \"30days\"".to_owned());
+        if MONTH.contains(&name) {
+            let fault =
+                "a period can be one calendar month, and no other number of them; write days, such as \"90days\"";
+            return if times == 1 { Ok(None) } else { Err(fault.to_owned()) };
         }
         let (unit, _) = UNITS.iter().find(|(_, names)| names.contains(&name)).ok_or_else(|| {
             let found =
                 if name.is_empty() { "the period has no unit".to_owned() } else { format!("unknown unit {name:?}") };
-            format!("{found}; use ms, s, min, hour, day, week or year")
+            format!("{found}; use ms, s, min, hour, day, week, month or year")
         })?;
-        Ok(u64::try_from(u128::from(times) * unit).map_or(Duration::MAX, Duration::from_nanos))
+        Ok(Some(u64::try_from(u128::from(times) * unit).map_or(Duration::MAX, Duration::from_nanos)))
     }
 
     fn number(&mut self) -> Result<Option<u64>, String> {
@@ -126,17 +152,32 @@ impl<'a> Words<'a> {
     }
 }
 
-/// Writes the limit as it is parsed. The algorithm is not part of the text.
+/// A length of time in its largest whole unit, such as `1hour` or `90s`.
+pub(crate) struct Period(pub(crate) Duration);
+
+impl Period {
+    fn in_units(&self) -> (u128, &'static str) {
+        let nanos = self.0.as_nanos();
+        let whole = UNITS.iter().find(|(unit, _)| nanos > 0 && nanos.is_multiple_of(*unit));
+        whole.map_or((0, "s"), |(unit, names)| (nanos / unit, names[0]))
+    }
+}
+
+impl fmt::Display for Period {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (times, name) = self.in_units();
+        write!(f, "{times}{name}")
+    }
+}
+
+/// Writes a rate as it is parsed, without its algorithm. Places are written as `5 concurrent`.
 impl fmt::Display for Quota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let nanos = self.period.as_nanos();
-        let (times, name) = UNITS
-            .iter()
-            .find(|(unit, _)| nanos > 0 && nanos.is_multiple_of(*unit))
-            .map_or((0, "s"), |(unit, names)| (nanos / unit, names[0]));
-        let mut text = match times {
-            1 => format!("{}/{name}", self.count),
-            _ => format!("{}/{times}{name}", self.count),
+        let mut text = match Period(self.period).in_units() {
+            _ if self.monthly => format!("{}/{}", self.count, MONTH[0]),
+            _ if self.algorithm() == Algorithm::Concurrent => format!("{} concurrent", self.count),
+            (1, name) => format!("{}/{name}", self.count),
+            (times, name) => format!("{}/{times}{name}", self.count),
         };
         for (option, size) in [("burst", self.burst), ("queue", self.queue)] {
             text.extend(size.map(|size| format!(" {option} {size}")));
@@ -153,6 +194,7 @@ impl Algorithm {
             Self::FixedWindow => "fixed-window",
             Self::SlidingWindow => "sliding-window",
             Self::SlidingLog => "sliding-log",
+            Self::Concurrent => "concurrent",
         }
     }
 }
@@ -171,7 +213,7 @@ impl FromStr for Algorithm {
         let letters = |name: &str| name.trim().replace(['-', '_', ' '], "").to_ascii_lowercase();
         Self::ALL.iter().copied().find(|known| letters(known.name()) == letters(text)).ok_or_else(|| {
             let names: Vec<_> = Self::ALL.iter().map(|known| known.name()).collect();
-            Error::new(format!("unknown algorithm {text:?}; use one of {}", names.join(", ")))
+            invalid(format!("unknown algorithm {text:?}; use one of {}", names.join(", ")))
         })
     }
 }

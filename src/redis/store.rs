@@ -152,7 +152,10 @@ impl StoreInner {
 
     pub fn unavailable(&self) -> Error {
         let cause = self.router.connector.last_fault();
-        Error::new(format!("Redis is unavailable: {}", cause.as_deref().unwrap_or("it has not answered yet")))
+        Error::of(
+            crate::ErrorKind::Unavailable,
+            format!("Redis is unavailable: {}", cause.as_deref().unwrap_or("it has not answered yet")),
+        )
     }
 
     /// What this server enforces of `quota` in an outage. Refuses a quota that Redis cannot hold.

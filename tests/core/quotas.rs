@@ -16,6 +16,7 @@ fn what_people_type_is_understood() {
         ("5/week", &["5/7d"]),
         ("1/year", &["1/365 days"]),
         ("2/1500us", &["2/1500000ns"]),
+        ("1000000/month", &["1_000_000/Month", "1000000 per month", "1000000/mo", "1000000/1 month"]),
         ("0/s", &["0/second"]),
     ];
     for (clean, spellings) in same {
@@ -42,7 +43,8 @@ fn a_limit_that_cannot_be_read_names_its_fault() {
         ("1/s burst 1,000", "ambiguous"),
         ("1/10", "no unit"),
         ("1/fortnight", "unknown unit \"fortnight\""),
-        ("1/month", "30days"),
+        ("1/3months", "one calendar month"),
+        ("1/month burst 5", "a calendar month is a fixed window"),
         ("1/s burts 5", "found \"burts 5\""),
         ("1/s burst", "whole number after \"burst\""),
         ("1/s burst 1 burst 2", "twice"),

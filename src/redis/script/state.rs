@@ -30,7 +30,9 @@ impl ScriptQuota {
     /// Refuses a quota that the script cannot count exactly.
     pub fn validate(quota: &Quota) -> Result<(), Error> {
         quota.validate()?;
-        if !quota.period_nanos().is_multiple_of(1_000) {
+        if quota.is_monthly() || quota.algorithm() == Algorithm::Concurrent {
+            Err(quota.refusal("Redis cannot hold calendar months or places in flight"))
+        } else if !quota.period_nanos().is_multiple_of(1_000) {
             Err(quota.refusal("Redis keeps time in microseconds, so the period must be a whole number of them"))
         } else if quota.count().max(quota.capacity()) > MAX_UNITS {
             Err(quota.refusal(&format!("in Redis the largest count, burst or queue is {MAX_UNITS}")))
@@ -44,7 +46,7 @@ impl ScriptQuota {
             Algorithm::TokenBucket => Kind::Bucket,
             Algorithm::LeakyBucket => Kind::Leaky,
             Algorithm::FixedWindow => Kind::Fixed,
-            Algorithm::SlidingWindow => Kind::Sliding,
+            Algorithm::SlidingWindow | Algorithm::Concurrent => Kind::Sliding,
             Algorithm::SlidingLog => Kind::Log,
         };
         Self { kind, count: quota.count(), period: quota.period_nanos() / 1_000, capacity: quota.capacity() }
@@ -128,6 +130,7 @@ impl KeyState {
         Figures {
             remaining,
             capacity: shape.capacity,
+            overdrawn: self.used.saturating_sub(shape.capacity),
             wait: wait.saturating_sub(age),
             refill: self.wait_for(shape, (remaining + 1).min(shape.capacity), 0).saturating_sub(age),
             reset: self.wait_for(shape, shape.capacity, 0).saturating_sub(age),

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::Limit;
-use crate::algorithm::{Figures, MAX_STATE, Receipt};
+use crate::algorithm::{Figures, MAX_STATE};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Entry {
@@ -74,7 +74,7 @@ impl Log {
         let remaining = if is_reserved { 0 } else { limit.count.saturating_sub(used) };
         let refill = self.wait_for(limit, now, (remaining + 1).min(limit.count));
         let reset = if limit.count == 0 { 0 } else { self.expiry(limit).saturating_sub(now) };
-        Figures { remaining, capacity: limit.count, wait, refill, reset }
+        Figures { remaining, capacity: limit.count, wait, refill, reset, overdrawn: used.saturating_sub(limit.count) }
     }
 
     /// The bytes set aside for entries.
@@ -123,11 +123,11 @@ impl Log {
         }
     }
 
-    /// Takes a request out of the entry that it went into, if that is still there.
-    pub(super) fn undo(&mut self, receipt: &Receipt) {
-        let Ok(index) = self.entries.binary_search_by_key(&receipt.time, |entry| entry.time) else { return };
+    /// Takes `cost` out of the entry made at `time`, if that is still there.
+    pub(super) fn take_back(&mut self, time: u64, cost: u64) {
+        let Ok(index) = self.entries.binary_search_by_key(&time, |entry| entry.time) else { return };
         let units = self.units_before(index + 1) - self.units_before(index);
-        let back = receipt.cost.min(units);
+        let back = cost.min(units);
         self.entries.range_mut(index..).for_each(|entry| entry.total = entry.total.wrapping_sub(back));
         if back == units {
             self.entries.remove(index);

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::region::Event;
 use crate::{
     Allowed, Denied, Error, Quota, WhenFull,
-    algorithm::{Receipt, Settings, WORDS},
+    algorithm::{KeyLimit, Receipt, Settings, WORDS},
     math::{MIX, mul_high},
     memory::ensure_available,
     operation::{Answer, Verb},
@@ -57,6 +57,14 @@ impl Settings for Limit {
     fn continuing(self, before: &Self, at: u64) -> Self {
         let cutoff = before.cutoff.max((at + 1).saturating_sub(before.period));
         Self { cutoff, origin: at.max(before.origin), ..self }
+    }
+
+    fn key_limit(&self, quota: &Quota) -> Result<KeyLimit, Error> {
+        quota.check_period(Some(self.period)).map(|()| KeyLimit::count(quota.count()))
+    }
+
+    fn under(self, limit: KeyLimit) -> Self {
+        if limit.is_given() { Self { count: limit.room, ..self } } else { self }
     }
 
     fn to_words(&self) -> [u64; WORDS] {
@@ -135,7 +143,8 @@ impl Logs {
             Verb::Take(cost) | Verb::Charge(cost) => receipt.cost = cost,
             Verb::Refund(cost) => log.refund(cost),
             Verb::Reset => log.clear(),
-            Verb::Undo(earlier) => log.undo(&earlier),
+            Verb::Undo(earlier) => log.take_back(earlier.time, earlier.cost),
+            Verb::Settle { cost, mark } => log.take_back(mark - 1, cost),
             Verb::Peek(_) => {}
         }
         if let Verb::Peek(cost) | Verb::Take(cost) | Verb::Reserve { cost, .. } = verb {
@@ -156,6 +165,8 @@ impl Logs {
                 count(Event::LogMerged);
             }
             log.record(receipt.time, receipt.cost);
+            // The mark for settling. It is one above the time, since zero is no mark.
+            receipt.after = receipt.time.saturating_add(1);
         }
         (Ok(Allowed::from_figures(log.figures(&limit, receipt.time, 0))), receipt)
     }
