@@ -31,6 +31,12 @@ pub enum Reason {
     TableFull,
     /// The store that holds the limit did not answer, so the request could not be checked.
     Unavailable,
+    /// A policy's rule has locked the key out, after an earlier denial.
+    LockedOut,
+    /// A policy's `[deny]` lists the client, so waiting will not help.
+    Blocked,
+    /// The request names a rule or a unit that the policy lacks, or gives a limit that does not fit.
+    Invalid,
 }
 
 macro_rules! shared_figures {
@@ -104,8 +110,18 @@ impl Denied {
 
     /// A denial that is not about what the key has used, and may end in `wait` nanoseconds.
     pub(crate) fn because(reason: Reason, capacity: u64, wait: u64) -> Self {
-        let figures = Figures { capacity, wait, refill: wait, reset: wait, ..Figures::default() };
+        Self::stating(reason, Figures { capacity, wait, refill: wait, reset: wait, ..Figures::default() })
+    }
+
+    /// A denial for `reason`, which may end after `figures.wait`.
+    pub(crate) fn stating(reason: Reason, figures: Figures) -> Self {
         Self { stated: Some(reason), ..Self::from_figures(figures, 0) }
+    }
+
+    /// A denial for `reason` that no wait ends.
+    #[cfg(feature = "policy")]
+    pub(crate) fn refused(reason: Reason) -> Self {
+        Self { stated: Some(reason), ..Self::from_figures(Figures::default(), 1) }
     }
 
     /// The time until the same request is admitted, if nothing else is charged; `None` if it can never fit.
@@ -178,12 +194,15 @@ impl Eq for Denied {}
 impl fmt::Display for Denied {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.retry_after() {
+            None if self.stated == Some(Reason::Blocked) => f.write_str("the client is blocked"),
+            None if self.stated == Some(Reason::Invalid) => f.write_str("the request does not fit the policy"),
             None if self.capacity() == 0 => f.write_str("the limit is zero, so nothing is admitted"),
             None => write!(f, "a cost of {} can never fit a capacity of {}", self.cost, self.capacity()),
             Some(wait) => {
                 let cause = match self.stated {
                     Some(Reason::TableFull) => "the limiter has no room for a new key",
                     Some(Reason::Unavailable) => "the rate limit could not be checked",
+                    Some(Reason::LockedOut) => "locked out after too many requests",
                     _ => "rate limit exceeded",
                 };
                 write!(f, "{cause}; retry after {wait:?}")

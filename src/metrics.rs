@@ -5,11 +5,14 @@
 //!
 //! | Series | Type | Meaning |
 //! |---|---|---|
-//! | `weirgate_requests_total{rule, outcome}` | counter | decisions: `allowed`, `denied`, `degraded`, `shadow_denied`, `exempt` |
+//! | `weirgate_requests_total{rule, outcome}` | counter | decisions: `allowed`, `denied`, `degraded`, `shadow_denied`, `exempt`, `skipped`, `blocked` |
 //! | `weirgate_keys_in_debt{rule}` | gauge | keys whose bucket is not full |
 //! | `weirgate_max_keys{rule}` | gauge | how many of those the rule is sized for |
+//! | `weirgate_table_fill_ratio{rule}` | gauge | keys in debt over `max_keys`, in the fullest plan; 0 with `by = []` |
 //! | `weirgate_evictions_total{rule}` | counter | keys forgotten while in debt |
 //! | `weirgate_table_full_total{rule}` | counter | requests denied for lack of a slot |
+//! | `weirgate_log_merges_total{rule}` | counter | timestamps that a sliding log merged, because its budget was spent |
+//! | `weirgate_lockouts_dropped_total{rule}` | counter | lockouts that did not start for lack of a slot |
 //!
 //! A `SharedPolicy` (feature `redis`) adds those of its store:
 //!
@@ -20,7 +23,8 @@
 //! | `weirgate_outage_answers_total` | counter | requests that the outage setting answered |
 //! | `weirgate_redis_overload_answers_total` | counter | those of them that were not sent, as too many were waiting |
 //!
-//! A request to which no rule applies is counted under `rule=""`. Counting the keys in debt reads
+//! A request that is blocked, or to which no rule applies, is counted under `rule=""`. Only rules that
+//! have to be settled have the outcome `skipped`. Counting the keys in debt reads
 //! every table, so an async application with millions of keys should scrape on a blocking thread.
 
 use std::fmt;
@@ -95,6 +99,14 @@ impl Collector for PolicyCollector {
         })?;
         let help = "Keys in debt that the rule is sized for, over all its plans.";
         encode_by_rule(encoder, rules, "weirgate_max_keys", help, |rule| ConstGauge::new(rule.max_keys as u64))?;
+        let help = "Keys in debt as a share of max_keys, in the fullest plan.";
+        encode_by_rule(encoder, rules, "weirgate_table_fill_ratio", help, |rule| ConstGauge::new(rule.fill_ratio))?;
+        let help = "Timestamps that a sliding log merged because its budget was spent.";
+        encode_by_rule(encoder, rules, "weirgate_log_merges", help, |rule| ConstCounter::new(rule.log_merges))?;
+        let help = "Lockouts that did not start for lack of a slot.";
+        encode_by_rule(encoder, rules, "weirgate_lockouts_dropped", help, |rule| {
+            ConstCounter::new(rule.lockouts_dropped)
+        })?;
         let help = "Keys forgotten while in debt.";
         encode_by_rule(encoder, rules, "weirgate_evictions", help, |rule| ConstCounter::new(rule.evictions))?;
         let help = "Requests denied for lack of a slot.";
@@ -104,7 +116,7 @@ impl Collector for PolicyCollector {
 
 fn encode_outcomes(encoder: &mut DescriptorEncoder, stats: &Stats) -> fmt::Result {
     // Zeros are written too: Prometheus cannot see the rise of a series that begins above zero.
-    let by_rule = stats.rules.iter().flat_map(|RuleStats { name, counts, .. }| {
+    let by_rule = stats.rules.iter().flat_map(|RuleStats { name, counts, needs_settling, .. }| {
         [
             ("allowed", counts.allowed),
             ("denied", counts.denied),
@@ -112,9 +124,15 @@ fn encode_outcomes(encoder: &mut DescriptorEncoder, stats: &Stats) -> fmt::Resul
             ("shadow_denied", counts.shadow_denied),
             ("exempt", counts.exempt),
         ]
+        .into_iter()
+        .chain(needs_settling.then_some(("skipped", counts.skipped)))
         .map(|(outcome, count)| (name.as_str(), outcome, count))
     });
-    let unmatched = [("", "allowed", stats.unmatched.allowed), ("", "exempt", stats.unmatched.exempt)];
+    let unmatched = [
+        ("", "allowed", stats.unmatched.allowed),
+        ("", "exempt", stats.unmatched.exempt),
+        ("", "blocked", stats.unmatched.blocked),
+    ];
 
     let help = "Decisions, by rule and outcome.";
     let mut family = encoder.encode_descriptor("weirgate_requests", help, None, MetricType::Counter)?;

@@ -4,7 +4,7 @@
 
 use libfuzzer_sys::fuzz_target;
 use weirgate::ManualClock;
-use weirgate::policy::{Change, Config, Policy, Request};
+use weirgate::policy::{Change, Config, Permit, Policy, Request, Settlement};
 
 /// Building larger policies would only slow the search.
 const MOST_MEMORY: usize = 1 << 20;
@@ -35,7 +35,17 @@ fn check(text: &str) {
     for word in text.split(['"', '\'']).take(32) {
         let headers = [("k", word)];
         let request = Request::new().ip([192, 0, 2, 1]).user("a").plan(word).method("GET").path(word).headers(&headers);
-        if let Some(denied) = policy.check(&request).denied() {
+        let decision = policy.try_check(&request).expect("the request names nothing");
+        if let Some(permit) = decision.permit() {
+            assert_eq!(permit.to_string().parse::<Permit>().as_ref().ok(), Some(permit));
+            let settlement = Settlement::new().status([200, 401, 500][word.len() % 3]).permit(permit);
+            policy.settle(&request, &settlement).expect("nothing more was used");
+        }
+        let names = [word];
+        for result in [policy.peek(&request.rules(&names)).map(drop), word.parse::<Permit>().map(drop)] {
+            assert!(result.is_ok() || result.is_err_and(|error| error.kind().is_bad_request()));
+        }
+        if let Some(denied) = decision.verdict().denied() {
             let reload = policy.reload(config.clone()).expect("it is the same policy");
             assert!(reload.rules.iter().all(|(_, change)| *change == Change::Kept), "{reload}");
             let again = policy.check(&request).denied().expect("a reload mints nothing");

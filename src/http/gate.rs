@@ -114,8 +114,9 @@ impl Gate {
         };
         let slot = self.stale.as_ref().and_then(|cache| cache.access(request, has_body, &caller));
         let verdict = match &self.limits.0 {
-            Source::Local(_) => snapshot.rules().decide(&caller.request(request)),
-            Source::Quota(lone) => lone.decide(caller.address.expect("its rule needs one"), caller.cost),
+            Source::Local(_) | Source::Quota(_) => {
+                snapshot.admit(&caller.request(request), &mut None).unwrap_or(Verdict::INVALID)
+            }
             #[cfg(feature = "redis")]
             Source::Shared(policy) => return Step::Later(Pending::Asking(Question::new(policy, &caller, peer), slot)),
         };

@@ -29,7 +29,8 @@ impl Question {
     pub(super) async fn ask(&self, request: &Parts, warnings: &Warnings) -> Verdict {
         let caller = Caller { address: self.address, user: &self.user, plan: &self.plan, cost: self.cost };
         let snapshot = self.policy.local().snapshot();
-        let verdict = self.policy.decide(&snapshot, &caller.request(request)).await;
+        let verdict =
+            self.policy.admit(&snapshot, &caller.request(request), &mut None).await.unwrap_or(Verdict::INVALID);
         if !verdict.is_allowed() {
             warnings.on_denial(request, self.peer, snapshot.client());
         }

@@ -2,18 +2,16 @@
 //! only the limiter: no snapshot, no rule matching and no verdict.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use super::headers::{self, LimitHeaders, Report};
-use crate::policy::{Match, Policy, Rules, Verdict};
-use crate::{Algorithm, Limiter, Quota};
+use crate::policy::{AddressLimiter, Policy};
+use crate::{Algorithm, Quota};
 
 #[derive(Clone, Debug)]
 pub(super) struct SingleQuota {
-    /// Names the rule, groups addresses and owns the table. It is never asked to decide.
+    /// Names the rule, groups addresses and owns the table. It decides what `admit` leaves.
     pub(super) policy: Policy,
-    rules: Arc<Rules>,
-    limiter: Limiter<u64>,
+    limiter: AddressLimiter,
     may_delay: bool,
     quota: Quota,
     /// The text of `RateLimit-Policy`.
@@ -30,14 +28,12 @@ impl SingleQuota {
             Ok(policy) => policy,
             Err(error) => panic!("{error}"),
         };
-        let rules = Arc::clone(policy.snapshot().rules());
         Self {
-            limiter: rules.rules[0].buckets[0].limiter.clone(),
+            limiter: policy.by_address(),
             may_delay: quota.algorithm() == Algorithm::LeakyBucket,
-            described: headers::policy(rules.rules[0].name.as_str(), quota),
+            described: headers::policy("default", quota),
             policy,
             quota,
-            rules,
         }
     }
 
@@ -47,23 +43,7 @@ impl SingleQuota {
         if self.may_delay {
             return None;
         }
-        let allowed = self.limiter.check(&self.key(address)).ok()?;
+        let allowed = self.limiter.check(address).ok()?;
         Some(headers.report(|| self.described.clone(), &self.quota, allowed))
-    }
-
-    /// Decides any request, with the verdict that the policy would have given.
-    pub(super) fn decide(&self, address: IpAddr, cost: u64) -> Verdict {
-        let rule = &self.rules.rules[0];
-        let matched = Match { rule, bucket: &rule.buckets[0], key: self.key(address), cost };
-        matched.decides(self.limiter.check_n(&matched.key, cost), false)
-    }
-
-    /// An IPv6 client's /64. IPv4 takes the place of `ffff:ffff::/32`, from which nothing is sent.
-    #[inline(always)]
-    fn key(&self, address: IpAddr) -> u64 {
-        match self.rules.client.group(address) {
-            IpAddr::V4(address) => u64::MAX << 32 | u64::from(address.to_bits()),
-            IpAddr::V6(network) => (network.to_bits() >> 64) as u64,
-        }
     }
 }

@@ -25,6 +25,10 @@ pub struct Counts {
     pub shadow_denied: u64,
     /// Exempt requests to which the rule would have applied.
     pub exempt: u64,
+    /// Requests that skipped this rule because their caller [cannot settle](super::Request::without_settling).
+    pub skipped: u64,
+    /// Requests that `[deny]` refused. They are counted under no rule.
+    pub blocked: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -34,11 +38,13 @@ pub(super) enum Outcome {
     Degraded,
     ShadowDenied,
     Exempt,
+    Skipped,
+    Blocked,
 }
 
-const OUTCOMES: usize = Outcome::Exempt as usize + 1;
+const OUTCOMES: usize = Outcome::Blocked as usize + 1;
 
-/// Which seats are held. Seat `n` owns lane `n` of every tally.
+/// Which seats are held. Stripe `n` owns lane `n` of every tally.
 static SEATS: LazyLock<Box<[AtomicBool]>> = LazyLock::new(|| {
     // Pools often have a thread or two more than there are cores.
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
@@ -50,11 +56,11 @@ thread_local! {
 }
 
 /// Holds the calling thread's seat until the thread ends.
-struct Ticket(Seat);
+struct Ticket(Stripe);
 
 /// Where one thread counts. It is of use only on the thread that got it.
 #[derive(Clone, Copy)]
-pub(super) struct Seat {
+pub(super) struct Stripe {
     lane: usize,
     alone: bool,
 }
@@ -64,7 +70,7 @@ impl Ticket {
         static STANDING: AtomicUsize = AtomicUsize::new(0);
         // Acquire pairs with the Release in `drop`: the last holder's counts are visible.
         let free = (SEATS.iter()).position(|held| !held.load(Relaxed) && !held.swap(true, Acquire));
-        Self(Seat {
+        Self(Stripe {
             // Relaxed: the number only spreads threads over the lanes.
             lane: free.unwrap_or_else(|| STANDING.fetch_add(1, Relaxed) % SEATS.len()),
             alone: free.is_some(),
@@ -80,7 +86,7 @@ impl Drop for Ticket {
     }
 }
 
-impl Seat {
+impl Stripe {
     #[inline]
     pub(super) fn mine() -> Self {
         // A check made while the thread is ending may find the ticket gone.
@@ -109,9 +115,9 @@ impl Tally {
 
     /// Relaxed is enough throughout: a count publishes nothing else.
     #[inline]
-    pub(super) fn add(&self, seat: Seat, outcome: Outcome) {
-        let lane = &self.0[seat.lane];
-        if seat.alone {
+    pub(super) fn add(&self, stripe: Stripe, outcome: Outcome) {
+        let lane = &self.0[stripe.lane];
+        if stripe.alone {
             let count = &lane.holder[outcome as usize];
             count.store(count.load(Relaxed) + 1, Relaxed);
         } else {
@@ -132,6 +138,8 @@ impl Tally {
             degraded: sum(Outcome::Degraded),
             shadow_denied: sum(Outcome::ShadowDenied),
             exempt: sum(Outcome::Exempt),
+            skipped: sum(Outcome::Skipped),
+            blocked: sum(Outcome::Blocked),
         }
     }
 }

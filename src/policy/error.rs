@@ -1,4 +1,4 @@
-//! What is wrong with a policy, and where.
+//! What is wrong with a policy or a request, and where.
 
 use std::fmt;
 use std::ops::Range;
@@ -7,12 +7,72 @@ use std::path::{Path, PathBuf};
 /// The most characters of the user's text that a message repeats.
 const EXCERPT: usize = 120;
 
-/// A mistake in a policy, or a policy that cannot be read or held.
+/// A mistake in a policy or a request, or a policy that cannot be read or held.
 ///
 /// It displays as one line. The alternate form, `{:#}`, adds the faulty line of the file.
 pub struct Error(Box<Details>);
 
+/// What went wrong, for a program to act on. See [`Error::kind`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The policy file cannot be read.
+    Io,
+    /// The policy has a mistake.
+    Config,
+    /// The policy's tables need more memory than is available.
+    Memory,
+    /// The request names a rule that the policy does not have.
+    UnknownRule,
+    /// The request names a unit that no rule counts.
+    UnknownUnit,
+    /// The request gives a limit that its rule cannot take.
+    BadLimit,
+    /// The permit is malformed, or is missing where a rule needs it.
+    BadPermit,
+    /// A reset lacks a part of a rule's key.
+    MissingKey,
+    /// The request is wrong in another way, such as a name that is given twice.
+    BadRequest,
+    /// The shared store did not answer, so a change may not have been stored.
+    Unavailable,
+    /// A charge for a new key found no room, under `when_full = "deny"`.
+    TableFull,
+}
+
+impl ErrorKind {
+    /// The kind's name in snake case, such as `unknown_rule`.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Io => "io",
+            Self::Config => "config",
+            Self::Memory => "memory",
+            Self::UnknownRule => "unknown_rule",
+            Self::UnknownUnit => "unknown_unit",
+            Self::BadLimit => "bad_limit",
+            Self::BadPermit => "bad_permit",
+            Self::MissingKey => "missing_key",
+            Self::BadRequest => "bad_request",
+            Self::Unavailable => "unavailable",
+            Self::TableFull => "table_full",
+        }
+    }
+
+    /// Whether the request was at fault. Nothing has been charged or changed then.
+    pub const fn is_bad_request(self) -> bool {
+        use ErrorKind::*;
+        matches!(self, UnknownRule | UnknownUnit | BadLimit | BadPermit | MissingKey | BadRequest)
+    }
+
+    pub(super) fn error(self, message: impl fmt::Display) -> Error {
+        let mut error = Error::new(message);
+        error.0.kind = self;
+        error
+    }
+}
+
 struct Details {
+    kind: ErrorKind,
     message: String,
     setting: Setting,
     file: Option<PathBuf>,
@@ -28,10 +88,10 @@ struct Place {
 
 /// The way to a setting through the tables and lists of a policy file, whether there is one or not.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Setting(pub(super) Vec<Step>);
+pub(super) struct Setting(pub(super) Vec<Accessor>);
 
 #[derive(Clone, Debug)]
-pub(super) enum Step {
+pub(super) enum Accessor {
     Key(String),
     Index(usize),
 }
@@ -42,15 +102,16 @@ impl Setting {
     }
 
     pub(super) fn key(&self, key: &str) -> Self {
-        Self([&self.0[..], &[Step::Key(key.into())]].concat())
+        Self([&self.0[..], &[Accessor::Key(key.into())]].concat())
     }
 
     pub(super) fn index(&self, index: usize) -> Self {
-        Self([&self.0[..], &[Step::Index(index)]].concat())
+        Self([&self.0[..], &[Accessor::Index(index)]].concat())
     }
 
     pub(super) fn error(self, message: impl fmt::Display) -> Error {
         Error(Box::new(Details {
+            kind: ErrorKind::Config,
             message: message.to_string().chars().map(printable).collect(),
             setting: self,
             file: None,
@@ -62,6 +123,11 @@ impl Setting {
 impl Error {
     pub(super) fn new(message: impl fmt::Display) -> Self {
         Setting::default().error(message)
+    }
+
+    /// What kind of error this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
     }
 
     /// The line of the policy file that has the mistake, counted from 1.
@@ -104,13 +170,13 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Details { message, setting, file, place } = &*self.0;
+        let Details { message, setting, file, place, .. } = &*self.0;
         match (file, self.line()) {
             (Some(file), Some(line)) => write!(f, "{}, line {line}: ", file.display())?,
             (Some(file), None) => write!(f, "{}: ", file.display())?,
             (None, Some(line)) => write!(f, "line {line}: ")?,
             (None, None) => {
-                if let [Step::Key(key), Step::Index(index), ..] = &setting.0[..] {
+                if let [Accessor::Key(key), Accessor::Index(index), ..] = &setting.0[..] {
                     write!(f, "{key} {}: ", index + 1)?;
                 }
             }
@@ -155,11 +221,13 @@ pub(super) fn quoted(text: &str) -> String {
 pub(super) fn suggest(word: &str, known: &[&str]) -> String {
     /// Lets one slip pass in a word of four letters, and `path` stand for `paths`.
     const ALIKE: f64 = 0.8;
+    const MOST_LISTED: usize = 30;
     let word: String = word.to_lowercase().chars().take(EXCERPT).collect();
     let nearest =
         (known.iter()).map(|known| (strsim::jaro_winkler(&word, known), known)).max_by(|a, b| a.0.total_cmp(&b.0));
     match nearest {
         Some((likeness, known)) if likeness >= ALIKE => format!("did you mean {known:?}?"),
+        _ if known.len() > MOST_LISTED => format!("expected one of {}, ...", known[..MOST_LISTED].join(", ")),
         _ => format!("expected one of {}", known.join(", ")),
     }
 }

@@ -25,10 +25,13 @@
 
 mod config;
 mod counts;
+mod decision;
 mod error;
 mod matching;
+mod permit;
 mod request;
 mod runtime;
+mod snapshot;
 mod verdict;
 
 use std::fmt;
@@ -36,25 +39,33 @@ use std::path::Path;
 use std::str::FromStr;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use arc_swap::{ArcSwap, Guard};
+use arc_swap::ArcSwap;
 
-pub use self::config::Config;
+pub use self::config::{Config, OnOutage, Rule};
 pub use self::counts::Counts;
-pub use self::error::Error;
-pub use self::matching::Client;
+pub use self::decision::{Decision, RuleAnswer};
+pub use self::error::{Error, ErrorKind};
+pub use self::matching::{By, Client};
+pub use self::permit::{Permit, Settlement};
 pub use self::request::{Headers, Request};
 pub use self::runtime::reload::{Change, Reload};
 pub use self::runtime::stats::{RuleStats, Stats};
+pub use self::snapshot::Snapshot;
 pub use self::verdict::Verdict;
-pub use self::{config::Rule, matching::By};
 
-use self::runtime::reload::{self, Tables};
-#[cfg(any(feature = "tower", feature = "redis"))]
-pub(crate) use self::runtime::select::Match;
-pub(crate) use self::runtime::select::Rules;
-#[cfg(feature = "redis")]
-pub(crate) use self::{matching::Key, runtime::shared::settle};
+pub(crate) use self::runtime::address::AddressLimiter;
+use self::runtime::reload;
+use self::runtime::rules::Rules;
+use self::runtime::table::{LocalQuota, Storage};
 use crate::{Clock, Quota};
+
+/// What a shared store works with.
+#[allow(unused_imports, reason = "a build may have no shared store")]
+pub(crate) mod commit {
+    pub(crate) use super::runtime::entry::{Charged, Entry, Op, locked_out};
+    pub(crate) use super::runtime::plan::Verb;
+    pub(crate) use super::runtime::shared::{Commit, Identities};
+}
 
 /// Rules in force, with their buckets and counters.
 ///
@@ -66,7 +77,6 @@ pub struct Policy {
 
 struct Shared {
     rules: ArcSwap<Rules>,
-    tables: Tables,
     /// Puts reloads in order. Checks never take it.
     reloading: Mutex<()>,
 }
@@ -84,19 +94,12 @@ impl Policy {
     /// Like [`new`](Self::new), on a clock of your choice, such as a
     /// [`ManualClock`](crate::ManualClock).
     pub fn with_clock(config: Config, clock: impl Into<Clock>) -> Result<Self, Error> {
-        Self::with_tables(config, Tables { clock: clock.into(), local_quota: None })
+        Self::with_storage(config, Storage { clock: clock.into(), local_quota: None })
     }
 
-    /// A policy whose tables hold `local_quota` of each limit, but for rules that are `local`.
-    #[cfg(feature = "redis")]
-    pub(crate) fn with_local_quota(config: Config, clock: Clock, quota: reload::LocalQuota) -> Result<Self, Error> {
-        Self::with_tables(config, Tables { clock, local_quota: Some(quota) })
-    }
-
-    fn with_tables(config: Config, tables: Tables) -> Result<Self, Error> {
-        let (rules, _) = reload::build(&config, &tables, None)?;
-        let shared = Shared { rules: ArcSwap::from_pointee(rules), tables, reloading: Mutex::new(()) };
-        Ok(Self { shared: Arc::new(shared) })
+    fn with_storage(config: Config, storage: Storage) -> Result<Self, Error> {
+        let (rules, _) = reload::build(&config, &Arc::new(storage), None)?;
+        Ok(Self { shared: Arc::new(Shared { rules: ArcSwap::from_pointee(rules), reloading: Mutex::new(()) }) })
     }
 
     /// Reads a policy file and puts it in force.
@@ -113,9 +116,69 @@ impl Policy {
     ///
     /// It allocates nothing while the path has at most 256 bytes or needs no cleaning,
     /// and at most 16 rules and patterns match. A thread's first check registers the thread.
+    ///
+    /// A request that names an unknown rule or unit, or gives a limit that does not fit, is denied
+    /// with [`Reason::Invalid`](crate::Reason::Invalid). Use [`try_check`](Self::try_check) to learn
+    /// why, and to get the permit that a `concurrent` rule needs back.
     #[inline]
     pub fn check(&self, request: &Request<'_>) -> Verdict {
         self.shared.rules.load().check(request)
+    }
+
+    /// As [`check`](Self::check), with every rule's answer and the permit for [`settle`](Self::settle).
+    ///
+    /// It allocates nothing while at most 8 rules apply, of which at most 4 have to be settled.
+    ///
+    /// # Errors
+    ///
+    /// If the request names an unknown rule or unit, or gives a limit that its rule cannot take.
+    /// Nothing is charged then.
+    pub fn try_check(&self, request: &Request<'_>) -> Result<Decision, Error> {
+        self.snapshot().try_check(request)
+    }
+
+    /// What a check would answer, with every rule's standing before the request's cost. It charges
+    /// and counts nothing, and starts no lockout.
+    ///
+    /// # Errors
+    ///
+    /// As for [`try_check`](Self::try_check).
+    pub fn peek(&self, request: &Request<'_>) -> Result<Decision, Error> {
+        self.snapshot().peek(request)
+    }
+
+    /// Ends an admitted request: corrects its costs, applies its status and gives its place back.
+    ///
+    /// Pass the request that was checked, at most once. A request that is never settled stays
+    /// charged. A refund is dropped if its window has ended or its rule has started fresh. Use
+    /// beyond the estimate is always charged, even into debt.
+    ///
+    /// # Errors
+    ///
+    /// As for [`try_check`](Self::try_check), or if a `concurrent` rule applies and the permit is
+    /// missing; nothing is changed then. Also if a rule's table has no room for the key, in which
+    /// case the other rules are settled.
+    pub fn settle(&self, request: &Request<'_>, settlement: &Settlement<'_>) -> Result<(), Error> {
+        self.snapshot().settle(request, settlement)
+    }
+
+    /// Clears the key's usage and lockout under the [rules](Request::rules) that the request names,
+    /// whatever their paths, methods and networks. The request needs only their keys and the plan.
+    ///
+    /// # Errors
+    ///
+    /// If the request names no rule or an unknown one, or lacks a part of a key. Nothing is cleared then.
+    pub fn reset(&self, request: &Request<'_>) -> Result<(), Error> {
+        self.snapshot().reset(request)
+    }
+
+    /// Gives the request's plain cost back under every rule that applies and needs no settling.
+    ///
+    /// # Errors
+    ///
+    /// As for [`try_check`](Self::try_check).
+    pub fn refund(&self, request: &Request<'_>) -> Result<(), Error> {
+        self.snapshot().refund(request)
     }
 
     /// The rules and client settings in force now, unaffected by later reloads.
@@ -126,16 +189,17 @@ impl Policy {
 
     /// Replaces the rules without stalling checks, and reports what each rule kept.
     ///
-    /// A rule keeps its buckets if its name, `by` and algorithm stay and its new limit
+    /// A rule keeps its buckets if its name, `by`, `adjustable` and algorithm stay and its new limit
     /// fits. It keeps its counters as long as its name stays.
     ///
     /// # Errors
     ///
     /// As for [`new`](Self::new). The old rules then stay in force, untouched.
     pub fn reload(&self, config: Config) -> Result<Reload, Error> {
-        let Shared { rules, tables, reloading } = &*self.shared;
+        let Shared { rules, reloading } = &*self.shared;
         let _turn = reloading.lock().unwrap_or_else(PoisonError::into_inner);
-        let (next, report) = reload::build(&config, tables, Some(&rules.load_full()))?;
+        let old = rules.load_full();
+        let (next, report) = reload::build(&config, &old.storage, Some(&old))?;
         rules.store(Arc::new(next));
         Ok(report)
     }
@@ -146,11 +210,23 @@ impl Policy {
     pub fn stats(&self) -> Stats {
         Stats::of(&self.shared.rules.load_full())
     }
+}
+
+#[allow(dead_code, reason = "for the layer and for a shared store, which a build may lack")]
+impl Policy {
+    /// A policy beside a shared store. Its tables hold `local_quota` of each limit, but for rules that are `local`.
+    pub(crate) fn with_local_quota(config: Config, clock: Clock, local_quota: LocalQuota) -> Result<Self, Error> {
+        Self::with_storage(config, Storage { clock, local_quota: Some(local_quota) })
+    }
 
     /// Counts a denial that was left uncounted until its fate was known.
-    #[cfg_attr(not(any(feature = "tower", feature = "redis")), allow(dead_code))]
     pub(crate) fn count_denial(&self, verdict: &Verdict, degraded: bool) {
         self.shared.rules.load().count_denial(verdict, degraded);
+    }
+
+    /// The buckets of a policy that [`from_quota`](Self::from_quota) made.
+    pub(crate) fn by_address(&self) -> AddressLimiter {
+        AddressLimiter::new(&self.shared.rules.load())
     }
 }
 
@@ -169,42 +245,7 @@ impl fmt::Debug for Policy {
     }
 }
 
-/// One version of a [`Policy`], so that a request is identified and decided by the same settings.
-///
-/// Take one for each request: while it lives, so do the tables of rules that a reload has dropped.
-#[derive(Debug)]
-pub struct Snapshot(Guard<Arc<Rules>>);
-
-impl Snapshot {
-    /// How clients are identified.
-    #[inline]
-    pub fn client(&self) -> &Client {
-        &self.0.client
-    }
-
-    /// Whether any rule or exemption looks at the client's address.
-    #[inline]
-    pub fn needs_address(&self) -> bool {
-        self.0.needs_address
-    }
-
-    /// [`Policy::check`], by this version's rules.
-    #[inline]
-    pub fn check(&self, request: &Request<'_>) -> Verdict {
-        self.0.check(request)
-    }
-
-    /// What the rule that decided `verdict` keeps its buckets by; nothing if no rule did.
-    pub fn by(&self, verdict: &Verdict) -> &[By] {
-        self.0.decider(verdict).map_or(&[], |rule| &rule.by)
-    }
-
-    pub(crate) fn rules(&self) -> &Arc<Rules> {
-        &self.0
-    }
-}
-
-#[cfg(all(test, feature = "redis"))]
+#[cfg(test)]
 mod tests {
     use super::*;
 

@@ -2,6 +2,10 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::Quota;
+use crate::clock::nanos;
 
 /// The facts about one request, borrowed.
 ///
@@ -27,13 +31,32 @@ pub struct Request<'a> {
     pub(crate) path: &'a [u8],
     pub(crate) cost: u64,
     pub(crate) headers: Option<&'a dyn Headers>,
+    pub(super) costs: &'a [(&'a str, u64)],
+    pub(super) limits: &'a [(&'a str, Quota)],
+    pub(super) rules: Option<&'a [&'a str]>,
+    /// In nanoseconds.
+    pub(super) max_delay: u64,
+    pub(super) can_settle: bool,
 }
 
 impl<'a> Request<'a> {
     /// A request of cost 1 about which nothing is known yet.
     #[inline]
     pub const fn new() -> Self {
-        Self { ip: None, user: &[], plan: &[], method: &[], path: &[], cost: 1, headers: None }
+        Self {
+            ip: None,
+            user: &[],
+            plan: &[],
+            method: &[],
+            path: &[],
+            cost: 1,
+            headers: None,
+            costs: &[],
+            limits: &[],
+            rules: None,
+            max_delay: u64::MAX,
+            can_settle: true,
+        }
     }
 
     /// The client's address. The policy [groups](super::Client::group) it.
@@ -85,6 +108,59 @@ impl<'a> Request<'a> {
         self
     }
 
+    /// What the request costs in each unit, for rules that have a `unit`. A cost may be an estimate,
+    /// which [`settle`](super::Policy::settle) corrects.
+    ///
+    /// A rule whose unit is missing here, or has a cost of zero, charges nothing, and denies the
+    /// request while the key has nothing left.
+    #[inline]
+    pub fn costs(mut self, costs: &'a [(&'a str, u64)]) -> Self {
+        self.costs = costs;
+        self
+    }
+
+    /// This key's limit under each of the named rules, which must be `adjustable`. A limit takes its
+    /// rule's algorithm.
+    #[inline]
+    pub fn limits(mut self, limits: &'a [(&'a str, Quota)]) -> Self {
+        self.limits = limits;
+        self
+    }
+
+    /// Lets only the named rules apply. `[deny]` and `[exempt]` still do. An empty list is an error.
+    #[inline]
+    pub fn rules(mut self, rules: &'a [&'a str]) -> Self {
+        self.rules = Some(rules);
+        self
+    }
+
+    /// Says that the request will never be settled, as when a proxy asks. Rules that have to be
+    /// settled then skip it, and [count](super::Counts::skipped) that.
+    #[inline]
+    pub fn without_settling(mut self) -> Self {
+        self.can_settle = false;
+        self
+    }
+
+    /// The longest that the caller can hold the request. A leaky bucket that would delay it longer
+    /// denies it as too fast.
+    #[inline]
+    pub fn max_delay(mut self, delay: Duration) -> Self {
+        self.max_delay = nanos(delay);
+        self
+    }
+
+    /// Whether the request names a unit or a rule.
+    #[inline(always)]
+    pub(super) fn has_names(&self) -> bool {
+        !self.costs.is_empty() || !self.limits.is_empty() || self.rules.is_some()
+    }
+
+    /// Whether the rule of this name may apply.
+    pub(super) fn selects(&self, rule: &str) -> bool {
+        self.rules.is_none_or(|rules| rules.contains(&rule))
+    }
+
     /// The value of a header, or nothing.
     pub(super) fn header(&self, name: &str) -> &'a [u8] {
         let value = self.headers.and_then(|headers| headers.header(name));
@@ -109,8 +185,16 @@ impl fmt::Debug for Request<'_> {
             .field("method", &text(self.method))
             .field("path", &text(self.path))
             .field("cost", &self.cost)
+            .field("costs", &self.costs)
+            .field("limits", &self.limits)
+            .field("rules", &self.rules)
             .finish_non_exhaustive()
     }
+}
+
+/// The value that `list` gives for `name`.
+pub(super) fn named<'a, T>(list: &'a [(&str, T)], name: &str) -> Option<&'a T> {
+    list.iter().find(|(given, _)| *given == name).map(|(_, value)| value)
 }
 
 /// A request's headers. Arrays, slices and vectors of `(name, value)` pairs implement it.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::{Allowed, Denied, Quota};
+use crate::{Allowed, Denied, Quota, Reason};
 
 /// A rule's name, held inline so that a verdict needs no allocation and no shared reference count.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,14 +49,18 @@ impl fmt::Debug for Name {
 #[derive(Clone, Copy, Debug)]
 #[must_use = "the request may have been denied"]
 pub struct Verdict {
-    pub(super) decision: Option<Decision>,
+    pub(super) decider: Option<Decider>,
+    /// Why the request was denied before any rule was asked.
+    pub(super) refused: Option<Reason>,
     pub(super) exempt: bool,
     pub(super) shadow_denied: bool,
     pub(super) outage: bool,
+    pub(super) skipped: bool,
 }
 
+/// The deciding rule and its answer.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Decision {
+pub(super) struct Decider {
     pub(super) name: Name,
     /// The rule's place in the version of the policy that decided.
     pub(super) index: usize,
@@ -65,12 +69,24 @@ pub(super) struct Decision {
 }
 
 impl Verdict {
-    pub(super) const UNLIMITED: Self = Self { decision: None, exempt: false, shadow_denied: false, outage: false };
+    pub(super) const UNLIMITED: Self =
+        Self { decider: None, refused: None, exempt: false, shadow_denied: false, outage: false, skipped: false };
+
+    /// The verdict on a request that names what the policy does not have.
+    pub(crate) const INVALID: Self = Self { refused: Some(Reason::Invalid), ..Self::UNLIMITED };
+
+    pub(super) const BLOCKED: Self = Self { refused: Some(Reason::Blocked), ..Self::UNLIMITED };
 
     /// Whether the request may go ahead, after its [`delay`](Self::delay).
     #[inline]
     pub fn is_allowed(&self) -> bool {
-        self.denied().is_none()
+        self.decider.as_ref().map_or(self.refused.is_none(), |decider| decider.answer.is_ok())
+    }
+
+    /// Whether `[deny]` refused the request. No rule decides then, and waiting does not help.
+    #[inline]
+    pub fn is_blocked(&self) -> bool {
+        self.refused == Some(Reason::Blocked)
     }
 
     /// Whether an exemption made the request skip every rule.
@@ -79,10 +95,14 @@ impl Verdict {
         self.exempt
     }
 
-    /// The deciding rule's answer; `None` if the request was exempt or no enforced rule applied.
+    /// The deciding rule's answer, or the denial of a request that is blocked or invalid. It is `None`
+    /// if the request was exempt or no enforced rule applied.
     #[inline]
     pub fn answer(&self) -> Option<Result<Allowed, Denied>> {
-        self.decision.as_ref().map(|decision| decision.answer)
+        match &self.decider {
+            Some(decider) => Some(decider.answer),
+            None => self.refused.map(|reason| Err(Denied::refused(reason))),
+        }
     }
 
     /// The denial, if the request was denied.
@@ -94,13 +114,13 @@ impl Verdict {
     /// The deciding rule's name: 1 to 64 printable ASCII characters, none of them `"` or `\`.
     #[inline]
     pub fn rule(&self) -> Option<&str> {
-        self.decision.as_ref().map(|decision| decision.name.as_str())
+        self.decider.as_ref().map(|decider| decider.name.as_str())
     }
 
-    /// The deciding rule's quota for the request's plan.
+    /// The deciding rule's quota for this request.
     #[inline]
     pub fn quota(&self) -> Option<Quota> {
-        self.decision.as_ref().map(|decision| decision.quota)
+        self.decider.as_ref().map(|decider| decider.quota)
     }
 
     /// How long to hold an admitted request: the longest delay of its leaky-bucket rules.
@@ -124,9 +144,9 @@ impl Verdict {
         self.outage
     }
 
-    #[cfg(feature = "redis")]
-    pub(crate) fn in_outage(mut self) -> Self {
-        self.outage = true;
-        self
+    /// Whether a rule would have applied, but the caller [cannot settle](super::Request::without_settling).
+    #[inline]
+    pub fn skipped_rules(&self) -> bool {
+        self.skipped
     }
 }

@@ -187,7 +187,7 @@ impl fmt::Display for Quota {
 }
 
 impl Algorithm {
-    const fn name(self) -> &'static str {
+    pub(crate) const fn name(self) -> &'static str {
         match self {
             Self::TokenBucket => "token-bucket",
             Self::LeakyBucket => "leaky-bucket",

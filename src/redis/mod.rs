@@ -37,4 +37,5 @@ mod transport;
 pub use self::answer::{Answer, Source};
 pub use self::limiter::{SharedLimiter, SharedLimiterBuilder};
 pub use self::policy::SharedPolicy;
-pub use self::store::{OnOutage, Store, StoreBuilder, StoreStats};
+pub use self::store::{Store, StoreBuilder, StoreStats};
+pub use crate::policy::OnOutage;

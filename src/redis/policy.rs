@@ -1,7 +1,6 @@
 //! A policy whose rules hold across servers.
 
 use std::fmt;
-use std::ops::Range;
 
 use smallvec::SmallVec;
 
@@ -9,7 +8,9 @@ use super::decision::part::Part;
 use super::script::key::SharedKey;
 use super::script::state::ScriptQuota;
 use super::{Source, Store};
-use crate::policy::{By, Config, Error, Key, Match, Policy, Reload, Request, Rules, Snapshot, Stats, Verdict, settle};
+use crate::policy::commit::{Commit, Op, Verb};
+use crate::policy::{Config, Decision, Error, Permit, Policy, Reload, Request, Settlement, Snapshot, Stats, Verdict};
+use crate::{Denied, Reason};
 
 /// How many matching rules a check holds without allocating.
 const INLINE: usize = 4;
@@ -46,51 +47,60 @@ impl SharedPolicy {
     ///
     /// If the future is dropped before it ends, what the request has paid so far stands.
     pub async fn check(&self, request: &Request<'_>) -> Verdict {
-        let verdict = self.decide(&self.local.snapshot(), request).await;
-        if !verdict.is_allowed() {
-            self.local.count_denial(&verdict, false);
-        }
+        let snapshot = self.local.snapshot();
+        let verdict = self.admit(&snapshot, request, &mut None).await.unwrap_or(Verdict::INVALID);
+        snapshot.rules().count_if_denied(&verdict);
         verdict
     }
 
-    /// As [`check`](Self::check), but a denial is left for the caller to count.
-    pub(crate) async fn decide(&self, snapshot: &Snapshot, request: &Request<'_>) -> Verdict {
+    /// [`Policy::try_check`], in Redis. Any server on the same store accepts the permit.
+    pub async fn try_check(&self, request: &Request<'_>) -> Result<Decision, Error> {
+        self.run(&self.local.snapshot(), Verb::Check, request, |commit| Ok(commit.decision(Verb::Check))).await
+    }
+
+    /// [`Policy::peek`]. It always asks Redis, and never this server's cache.
+    pub async fn peek(&self, request: &Request<'_>) -> Result<Decision, Error> {
+        self.run(&self.local.snapshot(), Verb::Peek, request, |commit| Ok(commit.decision(Verb::Peek))).await
+    }
+
+    /// [`Policy::settle`], in Redis.
+    pub async fn settle(&self, request: &Request<'_>, settlement: &Settlement<'_>) -> Result<(), Error> {
+        self.run(&self.local.snapshot(), Verb::Settle(settlement), request, |commit| commit.stored()).await
+    }
+
+    /// [`Policy::reset`], in Redis. Other servers follow within the second that they cache a denial.
+    pub async fn reset(&self, request: &Request<'_>) -> Result<(), Error> {
+        self.run(&self.local.snapshot(), Verb::Reset, request, |commit| commit.stored()).await
+    }
+
+    /// [`Policy::refund`], in Redis.
+    pub async fn refund(&self, request: &Request<'_>) -> Result<(), Error> {
+        self.run(&self.local.snapshot(), Verb::Refund, request, |commit| commit.stored()).await
+    }
+
+    /// A check that leaves a denial for the caller to count.
+    pub(crate) async fn admit(
+        &self,
+        snapshot: &Snapshot,
+        request: &Request<'_>,
+        permit: &mut Option<Permit>,
+    ) -> Result<Verdict, Error> {
+        self.run(snapshot, Verb::Check, request, |commit| Ok(commit.admit(permit))).await
+    }
+
+    async fn run<T>(
+        &self,
+        snapshot: &Snapshot,
+        verb: Verb<'_>,
+        request: &Request<'_>,
+        conclude: impl FnOnce(&mut Commit<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         tokio::task::coop::consume_budget().await;
-        let rules: &Rules = snapshot.rules();
-        let mut identities = Vec::with_capacity(256);
-        let mut matches = SmallVec::<[(Match<'_>, Range<usize>); INLINE]>::new();
-        let skipped = rules.select(request, |matched, key| {
-            let start = identities.len();
-            if !matched.rule.local {
-                write_identity(&matched, key, &mut identities);
-            }
-            matches.push((matched, start..identities.len()));
-        });
-        if let Some(verdict) = skipped {
-            return verdict;
+        let mut commit = Commit::new(snapshot.rules(), verb, request)?;
+        if !commit.entries.is_empty() {
+            self.commit(&mut commit).await;
         }
-
-        let store = &self.store.0;
-        let mut parts = SmallVec::<[Part<'_>; INLINE]>::new();
-        for (Match { rule, bucket, key, cost }, identity) in &matches {
-            let subject = (!rule.local).then(|| {
-                let (name, shape, identity) =
-                    (rule.name.as_str(), ScriptQuota::of(&bucket.quota), &identities[identity.clone()]);
-                SharedKey { name, shape, lease: rule.lease, identity, id: store.seed.hash_one((name, shape, identity)) }
-            });
-            let mut part = Part::new(subject, Some(bucket.limiter.claim(key, *cost)), &bucket.quota, *cost);
-            part.shadow = rule.shadow;
-            parts.push(part);
-        }
-        store.decide(&mut parts).await;
-
-        let answers = matches.iter().zip(&parts).filter_map(|((matched, _), part)| Some((*matched, part.answer?)));
-        let verdict = settle(answers.clone().map(|(matched, answer)| (matched, answer.result())));
-        if answers.into_iter().any(|(_, answer)| answer.source() == Source::Outage) {
-            verdict.in_outage()
-        } else {
-            verdict
-        }
+        conclude(&mut commit)
     }
 
     /// Replaces the rules, as [`Policy::reload`] does. Keys keep what they have used in Redis,
@@ -122,23 +132,39 @@ impl SharedPolicy {
     }
 }
 
-/// Appends the bytes that a rule's key in Redis is made from. They are a stored format.
-fn write_identity(matched: &Match<'_>, key: &Key<'_>, out: &mut Vec<u8>) {
-    let mut write = |texts: &[&str]| {
-        out.extend((texts.iter().map(|text| text.len() as u64).sum::<u64>()).to_be_bytes());
-        texts.iter().for_each(|text| out.extend_from_slice(text.as_bytes()));
-    };
-    write(&[matched.bucket.plan.as_deref().unwrap_or_default()]);
-    for by in &matched.rule.by {
-        match by {
-            By::Ip => write(&["ip"]),
-            By::User => write(&["user"]),
-            By::Endpoint => write(&["endpoint"]),
-            By::Header(name) => write(&["header:", name]),
+impl SharedPolicy {
+    /// Answers each entry. An operation that the script lacks is unavailable.
+    async fn commit(&self, Commit { entries, identities, .. }: &mut Commit<'_>) {
+        if !entries.iter().all(|e| matches!(e.op, Op::Take) && e.lockout().is_none() && !e.is_adjustable()) {
+            for entry in entries {
+                entry.answer = Some(Err(Denied::because(Reason::Unavailable, entry.quota().capacity(), 1_000_000_000)));
+            }
+            return;
+        }
+        let store = &self.store.0;
+        let quotas: SmallVec<[_; INLINE]> = entries.iter().map(|entry| entry.quota()).collect();
+        let mut parts = SmallVec::<[Part<'_>; INLINE]>::new();
+        for (entry, quota) in entries.iter().zip(&quotas) {
+            let subject = (!entry.is_local()).then(|| {
+                let (name, shape, identity) = (entry.name(), ScriptQuota::of(quota), identities.of(entry));
+                SharedKey {
+                    name,
+                    shape,
+                    lease: entry.is_leased(),
+                    identity,
+                    id: store.seed.hash_one((name, shape, identity)),
+                }
+            });
+            let mut part = Part::new(subject, Some(entry.claim()), quota, entry.cost);
+            part.shadow = entry.is_shadow();
+            parts.push(part);
+        }
+        store.decide(&mut parts).await;
+        for (entry, part) in entries.iter_mut().zip(&parts) {
+            entry.answer = part.answer.map(|answer| answer.result());
+            entry.outage = part.answer.is_some_and(|answer| answer.source() == Source::Outage);
         }
     }
-    write(&[]);
-    key.write(out);
 }
 
 impl fmt::Debug for SharedPolicy {

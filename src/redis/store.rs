@@ -1,7 +1,6 @@
 //! The handle on Redis, and its settings.
 
 use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,38 +16,12 @@ use super::transport::connect::Connector;
 use super::transport::router::Router;
 use super::transport::url::Target;
 use crate::counter::Counters;
+use crate::policy::OnOutage;
 use crate::{Algorithm, Clock, Error, ManualClock, Quota};
 
 const LONGEST_DEADLINE: Duration = Duration::from_secs(60);
 /// Two gibibytes of entries.
 const MOST_CACHED_KEYS: usize = 1 << 24;
-
-/// What to answer while Redis does not.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum OnOutage {
-    /// Each server enforces its [share](StoreBuilder::outage_share) of the limit by itself.
-    #[default]
-    Local,
-    /// Admit every request.
-    Allow,
-    /// Deny every request, with [`Reason::Unavailable`](crate::Reason::Unavailable).
-    Deny,
-}
-
-/// Reads `local`, `allow` or `deny`.
-impl FromStr for OnOutage {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        match &*text.trim().to_ascii_lowercase() {
-            "local" => Ok(Self::Local),
-            "allow" => Ok(Self::Allow),
-            "deny" => Ok(Self::Deny),
-            _ => Err(Error::new(format!("{text:?} is not an outage setting; use local, allow or deny"))),
-        }
-    }
-}
 
 /// Connections to Redis or Valkey, for any number of limiters and policies. Clones share them.
 ///

@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::hint::black_box;
 
-use weirgate::policy::Config;
+use weirgate::policy::{Config, Settlement};
 
 use super::*;
 
@@ -77,6 +77,48 @@ fn a_check_allocates_nothing() {
     assert_eq!(bytes, 0);
     assert!(seen.iter().all(|&count| count > 100), "denied, allowed, exempt: {seen:?}");
     assert!(policy.stats().rules[0].evictions > 0);
+}
+
+#[test]
+fn the_verbs_allocate_nothing() {
+    let text = [
+        rule("tokens", "'user'", "900/min", "unit = 'tokens'"),
+        rule("monthly", "'user'", "9/month", "overrides.7 = '99/month'"),
+        rule("login", "'user'", "5/min", "count_status = [401]\nreset_status = [200]\nlockout = '1h'"),
+        "[[rule]]\nname = 'exports'\nby = ['user']\nconcurrent = 2\nmax_keys = 500".into(),
+    ];
+    let policy = frozen(&text.concat());
+    let names: Vec<_> = (0..20).map(|i| i.to_string()).collect();
+    let limits = [("monthly", "50/month".parse().unwrap())];
+    let _ = policy.check(&Request::new());
+
+    let mut admitted = 0;
+    let bytes = allocated(|| {
+        for i in 0..2_000 {
+            let request = user(&names[i % 20]).costs(&[("tokens", 10)]).limits(&limits[..i % 2]);
+            black_box(policy.peek(&request).unwrap().rules());
+            if let Some(permit) = policy.try_check(&request).unwrap().permit() {
+                admitted += 1;
+                let settlement = Settlement::new().status([401, 401, 500][i % 3]).used(&[("tokens", 3)]);
+                policy.settle(&request, &settlement.permit(permit)).unwrap();
+            } else if i % 7 == 0 {
+                policy.reset(&request.rules(&["login"])).unwrap();
+            }
+        }
+    });
+    assert!(bytes == 0 && (100..1_900).contains(&admitted), "{bytes} bytes, {admitted} admitted");
+}
+
+#[test]
+fn three_hundred_overrides_take_one_table() {
+    let build = |customers: usize| {
+        let overrides: String = (0..customers).map(|i| format!("overrides.c{i} = '{}/month'\n", 10 + i)).collect();
+        let config: Config =
+            rule("r", "'user'", "9/month", &format!("max_keys = 100_000\n{overrides}")).parse().unwrap();
+        (config.memory().unwrap(), allocated(|| Policy::new(config).unwrap()))
+    };
+    let (few, many) = (build(3), build(300));
+    assert!(many.0 == few.0 && many.1 < few.1 + few.1 / 5, "{few:?} and {many:?}");
 }
 
 #[test]

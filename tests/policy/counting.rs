@@ -58,3 +58,33 @@ fn table_figures_are_by_rule_and_never_go_down() {
         assert_eq!(figures(), [(0, 1000 - held, 0), (0, 0, refused)]);
     }
 }
+
+#[test]
+fn a_full_plan_shows_beside_an_empty_one_and_a_shared_bucket_is_never_full() {
+    let policy = frozen(
+        &(rule("user", "'user'", "1/min", "max_keys = 10\nplans.pro = '2/min'")
+            + &rule("all", "", "99/min", "max_keys = 1")),
+    );
+    (0..9).for_each(|i| assert_eq!(run(&policy, [user(&i.to_string())]), "A"));
+    assert_eq!(Vec::from_iter(policy.stats().rules.iter().map(|rule| rule.fill_ratio)), [0.9, 0.0]);
+}
+
+#[test]
+fn a_log_s_budget_is_the_rule_s_and_its_merges_are_counted() {
+    let merges = |budget: &str| {
+        let (policy, clock) =
+            on_clock(&rule("r", "'user'", "500/hour", &format!("algorithm = 'sliding-log'\n{budget}")));
+        for _ in 0..400 {
+            clock.advance(std::time::Duration::from_secs(1));
+            assert_eq!(run(&policy, [user("al")]), "A");
+        }
+        let merges = policy.stats().rules[0].log_merges;
+        #[cfg(feature = "metrics")]
+        assert!(
+            weirgate::metrics::render(&policy).contains(&format!("weirgate_log_merges_total{{rule=\"r\"}} {merges}\n"))
+        );
+        merges
+    };
+    assert!(merges("log_budget_mib = 0") > 0);
+    assert_eq!(merges("log_budget_mib = 8"), 0);
+}

@@ -63,6 +63,28 @@ fn a_wrong_line_in_a_rule_is_named_with_its_cure() {
         ("lease = true\nlocal = true", "remove lease or local"),
         ("limit = '2/s'", "duplicate key"),
         ("cost = ", "not valid TOML"),
+        ("users = ['mallory']", "to block users, list them in [deny]"),
+        ("ignore_path_case = true", "at the top of the file"),
+        ("networks = []", "networks is empty"),
+        ("networks = ['10.0.0.0/33']", "no address or network"),
+        ("unit = ' '", "a unit cannot be empty"),
+        ("count_status = [4010]", "no HTTP status"),
+        ("count_status = ['4xx']", "a whole number"),
+        ("reset_status = []", "reset_status is empty"),
+        ("reset_status = [200]\ncount_status = [200]", "in count_status too"),
+        ("lockout = 3600", "such as \"10min\""),
+        ("lockout = '1 fortnight'", "unknown unit"),
+        ("lockout = '0s'", "zero"),
+        ("lockout = '9years'", "cannot last this long"),
+        ("hold = '1min'", "only for a rule with concurrent"),
+        ("adjustable = false\noverrides.al = '2/s'", "overrides make a rule adjustable"),
+        ("overrides.al = '2/s queue 1'", "leaky-bucket"),
+        ("overrides.al = '2/min'\nalgorithm = 'fixed-window'", "period"),
+        ("overrides = { al = '1/s', 'al ' = '2/s' }", "the user \"al\" is given twice"),
+        ("on_outage = 'fail'", "use local, allow or deny"),
+        ("on_outage = 'deny'\nlocal = true", "remove on_outage or local"),
+        ("lease = true\nlockout = '1h'", "a rule with lockout cannot be leased"),
+        ("log_budget_mib = 5", "only a sliding log"),
     ];
     for (line, words) in mistakes {
         assert_mistake(&format!("{RULE}{line}\n"), 5, words);
@@ -87,6 +109,21 @@ fn other_mistakes_are_named_with_their_line() {
     for network in ["10.0.0.0/33", "10.0.0/8", "010.0.0.1", "010.0.0.0/8", "localhost", "10.0.0.1:80", ""] {
         assert_mistake(&format!("[client]\ntrusted_proxies = ['{network}']\n{RULE}"), 2, "no address or network");
     }
+    let concurrent = RULE.replace("limit = '1/s'", "concurrent = 5");
+    for (line, words) in [
+        ("limit = '1/s'", "takes no limit"),
+        ("algorithm = 'sliding-log'", "takes no algorithm"),
+        ("unit = 'tokens'", "takes no unit"),
+        ("cost = 2", "takes no cost"),
+        ("plans.pro = '9/s'", "a whole number"),
+    ] {
+        assert_mistake(&format!("{concurrent}{line}"), 5, words);
+    }
+    assert_mistake(&format!("networks = ['::/0']\n{RULE}"), 1, "in [deny] to block them");
+    assert_mistake(&format!("[client]\nusers = ['mallory']\n{RULE}"), 2, "in [deny] to block them");
+    assert_mistake(&format!("[deny]\npaths = ['/a']\n{RULE}"), 2, "a [[rule]] with limit = \"0/s\"");
+    assert_mistake(&format!("[exempt]\nmethods = ['*']\n{RULE}"), 2, "list them one by one");
+    assert_mistake(&format!("[client]\nipv4_prefix = 33\n{RULE}"), 2, "from 1 to 32");
     assert_mistake(&format!("[client]\nipv6_prefix = 320\n{RULE}"), 2, "from 1 to 128");
     assert_mistake(&format!("[client]\nuser_header = 'x user'\n{RULE}"), 2, "no header name");
     assert_mistake(&format!("[exempt]\nusers = ['']\n{RULE}"), 2, "cannot be empty");
@@ -177,4 +214,38 @@ fn doubtful_settings_are_warned_of() {
     for (warning, words) in warnings.iter().zip(["no user_header", "no plan_header", "never fits in 5/s"]) {
         assert!(warning.contains(words), "{warning}");
     }
+}
+
+#[test]
+fn settings_that_help_an_attacker_or_deny_everyone_are_warned_of() {
+    let warnings = |by: &str, limit: &str, more: &str| {
+        let text = format!("client = {{ user_header = 'u', plan_header = 'p' }}\n{}", rule("r", by, limit, more));
+        text.parse::<Config>().unwrap().warnings()
+    };
+    for (by, limit, more, words) in [
+        ("'ip'", "5/min", "reset_status = [200]", "an account of their own"),
+        ("'user'", "5/min", "lockout = '1h'", "anyone can lock anyone out"),
+        ("'ip'", "0/min", "", "denies every request"),
+        ("'ip'", "1000/M", "", "M means minutes"),
+        ("'ip'", "1/min", "plans.pro = '9 per 3M'", "M means minutes"),
+        ("'ip'", "1/min", "overrides.al = '9/min'", "is not by user"),
+    ] {
+        let warnings = warnings(by, limit, more);
+        assert!(warnings.len() == 1 && warnings[0].contains(words), "{warnings:?}");
+    }
+    for (limit, more) in [
+        ("5/m", "reset_status = [200]\nlockout = '1h'"),
+        ("5/Month", ""),
+        ("0/s", "paths = ['/admin']"),
+        ("0/s", "plans.pro = '9/s'"),
+    ] {
+        assert_eq!(warnings("'user', 'ip'", limit, more), [""; 0]);
+    }
+}
+
+#[test]
+fn errors_have_kinds() {
+    use weirgate::policy::ErrorKind;
+    assert_eq!(Config::load("no/such/policy.toml").unwrap_err().kind(), ErrorKind::Io);
+    assert_eq!("limit = ".parse::<Config>().unwrap_err().kind(), ErrorKind::Config);
 }

@@ -8,8 +8,11 @@ mod file;
 mod matching;
 mod model;
 mod reloading;
+mod scenarios;
+mod scoping;
 #[cfg(feature = "cli")]
 mod validate;
+mod verbs;
 
 use std::net::IpAddr;
 

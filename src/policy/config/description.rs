@@ -24,14 +24,21 @@ use crate::policy::matching::By;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Config {
+    pub(crate) ignore_path_case: bool,
     pub(crate) trusted_proxies: Vec<String>,
+    pub(crate) ipv4_prefix: Option<u64>,
     pub(crate) ipv6_prefix: Option<u64>,
     pub(crate) address_header: Option<String>,
     pub(crate) user_header: Option<String>,
     pub(crate) plan_header: Option<String>,
+    pub(crate) path_header: Option<String>,
+    pub(crate) method_header: Option<String>,
+    pub(crate) deny_networks: Vec<String>,
+    pub(crate) deny_users: Vec<String>,
     pub(crate) exempt_networks: Vec<String>,
     pub(crate) exempt_users: Vec<String>,
     pub(crate) exempt_paths: Vec<String>,
+    pub(crate) exempt_methods: Vec<String>,
     pub(crate) rules: Vec<Rule>,
 }
 
@@ -47,9 +54,21 @@ impl Config {
         self
     }
 
+    /// Whether paths match in any letter case, for a server that routes `/Login` as `/login`.
+    pub fn ignore_path_case(mut self, ignore: bool) -> Self {
+        self.ignore_path_case = ignore;
+        self
+    }
+
     /// Adds addresses or networks, such as `10.0.0.0/8`, whose forwarded and identity headers count.
     pub fn trusted_proxies(mut self, networks: impl IntoIterator<Item: Into<String>>) -> Self {
         extend(&mut self.trusted_proxies, networks);
+        self
+    }
+
+    /// How many leading bits of an IPv4 address make one client, from 1 to 32. The default is 32.
+    pub fn ipv4_prefix(mut self, bits: u8) -> Self {
+        self.ipv4_prefix = Some(bits.into());
         self
     }
 
@@ -78,6 +97,30 @@ impl Config {
         self
     }
 
+    /// The header in which a proxy tells `weirgate serve` the path. The default is `x-forwarded-uri`.
+    pub fn path_header(mut self, name: impl Into<String>) -> Self {
+        self.path_header = Some(name.into());
+        self
+    }
+
+    /// The header in which a proxy tells `weirgate serve` the method. The default is `x-forwarded-method`.
+    pub fn method_header(mut self, name: impl Into<String>) -> Self {
+        self.method_header = Some(name.into());
+        self
+    }
+
+    /// Adds addresses or networks whose requests are all blocked, even if they are exempt.
+    pub fn deny_networks(mut self, networks: impl IntoIterator<Item: Into<String>>) -> Self {
+        extend(&mut self.deny_networks, networks);
+        self
+    }
+
+    /// Adds users whose requests are all blocked, even if they are exempt.
+    pub fn deny_users(mut self, users: impl IntoIterator<Item: Into<String>>) -> Self {
+        extend(&mut self.deny_users, users);
+        self
+    }
+
     /// Adds addresses or networks that skip every rule.
     pub fn exempt_networks(mut self, networks: impl IntoIterator<Item: Into<String>>) -> Self {
         extend(&mut self.exempt_networks, networks);
@@ -90,38 +133,16 @@ impl Config {
         self
     }
 
+    /// Adds methods, such as `OPTIONS`, that skip every rule.
+    pub fn exempt_methods(mut self, methods: impl IntoIterator<Item: Into<String>>) -> Self {
+        extend(&mut self.exempt_methods, methods);
+        self
+    }
+
     /// Adds patterns of paths that skip every rule, if they were sent clean.
     pub fn exempt_paths(mut self, patterns: impl IntoIterator<Item: Into<String>>) -> Self {
         extend(&mut self.exempt_paths, patterns);
         self
-    }
-
-    /// Settings that are valid but may not do what was meant, a sentence each.
-    pub fn warnings(&self) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for rule in &self.rules {
-            let mut warn = |what: &str| warnings.push(format!("rule {:?} {what}", rule.name.trim()));
-            if self.user_header.is_none() && rule.by.contains(&By::User) {
-                warn(
-                    "is by user, but [client] has no user_header: \
-                     it applies only where the application names the user",
-                );
-            }
-            if self.plan_header.is_none() && !rule.plans.is_empty() {
-                warn(
-                    "has plans, but [client] has no plan_header: \
-                     they apply only where the application names the plan",
-                );
-            }
-            let quotas = rule.plans.iter().map(|(_, quota)| quota);
-            for quota in quotas.chain([&rule.quota]) {
-                if (1..rule.cost).contains(&quota.capacity()) {
-                    let cost = rule.cost;
-                    warn(&format!("costs {cost}, which never fits in {quota}"));
-                }
-            }
-        }
-        warnings
     }
 }
 

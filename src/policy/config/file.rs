@@ -9,6 +9,7 @@ use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 use std::str::FromStr;
+use std::time::Duration;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -16,8 +17,9 @@ use toml::de::{DeTable, DeValue};
 use super::description::Config;
 use super::rule::Rule;
 use super::validate::ValidConfig;
-use crate::policy::error::{Error, Setting, Step, quoted, suggest};
+use crate::policy::error::{Accessor, Error, ErrorKind, Setting, quoted, suggest};
 use crate::policy::matching::By;
+use crate::quota::parse_duration;
 use crate::{Algorithm, Quota, WhenFull};
 
 /// The largest policy file, in bytes: room for some 30,000 rules.
@@ -26,28 +28,30 @@ pub(crate) const LARGEST: usize = 4 << 20;
 /// A kind of table: its heading and its keys.
 type Section = (&'static str, &'static [&'static str]);
 
-const TOP: Section = ("the top of the file", &["client", "exempt", "rule"]);
-const CLIENT: Section =
-    ("[client]", &["trusted_proxies", "ipv6_prefix", "address_header", "user_header", "plan_header"]);
-const EXEMPT: Section = ("[exempt]", &["networks", "users", "paths"]);
-const RULE: Section = (
-    "[[rule]]",
+const TOP: Section = ("the top of the file", &["client", "deny", "exempt", "rule", "ignore_path_case"]);
+const CLIENT: Section = (
+    "[client]",
     &[
-        "name",
-        "by",
-        "limit",
-        "algorithm",
-        "plans",
-        "methods",
-        "paths",
-        "cost",
-        "max_keys",
-        "when_full",
-        "shadow",
-        "local",
-        "lease",
+        "trusted_proxies",
+        "ipv4_prefix",
+        "ipv6_prefix",
+        "address_header",
+        "user_header",
+        "plan_header",
+        "path_header",
+        "method_header",
     ],
 );
+const DENY: Section = ("[deny]", &["networks", "users"]);
+const EXEMPT: Section = ("[exempt]", &["networks", "users", "paths", "methods"]);
+#[rustfmt::skip]
+const RULE: Section = ("[[rule]]", &[
+    "name", "by", "limit", "algorithm", "concurrent", "hold", "plans", "overrides", "adjustable",
+    "methods", "paths", "networks", "cost", "unit", "count_status", "reset_status", "lockout",
+    "max_keys", "when_full", "log_budget_mib", "shadow", "local", "lease", "on_outage",
+]);
+
+const DEFAULT_HOLD: Duration = Duration::from_secs(600);
 
 impl Config {
     /// Reads a policy file of at most 4 MiB.
@@ -60,7 +64,7 @@ impl Config {
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(LARGEST as u64 + 1).read_to_end(&mut bytes))
-            .map_err(|cause| Error::new(format!("cannot read the policy: {cause}")))
+            .map_err(|cause| ErrorKind::Io.error(format!("cannot read the policy: {cause}")))
             .and_then(|_| read(&bytes))
             .map_err(|error| error.in_file(path))
     }
@@ -119,8 +123,8 @@ fn lookalike(text: &str, at: usize) -> Option<&'static str> {
 fn locate(document: &Spanned<DeValue<'_>>, setting: &Setting) -> Option<Range<usize>> {
     let values = setting.0.iter().scan(document, |value, step| {
         *value = match step {
-            Step::Key(key) => value.get_ref().get(key.as_str())?,
-            Step::Index(index) => value.get_ref().get(*index)?,
+            Accessor::Key(key) => value.get_ref().get(key.as_str())?,
+            Accessor::Index(index) => value.get_ref().get(*index)?,
         };
         Some(value.span())
     });
@@ -130,17 +134,26 @@ fn locate(document: &Spanned<DeValue<'_>>, setting: &Setting) -> Option<Range<us
 fn config(document: Value<'_>) -> Result<Config, Error> {
     let top = document.section(TOP)?;
     let mut config = Config::new();
+    config.ignore_path_case = top.flag("ignore_path_case")?;
     if let Some(client) = top.read("client", |value| value.section(CLIENT))? {
         config.trusted_proxies = client.list("trusted_proxies")?;
+        config.ipv4_prefix = client.read("ipv4_prefix", Value::number)?;
         config.ipv6_prefix = client.read("ipv6_prefix", Value::number)?;
         config.address_header = client.read("address_header", Value::string)?;
         config.user_header = client.read("user_header", Value::string)?;
         config.plan_header = client.read("plan_header", Value::string)?;
+        config.path_header = client.read("path_header", Value::string)?;
+        config.method_header = client.read("method_header", Value::string)?;
+    }
+    if let Some(deny) = top.read("deny", |value| value.section(DENY))? {
+        config.deny_networks = deny.list("networks")?;
+        config.deny_users = deny.list("users")?;
     }
     if let Some(exempt) = top.read("exempt", |value| value.section(EXEMPT))? {
         config.exempt_networks = exempt.list("networks")?;
         config.exempt_users = exempt.list("users")?;
         config.exempt_paths = exempt.list("paths")?;
+        config.exempt_methods = exempt.list("methods")?;
     }
     if let Some(rules) = top.get("rule") {
         if !rules.value.get_ref().is_array() {
@@ -162,14 +175,33 @@ fn rule(table: Value<'_>) -> Result<Rule, Error> {
         .map(|part| part.parse(By::parse))
         .collect::<Result<_, _>>()?;
     let algorithm = table.read("algorithm", |value| value.parse(str::parse::<Algorithm>))?;
-    let quota = required("limit", "\"100/min\"")?.quota(algorithm)?;
+    let quota = match concurrent(table)? {
+        Some(quota) => quota,
+        None => required("limit", "\"100/min\"")?.quota(algorithm)?,
+    };
 
     let mut rule = Rule::new(name, by, quota);
-    for (plan, limit) in table.read("plans", Value::entries)?.unwrap_or_default() {
-        // A limit with a queue makes the rule a leaky bucket without `algorithm` saying so.
-        let implied = Some(quota.algorithm()).filter(|a| *a != Algorithm::TokenBucket);
-        rule = rule.plan(plan, limit.quota(algorithm.or(implied))?);
+    rule.capital_m = table.get("limit").and_then(Value::with_capital_m);
+    // A limit with a queue makes the rule a leaky bucket without `algorithm` saying so.
+    let algorithm = algorithm.or(Some(quota.algorithm()).filter(|a| *a != Algorithm::TokenBucket));
+    for (key, limits) in [("plans", &mut rule.plans), ("overrides", &mut rule.overrides)] {
+        for (name, limit) in table.read(key, Value::entries)?.unwrap_or_default() {
+            let quota = match quota.algorithm() {
+                Algorithm::Concurrent => Quota::concurrent(limit.number()?, quota.period()),
+                _ => limit.quota(algorithm)?,
+            };
+            limits.push((name.into(), quota));
+            rule.capital_m = rule.capital_m.or_else(|| limit.with_capital_m());
+        }
     }
+    rule.adjustable = table.read("adjustable", Value::boolean)?;
+    rule.networks = table.read("networks", Value::strings)?;
+    rule.unit = table.read("unit", Value::string)?;
+    rule.count_status = table.read("count_status", Value::numbers)?;
+    rule.reset_status = table.read("reset_status", Value::numbers)?;
+    rule.lockout = table.read("lockout", Value::duration)?;
+    rule.log_budget = table.read("log_budget_mib", Value::number::<usize>)?.map(|mib| mib.saturating_mul(1 << 20));
+    rule.on_outage = table.read("on_outage", |value| value.parse(str::parse))?;
     rule.methods = table.read("methods", Value::strings)?;
     rule.paths = table.read("paths", Value::strings)?;
     rule.cost = table.read("cost", Value::number)?.unwrap_or(rule.cost);
@@ -179,6 +211,44 @@ fn rule(table: Value<'_>) -> Result<Rule, Error> {
     rule.local = table.flag("local")?;
     rule.lease = table.flag("lease")?;
     Ok(rule)
+}
+
+/// The quota of a rule that limits requests in flight, if this is one.
+fn concurrent(rule: Value<'_>) -> Result<Option<Quota>, Error> {
+    let Some(places) = rule.get("concurrent") else {
+        let why = "hold is only for a rule with concurrent; to deny a key for a time, use lockout";
+        return rule.get("hold").map_or(Ok(None), |hold| Err(hold.error(why)));
+    };
+    if let Some(other) = rule.get("limit").or(rule.get("algorithm")) {
+        let why = format!("a rule with concurrent takes no {}; to limit the rate too, add a second rule", other.key);
+        return Err(other.error(why));
+    }
+    Ok(Some(Quota::concurrent(places.number()?, rule.read("hold", Value::duration)?.unwrap_or(DEFAULT_HOLD))))
+}
+
+/// What to do about a `key` that `section` does not have. Some keys are in several sections, with
+/// opposite effects, so the advice must say what each one does.
+fn advice(key: &str, (heading, keys): Section) -> String {
+    let advice = match key {
+        "users" if heading == RULE.0 => {
+            "to block users, list them in [deny]; to give one another limit, write overrides = { NAME = \"1/min\" }"
+        }
+        "paths" | "methods" if heading == DENY.0 => "to block these, put them in a [[rule]] with limit = \"0/s\"",
+        "users" => "list users in [deny] to block them, or in [exempt] to free them of every limit",
+        "networks" => {
+            "list networks in [deny] to block them, in a [[rule]] to apply it only to them, \
+             or in [exempt] to free them of every limit"
+        }
+        "paths" | "methods" => {
+            "list these in a [[rule]] to apply it only to them, or in [exempt] to free them of every limit"
+        }
+        "ignore_path_case" => "it belongs at the top of the file, before the first heading",
+        _ => match [RULE, CLIENT, TOP].into_iter().find(|(_, keys)| keys.contains(&key)) {
+            Some((home, _)) => return format!("it belongs in {home}"),
+            None => return suggest(key, keys),
+        },
+    };
+    advice.into()
 }
 
 fn when_full(text: &str) -> Result<WhenFull, String> {
@@ -221,12 +291,7 @@ impl<'a> Value<'a> {
             return Ok(self);
         };
         let key: &str = unknown.get_ref();
-        let home = [RULE, CLIENT, EXEMPT, TOP].into_iter().find(|(_, keys)| keys.contains(&key));
-        let advice = match home {
-            Some((home, _)) => format!("it belongs in {home}"),
-            None => suggest(key, keys),
-        };
-        let message = format!("unknown key {} in {heading}; {advice}", quoted(key));
+        let message = format!("unknown key {} in {heading}; {}", quoted(key), advice(key, (heading, keys)));
         Err(Error::new(message).at(self.text.as_bytes(), unknown.span()))
     }
 
@@ -244,11 +309,11 @@ impl<'a> Value<'a> {
     }
 
     fn flag(self, key: &'a str) -> Result<bool, Error> {
-        let flag = |value: Self| {
-            let flag = value.value.get_ref().as_bool();
-            flag.ok_or_else(|| value.expected("true or false, without quotes"))
-        };
-        Ok(self.read(key, flag)?.unwrap_or(false))
+        Ok(self.read(key, Self::boolean)?.unwrap_or(false))
+    }
+
+    fn boolean(self) -> Result<bool, Error> {
+        self.value.get_ref().as_bool().ok_or_else(|| self.expected("true or false, without quotes"))
     }
 
     /// A table's keys and values, in the order of the file.
@@ -287,6 +352,23 @@ impl<'a> Value<'a> {
         let number = u64::from_str_radix(number.as_str(), number.radix()).ok();
         (number.and_then(|number| number.try_into().ok()))
             .ok_or_else(|| self.error(format!("{} is negative or too large", self.key)))
+    }
+
+    fn numbers<T: TryFrom<u64>>(self) -> Result<Vec<T>, Error> {
+        self.items().map(Self::number).collect()
+    }
+
+    fn duration(self) -> Result<Duration, Error> {
+        if !self.value.get_ref().is_str() {
+            return Err(self.expected("a time in quotes, such as \"10min\""));
+        }
+        self.parse(parse_duration)
+    }
+
+    /// The text of a limit whose period has the unit `M`.
+    fn with_capital_m(self) -> Option<String> {
+        let text = self.value.get_ref().as_str()?;
+        text.split(|c: char| !c.is_alphabetic()).any(|word| word == "M").then(|| text.trim().into())
     }
 
     fn quota(self, algorithm: Option<Algorithm>) -> Result<Quota, Error> {

@@ -2,9 +2,14 @@
 
 mod description;
 mod file;
+mod outage;
 mod rule;
+mod table;
 mod validate;
+mod warnings;
 
 pub use self::description::Config;
+pub use self::outage::OnOutage;
 pub use self::rule::Rule;
-pub(super) use self::validate::{Size, ValidConfig, ValidRule, ensure_room};
+pub(super) use self::table::TableSettings;
+pub(super) use self::validate::{Scope, ValidConfig, ValidLimit, ValidRule, ensure_room};

@@ -5,21 +5,32 @@ use std::collections::HashSet;
 
 use super::description::Config;
 use super::rule::Rule;
+use super::table::TableSettings;
+use crate::Quota;
 use crate::memory::ensure_available;
 use crate::policy::counts::Tally;
-use crate::policy::error::{Error, Setting, quoted};
-use crate::policy::matching::{By, Client, Exempt, Networks, Pattern, Route, Routes, networks};
+use crate::policy::error::{Error, ErrorKind, Setting, quoted};
+use crate::policy::matching::{By, Client, Clients, Methods, Networks, Pattern, Route, Routes, networks};
 use crate::policy::verdict::Name;
-use crate::{Algorithm, Builder, Limiter, Quota, WhenFull};
 
 const DEFAULT_MAX_KEYS: usize = 100_000;
 
 pub(crate) struct ValidConfig<'a> {
-    pub(crate) client: Client,
-    pub(crate) exempt: Exempt,
-    pub(crate) routes: Routes<Route>,
-    pub(crate) needs_path: bool,
+    pub(crate) scope: Scope,
     pub(crate) rules: Vec<ValidRule<'a>>,
+}
+
+/// What a request is matched against, besides each rule's own settings.
+pub(crate) struct Scope {
+    pub(crate) client: Client,
+    /// `None` if `[deny]` lists nobody.
+    pub(crate) deny: Option<Clients>,
+    /// `None` if `[exempt]` lists no network and no user.
+    pub(crate) exempt: Option<Clients>,
+    pub(crate) exempt_methods: Methods,
+    pub(crate) routes: Routes<Route>,
+    pub(crate) reads_path: bool,
+    pub(crate) ignore_path_case: bool,
 }
 
 pub(crate) struct ValidRule<'a> {
@@ -27,48 +38,44 @@ pub(crate) struct ValidRule<'a> {
     pub(crate) name: Name,
     /// Sorted, so that their order in the file does not change a key.
     pub(crate) by: Vec<By>,
-    /// In upper case. Empty for every method.
-    pub(crate) methods: Vec<String>,
+    /// Empty for every method, as are the next two for every path and network.
+    pub(crate) methods: Methods,
     pub(crate) patterns: Vec<Pattern>,
-    /// Sorted by plan, so the rule's own limit comes first.
-    pub(crate) buckets: Vec<ValidLimit<'a>>,
-    pub(crate) size: Size,
+    pub(crate) networks: Networks,
+    pub(crate) unit: Option<&'a str>,
+    /// Sorted by name. The rule's own limit comes first, with the empty name.
+    pub(crate) plans: Vec<ValidLimit<'a>>,
+    pub(crate) overrides: Vec<ValidLimit<'a>>,
+    pub(crate) table: TableSettings,
+    /// The bytes of the table of lockouts.
+    pub(crate) lockout_memory: usize,
 }
 
+/// The limit of a plan or a user.
 pub(crate) struct ValidLimit<'a> {
-    pub(crate) plan: Option<&'a str>,
+    pub(crate) name: &'a str,
     pub(crate) quota: Quota,
-    /// What the table enforces: `quota`, unless that is kept elsewhere.
+    /// What this process's table enforces: `quota`, unless that is kept in a shared store.
     pub(crate) local_quota: Quota,
+    /// The bytes of its table; zero if it uses the rule's.
     pub(crate) memory: usize,
 }
 
 impl ValidRule<'_> {
     pub(crate) fn memory(&self) -> usize {
-        self.buckets.iter().map(|bucket| bucket.memory).fold(Tally::memory(), usize::saturating_add)
-    }
-}
-
-/// What a table is built with, and keeps for life.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Size {
-    pub(crate) max_keys: usize,
-    pub(crate) when_full: WhenFull,
-}
-
-impl Size {
-    pub(crate) fn builder(self, quota: Quota) -> Builder<u64> {
-        Limiter::builder(quota).max_keys(self.max_keys).when_full(self.when_full)
+        let tables = self.plans.iter().map(|plan| plan.memory).chain([self.lockout_memory]);
+        tables.fold(Tally::memory(), usize::saturating_add)
     }
 }
 
 impl<'a> ValidConfig<'a> {
     pub(crate) fn new(config: &'a Config) -> Result<Self, Error> {
         let client = client(config)?;
-        let exempt = Setting::top("exempt");
-        let networks = each(&config.exempt_networks, exempt.key("networks"), |n| networks::parse(n))?;
-        let users = each(&config.exempt_users, exempt.key("users"), |user| filled(user, "a user"))?;
-        let paths = each(&config.exempt_paths, exempt.key("paths"), |p| Pattern::parse(p))?;
+        let deny = clients(&config.deny_networks, &config.deny_users, &Setting::top("deny"))?;
+        let at = Setting::top("exempt");
+        let exempt = clients(&config.exempt_networks, &config.exempt_users, &at)?;
+        let paths = each(&config.exempt_paths, at.key("paths"), |p| Pattern::parse(p, config.ignore_path_case))?;
+        let exempt_methods = Methods::new(each(&config.exempt_methods, at.key("methods"), |m| exempt_method(m))?);
         let rules = rules(config)?;
 
         let mut routes = Vec::new();
@@ -79,16 +86,16 @@ impl<'a> ValidConfig<'a> {
             let patterns = rule.patterns.iter().enumerate();
             routes.extend(patterns.map(|(i, p)| (p.segments.clone(), Route::Rule(index as u32, i as u32))));
         }
-        Ok(Self {
+        let scope = Scope {
             client,
-            exempt: Exempt {
-                networks: Networks::new(&networks),
-                users: users.into_iter().map(|user| user.as_bytes().into()).collect(),
-            },
-            needs_path: !routes.is_empty() || rules.iter().any(|rule| rule.by.contains(&By::Endpoint)),
+            deny,
+            exempt,
+            exempt_methods,
+            reads_path: !routes.is_empty() || rules.iter().any(|rule| rule.by.contains(&By::Endpoint)),
             routes: Routes::new(routes),
-            rules,
-        })
+            ignore_path_case: config.ignore_path_case,
+        };
+        Ok(Self { scope, rules })
     }
 }
 
@@ -128,21 +135,32 @@ fn client(config: &Config) -> Result<Client, Error> {
         name.map_err(|why| at.key(key).error(why))
     };
     let default = Client::default();
-    let proxies = each(&config.trusted_proxies, at.key("trusted_proxies"), |n| networks::parse(n))?;
+    let prefix = |key, bits: Option<u64>, default: u8, most: u64| match bits {
+        None => Ok(default),
+        Some(bits) if (1..=most).contains(&bits) => Ok(bits as u8),
+        Some(bits) => Err(at.key(key).error(format!("{key} is from 1 to {most} bits, not {bits}"))),
+    };
     Ok(Client {
-        trusted_proxies: Networks::new(&proxies),
-        ipv6_prefix: match config.ipv6_prefix {
-            None => default.ipv6_prefix,
-            Some(bits @ 1..=128) => bits as u8,
-            Some(bits) => {
-                let why = format!("ipv6_prefix is from 1 to 128 bits, not {bits}");
-                return Err(at.key("ipv6_prefix").error(why));
-            }
-        },
+        trusted_proxies: network_set(&config.trusted_proxies, at.key("trusted_proxies"))?,
+        ipv4_mask: u32::MAX << (32 - prefix("ipv4_prefix", config.ipv4_prefix, default.ipv4_prefix(), 32)?),
+        ipv6_prefix: prefix("ipv6_prefix", config.ipv6_prefix, default.ipv6_prefix, 128)?,
         address_header: header("address_header", &config.address_header)?.unwrap_or(default.address_header),
         user_header: header("user_header", &config.user_header)?,
         plan_header: header("plan_header", &config.plan_header)?,
+        path_header: header("path_header", &config.path_header)?.unwrap_or(default.path_header),
+        method_header: header("method_header", &config.method_header)?.unwrap_or(default.method_header),
     })
+}
+
+fn clients(networks: &[String], users: &[String], at: &Setting) -> Result<Option<Clients>, Error> {
+    let networks = network_set(networks, at.key("networks"))?;
+    let users = each(users, at.key("users"), |user| filled(user, "a user"))?;
+    let clients = Clients { networks, users: users.into_iter().map(|user| user.as_bytes().into()).collect() };
+    Ok((!clients.is_empty()).then_some(clients))
+}
+
+fn network_set(list: &[String], at: Setting) -> Result<Networks, Error> {
+    Ok(Networks::new(&each(list, at, |network| networks::parse(network))?))
 }
 
 fn rules(config: &Config) -> Result<Vec<ValidRule<'_>>, Error> {
@@ -152,7 +170,7 @@ fn rules(config: &Config) -> Result<Vec<ValidRule<'_>>, Error> {
     let mut names = HashSet::new();
     let check = |(index, source)| {
         let at = Setting::top("rule").index(index);
-        let rule = rule(source, &at)?;
+        let rule = rule(source, config.ignore_path_case, &at)?;
         let name = source.name.trim();
         match names.insert(name) {
             true => Ok(rule),
@@ -164,7 +182,7 @@ fn rules(config: &Config) -> Result<Vec<ValidRule<'_>>, Error> {
     config.rules.iter().enumerate().map(check).collect()
 }
 
-fn rule<'a>(source: &'a Rule, at: &Setting) -> Result<ValidRule<'a>, Error> {
+fn rule<'a>(source: &'a Rule, ignore_path_case: bool, at: &Setting) -> Result<ValidRule<'a>, Error> {
     let name = Name::new(source.name.trim()).map_err(|why| at.key("name").error(why))?;
     let mut by = each(&source.by, at.key("by"), |part| match part {
         By::Header(name) => header_name(name).map(By::Header),
@@ -172,49 +190,82 @@ fn rule<'a>(source: &'a Rule, at: &Setting) -> Result<ValidRule<'a>, Error> {
     })?;
     by.sort();
     by.dedup();
-    let methods = each(scope(&source.methods, "methods", at)?, at.key("methods"), |m| method(m))?;
-    let patterns = each(scope(&source.paths, "paths", at)?, at.key("paths"), |p| Pattern::parse(p))?;
-
-    let default_keys = if by.is_empty() { 1 } else { DEFAULT_MAX_KEYS };
-    let size = Size { max_keys: source.max_keys.unwrap_or(default_keys), when_full: source.when_full };
-    let buckets = buckets(source, size, at)?;
-
-    if source.lease && source.local {
-        return Err(at.key("lease").error("a local rule takes nothing from Redis; remove lease or local"));
+    let methods = Methods::new(each(scope(&source.methods, "methods", at)?, at.key("methods"), |m| method(m))?);
+    let patterns = each(scope(&source.paths, "paths", at)?, at.key("paths"), |p| Pattern::parse(p, ignore_path_case))?;
+    let networks = network_set(scope(&source.networks, "networks", at)?, at.key("networks"))?;
+    let unit = source.unit.as_deref().map(|unit| filled(unit, "a unit")).transpose();
+    let unit = unit.map_err(|why| at.key("unit").error(why))?;
+    statuses(&source.count_status, "count_status", at)?;
+    statuses(&source.reset_status, "reset_status", at)?;
+    if let Some((key, why)) = source.contradiction() {
+        return Err(at.key(key).error(why));
     }
-    if source.lease && buckets.iter().any(|bucket| bucket.quota.algorithm() == Algorithm::LeakyBucket) {
-        return Err(at.key("lease").error("a leaky bucket cannot be leased, since it times each request"));
-    }
-    Ok(ValidRule { source, name, by, methods, patterns, buckets, size })
+
+    let table = TableSettings {
+        max_keys: source.max_keys.unwrap_or(if by.is_empty() { 1 } else { DEFAULT_MAX_KEYS }),
+        when_full: source.when_full,
+        log_budget: source.log_budget,
+        adjustable: source.is_adjustable(),
+    };
+    let (plans, overrides) = limits(source, table, at)?;
+    let lockout_memory = source.lockout.map_or(Ok(0), |duration| table.lockouts(duration).memory());
+    let lockout_memory =
+        lockout_memory.map_err(|why| at.key("lockout").error(format!("a lockout cannot last this long: {why}")))?;
+    Ok(ValidRule { source, name, by, methods, patterns, networks, unit, plans, overrides, table, lockout_memory })
 }
 
-fn buckets<'a>(rule: &'a Rule, size: Size, at: &Setting) -> Result<Vec<ValidLimit<'a>>, Error> {
-    let bucket = |plan, quota: Quota, limit: Setting| {
-        // A quota that even the smallest table refuses is at fault itself.
-        let smallest = Size { max_keys: 1, ..size };
-        smallest.builder(quota).memory().map_err(|why| limit.error(why))?;
-        let memory = size.builder(quota).memory().map_err(|why| at.key("max_keys").error(why))?;
-        Ok(ValidLimit { plan, quota, local_quota: quota, memory })
+fn statuses(list: &Option<Vec<u16>>, key: &str, rule: &Setting) -> Result<(), Error> {
+    let check = |status: &u16| match status {
+        100..=599 => Ok(()),
+        _ => Err(format!("{status} is no HTTP status; write one from 100 to 599")),
     };
-    let mut buckets = vec![bucket(None, rule.quota, at.key("limit"))?];
-    let mut plans = HashSet::new();
-    for (plan, quota) in &rule.plans {
-        let here = || at.key("plans").key(plan);
-        let plan = filled(plan, "a plan's name").map_err(|why| here().error(why))?;
-        if !plans.insert(plan) {
-            return Err(here().error(format!("the plan {} is given twice", quoted(plan))));
-        }
-        buckets.push(bucket(Some(plan), *quota, here())?);
+    match list.as_deref() {
+        Some([]) => Err(rule.key(key).error(format!("{key} is empty; list statuses, as in [401], or leave it out"))),
+        list => each(list.unwrap_or_default(), rule.key(key), check).map(drop),
     }
-    buckets.sort_by_key(|bucket| bucket.plan);
-    Ok(buckets)
+}
+
+type Limits<'a> = Vec<ValidLimit<'a>>;
+
+/// A rule's plans, with its own limit first, and its overrides.
+fn limits<'a>(rule: &'a Rule, table: TableSettings, at: &Setting) -> Result<(Limits<'a>, Limits<'a>), Error> {
+    let smallest = TableSettings { max_keys: 1, ..table };
+    let with_table = |name, quota: Quota, here: Setting| {
+        // A quota that even the smallest table refuses is at fault itself.
+        smallest.builder(quota).memory().map_err(|why| here.error(why))?;
+        let memory = table.builder(quota).memory().map_err(|why| at.key("max_keys").error(why))?;
+        Ok(ValidLimit { name, quota, local_quota: quota, memory })
+    };
+    let own = with_table("", rule.quota, at.key(if rule.is_concurrent() { "concurrent" } else { "limit" }))?;
+
+    let list = |key, what, list: &'a [(String, Quota)]| {
+        let mut names = HashSet::new();
+        let limit = |(name, quota): &'a (String, Quota)| {
+            let here = at.key(key).key(name);
+            let name = filled(name, &format!("a {what}'s name")).map_err(|why| here.clone().error(why))?;
+            if !names.insert(name) {
+                return Err(here.error(format!("the {what} {} is given twice", quoted(name))));
+            }
+            if !table.adjustable {
+                return with_table(name, *quota, here);
+            }
+            let quota = TableSettings::adapt(quota, &rule.quota);
+            smallest.builder(rule.quota).accepts(&quota).map_err(|why| here.error(why))?;
+            Ok(ValidLimit { name, quota, local_quota: quota, memory: 0 })
+        };
+        list.iter().map(limit).collect::<Result<Vec<_>, _>>()
+    };
+    let mut plans = list("plans", "plan", &rule.plans)?;
+    plans.push(own);
+    plans.sort_by_key(|plan| plan.name);
+    Ok((plans, list("overrides", "user", &rule.overrides)?))
 }
 
 /// Adds up what the rules need, and refuses tables that fit one by one but not together.
 pub(crate) fn ensure_room<'a>(needs: impl Iterator<Item = (&'a ValidRule<'a>, usize)> + Clone) -> Result<usize, Error> {
     let total = needs.clone().map(|(_, bytes)| bytes).fold(0, usize::saturating_add);
     match (ensure_available(total), needs.max_by_key(|(_, bytes)| *bytes)) {
-        (Err(why), Some((rule, bytes))) => Err(Error::new(format!(
+        (Err(why), Some((rule, bytes))) => Err(ErrorKind::Memory.error(format!(
             "the policy is too large: {why}, first in the rule {:?}, which takes {} MiB",
             rule.name,
             bytes.div_ceil(1 << 20)
@@ -268,4 +319,8 @@ fn method(text: &str) -> Result<String, String> {
         method if is_token(&method) && !method.contains('|') => Ok(method),
         _ => Err(format!("{} is no method; list them one by one, as in [\"GET\", \"POST\"]", quoted(text))),
     }
+}
+
+fn exempt_method(text: &str) -> Result<String, String> {
+    method(text).map_err(|_| format!("{} is no method; list them one by one, as in [\"OPTIONS\"]", quoted(text)))
 }

@@ -2,16 +2,20 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::networks::Networks;
+use super::networks::{Networks, untranslated};
 
 /// The `[client]` settings of a policy.
 #[derive(Clone, Debug)]
 pub struct Client {
     pub(crate) trusted_proxies: Networks,
+    /// The bits of an IPv4 address that make one client.
+    pub(crate) ipv4_mask: u32,
     pub(crate) ipv6_prefix: u8,
     pub(crate) address_header: String,
     pub(crate) user_header: Option<String>,
     pub(crate) plan_header: Option<String>,
+    pub(crate) path_header: String,
+    pub(crate) method_header: String,
 }
 
 impl Client {
@@ -25,6 +29,11 @@ impl Client {
     #[inline]
     pub fn has_trusted_proxies(&self) -> bool {
         !self.trusted_proxies.is_empty()
+    }
+
+    /// How many leading bits of an IPv4 address make one client.
+    pub fn ipv4_prefix(&self) -> u8 {
+        self.ipv4_mask.leading_ones() as u8
     }
 
     /// How many leading bits of an IPv6 address make one client.
@@ -50,10 +59,22 @@ impl Client {
         self.plan_header.as_deref()
     }
 
+    /// The header in which a proxy tells `weirgate serve` the request's path, in lower case.
+    #[inline]
+    pub fn path_header(&self) -> &str {
+        &self.path_header
+    }
+
+    /// The header in which a proxy tells `weirgate serve` the request's method, in lower case.
+    #[inline]
+    pub fn method_header(&self) -> &str {
+        &self.method_header
+    }
+
     /// The address that stands for `ip` in a bucket's key.
     ///
-    /// An IPv4 address stands for itself, also when mapped (`::ffff:192.0.2.1`) or translated
-    /// (`64:ff9b::192.0.2.1`) into IPv6. Other IPv6 addresses are cut to the prefix.
+    /// It is the address cut to its prefix. An IPv4 address that is mapped (`::ffff:192.0.2.1`) or
+    /// translated (`64:ff9b::192.0.2.1`) into IPv6 counts as IPv4.
     ///
     /// ```
     /// # use weirgate::policy::Client;
@@ -63,12 +84,9 @@ impl Client {
     /// ```
     #[inline]
     pub fn group(&self, ip: IpAddr) -> IpAddr {
-        /// The first 96 bits of an address behind a NAT64 translator (RFC 6052).
-        const TRANSLATED: u128 = 0x0064_ff9b << 64;
-        match ip.to_canonical() {
-            IpAddr::V6(ip) if ip.to_bits() >> 32 == TRANSLATED => Ipv4Addr::from_bits(ip.to_bits() as u32).into(),
+        match untranslated(ip) {
             IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() & (u128::MAX << (128 - self.ipv6_prefix))).into(),
-            v4 => v4,
+            IpAddr::V4(ip) => Ipv4Addr::from_bits(ip.to_bits() & self.ipv4_mask).into(),
         }
     }
 }
@@ -78,10 +96,13 @@ impl Default for Client {
     fn default() -> Self {
         Self {
             trusted_proxies: Networks::default(),
+            ipv4_mask: u32::MAX,
             ipv6_prefix: 64,
             address_header: "x-forwarded-for".into(),
             user_header: None,
             plan_header: None,
+            path_header: "x-forwarded-uri".into(),
+            method_header: "x-forwarded-method".into(),
         }
     }
 }

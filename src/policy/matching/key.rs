@@ -80,15 +80,14 @@ impl Key<'_> {
         Some(hasher.finish())
     }
 
-    /// Appends the key in a form that no other key of the rule has and no build changes.
+    /// Gives `out` the key in a form that no other key of the rule has and no build changes.
     ///
     /// Parts come in the order address, user, method, endpoint, then headers by name. Each is
     /// its length in eight big-endian bytes, then its bytes: 4 or 16 for an address.
-    #[cfg(any(test, feature = "redis"))]
-    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+    pub(crate) fn write(&self, mut out: impl FnMut(&[u8])) {
         let mut write = |bytes: &[u8]| {
-            out.extend((bytes.len() as u64).to_be_bytes());
-            out.extend_from_slice(bytes);
+            out(&(bytes.len() as u64).to_be_bytes());
+            out(bytes);
         };
         self.parts(|part| match part {
             Part::Address(IpAddr::V4(ip)) => write(&ip.octets()),
@@ -113,7 +112,7 @@ mod tests {
             endpoint: b"/{}",
         };
         let mut bytes = Vec::new();
-        key.write(&mut bytes);
+        key.write(|part| bytes.extend_from_slice(part));
         let expected = b"\0\0\0\0\0\0\0\x04\xc0\0\x02\x01\0\0\0\0\0\0\0\x02al\
             \0\0\0\0\0\0\0\x03GET\0\0\0\0\0\0\0\x03/{}\0\0\0\0\0\0\0\x01v";
         assert_eq!(bytes, expected);

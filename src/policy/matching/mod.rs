@@ -12,9 +12,8 @@ mod text;
 
 pub use self::by::By;
 pub use self::client::Client;
-pub(crate) use self::key::Key;
+pub(super) use self::key::Key;
 pub(super) use self::networks::Networks;
 pub(super) use self::pattern::Pattern;
 pub(super) use self::routes::Routes;
-pub(super) use self::scope::{Exempt, Route};
-pub(super) use self::text::{Digest, Text};
+pub(super) use self::scope::{Clients, Methods, Route};

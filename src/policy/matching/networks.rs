@@ -1,6 +1,6 @@
 //! Sets of networks.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 
 use ipnet::{IpNet, Ipv4Net};
@@ -40,6 +40,24 @@ impl Networks {
             IpAddr::V4(ip) => search(&self.v4, ip.into()),
             IpAddr::V6(ip) => search(&self.v6, ip.into()),
         }
+    }
+
+    /// As [`contains`](Self::contains), but an IPv4 client is also found behind a NAT64 translator.
+    /// For the sets that restrict a client, which another spelling must not escape.
+    #[inline]
+    pub(crate) fn catches(&self, ip: IpAddr) -> bool {
+        self.contains(ip) || (ip.is_ipv6() && self.contains(untranslated(ip)))
+    }
+}
+
+/// The IPv4 address that `ip` is mapped or translated from, or else `ip`.
+#[inline(always)]
+pub(crate) fn untranslated(ip: IpAddr) -> IpAddr {
+    /// The first 96 bits of an address behind a NAT64 translator (RFC 6052).
+    const TRANSLATED: u128 = 0x0064_ff9b << 64;
+    match ip.to_canonical() {
+        IpAddr::V6(ip) if ip.to_bits() >> 32 == TRANSLATED => Ipv4Addr::from_bits(ip.to_bits() as u32).into(),
+        ip => ip,
     }
 }
 

@@ -43,14 +43,36 @@ impl<'a> Path<'a> {
         plain(target).map(|raw| Self { raw, clean: raw, sent: Sent::Clean })
     }
 
-    /// The path of any request target.
+    /// The path of any request target. With `ignore_case`, the clean path is in lower case.
     #[inline(never)]
-    pub(crate) fn cleaned(target: &'a [u8], buffer: &'a mut Buffer) -> Self {
+    pub(crate) fn cleaned(target: &'a [u8], ignore_case: bool, buffer: &'a mut Buffer) -> Self {
         let end = target.iter().position(|&b| b == b'?' || b == b'#');
         let target = &target[..end.unwrap_or(target.len())];
         let raw = without_origin(target);
         spell(raw, Reading::Standard, buffer);
-        Self { raw, clean: buffer, sent: compare(target, buffer) }
+        let sent = compare(target, buffer);
+        if ignore_case {
+            fold_case(buffer);
+        }
+        Self { raw, clean: buffer, sent }
+    }
+}
+
+/// Puts decoded text in lower case. A letter outside ASCII never becomes an ASCII one, as the Kelvin
+/// sign would, since no router reads it so.
+pub(crate) fn fold_case(text: &mut Buffer) {
+    text.make_ascii_lowercase();
+    if text.is_ascii() {
+        return;
+    }
+    for chunk in std::mem::take(text).utf8_chunks() {
+        for letter in chunk.valid().chars() {
+            // By way of upper case, so that both small sigmas become one.
+            let upper = letter.to_uppercase().next().filter(|upper| !upper.is_ascii()).unwrap_or(letter);
+            let lower = upper.to_lowercase().next().filter(|lower| !lower.is_ascii()).unwrap_or(letter);
+            text.extend_from_slice(lower.encode_utf8(&mut [0; 4]).as_bytes());
+        }
+        text.extend_from_slice(chunk.invalid());
     }
 }
 

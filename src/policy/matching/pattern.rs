@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use percent_encoding::percent_decode;
 
+use super::path::{Buffer, fold_case};
 use super::text::Text;
 use crate::policy::error::quoted;
 
@@ -43,12 +44,12 @@ pub(crate) struct Pattern {
 }
 
 impl Pattern {
-    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+    pub(crate) fn parse(text: &str, ignore_case: bool) -> Result<Self, String> {
         let text = text.trim();
-        Self::read(text).map_err(|why| format!("bad path pattern {}: {why}", quoted(text)))
+        Self::read(text, ignore_case).map_err(|why| format!("bad path pattern {}: {why}", quoted(text)))
     }
 
-    fn read(text: &str) -> Result<Self, String> {
+    fn read(text: &str, ignore_case: bool) -> Result<Self, String> {
         if text.contains("://") {
             return Err("write only the path, without scheme or host".into());
         }
@@ -72,8 +73,9 @@ impl Pattern {
         if !text.starts_with('/') {
             return suggest("it must start with a slash");
         }
-        let segments =
-            (written.iter().enumerate()).map(|(i, written)| segment(written, i == last)).collect::<Result<_, _>>()?;
+        let segments = (written.iter().enumerate())
+            .map(|(i, written)| segment(written, i == last, ignore_case))
+            .collect::<Result<_, _>>()?;
         Ok(Self { segments, closing_slash: text.ends_with('/') })
     }
 
@@ -114,9 +116,9 @@ fn translate(segment: &str, last: bool) -> String {
     }
 }
 
-fn segment(written: &str, last: bool) -> Result<Segment, String> {
+fn segment(written: &str, last: bool, ignore_case: bool) -> Result<Segment, String> {
     let Some((prefix, after)) = written.split_once('{') else {
-        let bytes = literal(written)?;
+        let bytes = literal(written, ignore_case)?;
         if matches!(&*bytes, b"." | b"..") {
             return Err("paths are matched after . and .. are resolved; leave them out".into());
         }
@@ -136,21 +138,24 @@ fn segment(written: &str, last: bool) -> Result<Segment, String> {
             false => Err(format!("{{*{bare}}} must be the whole last segment; did you mean {{{bare}}}?")),
         };
     }
-    let (prefix, suffix) = (literal(prefix)?, literal(suffix)?);
+    let (prefix, suffix) = (literal(prefix, ignore_case)?, literal(suffix, ignore_case)?);
     Ok(Segment::Parameter(Parameter { fixed: Reverse(prefix.len() + suffix.len()), prefix, suffix }))
 }
 
 /// Decodes fixed text as a request's path is decoded.
-fn literal(written: &str) -> Result<Box<[u8]>, String> {
+fn literal(written: &str, ignore_case: bool) -> Result<Box<[u8]>, String> {
     if written.contains('{') {
         return Err("a segment takes only one {name}".into());
     }
     if written.contains('}') {
         return Err("a brace is never opened".into());
     }
-    let bytes: Box<[u8]> = percent_decode(written.as_bytes()).collect();
+    let mut bytes: Buffer = percent_decode(written.as_bytes()).collect();
     if bytes.contains(&b'/') {
         return Err("%2F counts as a slash; write / in its place".into());
     }
-    Ok(bytes)
+    if ignore_case {
+        fold_case(&mut bytes);
+    }
+    Ok(bytes[..].into())
 }

@@ -1,8 +1,18 @@
-//! The rules in force: their tables, the decision on a request, and reloads.
+//! The rules in force, and the path that every verb takes through them:
+//!
+//! 1. `select` finds the rules that apply to a request.
+//! 2. `plan` turns them into a list of entries: key, quota, cost and operation.
+//! 3. `local` answers the list from this process's tables, or a shared store does (see `shared`).
+//! 4. `conclude` turns the answers into the verdict, the counts and the permit.
 
-mod decide;
+pub(super) mod address;
+mod conclude;
+pub(super) mod entry;
+mod local;
+pub(super) mod plan;
 pub(super) mod reload;
-pub(super) mod select;
-#[cfg(feature = "redis")]
+pub(super) mod rules;
+mod select;
 pub(super) mod shared;
 pub(super) mod stats;
+pub(super) mod table;

@@ -1,15 +1,18 @@
 //! Builds the tables of a policy, taking over those of its last version that still serve.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
+use std::sync::Arc;
 
-use super::select::{ActiveRule, Bucket, Overflows, Rules};
-use crate::policy::config::{Config, Size, ValidConfig, ValidRule, ensure_room};
+use super::rules::{ActiveRule, Limit, Lockout, Needs, Plan, Rules};
+use super::table::{Shortages, Storage, Table};
+use crate::algorithm::KeyLimit;
+use crate::policy::config::{Config, TableSettings, ValidConfig, ValidLimit, ValidRule, ensure_room};
 use crate::policy::counts::Tally;
-use crate::policy::error::Error;
-use crate::policy::matching::{By, Pattern, Text};
+use crate::policy::error::{Error, ErrorKind};
+use crate::policy::matching::{By, Clients, Pattern};
 use crate::policy::verdict::Name;
-use crate::{Clock, ManualClock, Quota};
+use crate::{Algorithm, ManualClock, Quota};
 
 /// What [`Policy::reload`](crate::policy::Policy::reload) did. It displays as one line for a log.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +28,7 @@ pub struct Reload {
 pub enum Change {
     /// Every key keeps what it has used, under the new limit. The buckets of a new plan start full.
     Kept,
-    /// As `Kept`, but a new `max_keys` or `when_full` is not in force: a table keeps those
+    /// As `Kept`, but a new `max_keys`, `when_full` or log budget is not in force: a table keeps those
     /// that it was built with. Rename the rule or restart to apply them.
     KeptOldTable,
     /// The rule's buckets, or those of one of its plans, are full again, for the reason given.
@@ -41,7 +44,7 @@ impl fmt::Display for Change {
         match self {
             Self::Kept => f.write_str("keeps its state"),
             Self::KeptOldTable => f.write_str(
-                "keeps its state, and with it the old max_keys and when_full \
+                "keeps its state, and with it the old max_keys and when_full, and any log budget \
                  (rename the rule or restart to apply the new ones)",
             ),
             Self::Fresh(why) => write!(f, "starts fresh: {why}"),
@@ -63,102 +66,120 @@ impl fmt::Display for Reload {
     }
 }
 
-/// Gives the quota that a local table enforces in place of a limit that is kept elsewhere.
-pub(crate) type LocalQuota = Box<dyn Fn(&Quota) -> Result<Quota, crate::Error> + Send + Sync>;
-
-/// What every version of a policy builds its tables with.
-pub(crate) struct Tables {
-    pub(crate) clock: Clock,
-    /// Only where limits are kept elsewhere.
-    pub(crate) local_quota: Option<LocalQuota>,
-}
-
 /// Which tables of its old version a rule takes over.
 struct Inheritance<'a> {
     old: Option<&'a ActiveRule>,
-    /// For each new bucket, the place of the old one that it continues.
-    buckets: Vec<Option<usize>>,
+    /// For each new plan, the table that it continues.
+    tables: Vec<Option<&'a Table>>,
+    lockouts: Option<&'a Table>,
     change: Change,
 }
 
 /// Builds the version of a policy that follows `old`. If it fails, `old` is as it was.
-pub(crate) fn build(config: &Config, tables: &Tables, old: Option<&Rules>) -> Result<(Rules, Reload), Error> {
-    let ValidConfig { client, exempt, routes, needs_path, rules: mut wanted } = ValidConfig::new(config)?;
-    if let Some(local_quota) = &tables.local_quota {
-        for rule in wanted.iter_mut().filter(|rule| !rule.source.local) {
-            for bucket in &mut rule.buckets {
-                bucket.local_quota = local_quota(&bucket.quota).map_err(|why| blame(&rule.name, &why))?;
-            }
+pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>) -> Result<(Rules, Reload), Error> {
+    let ValidConfig { scope, rules: mut wanted } = ValidConfig::new(config)?;
+    for rule in &mut wanted {
+        for limit in rule.plans.iter_mut().chain(&mut rule.overrides) {
+            let local_quota = storage.local_quota(&limit.quota, rule.source.local);
+            limit.local_quota = local_quota.map_err(|why| blame(&rule.name, &why))?;
+        }
+        if rule.table.adjustable && storage.shares(rule.source.local) {
+            let first_quota = rule.plans[0].local_quota;
+            try_limits(rule, &rule.plans[0], rule.table, first_quota).map_err(|why| blame(&rule.name, &why))?;
         }
     }
     let old_rules = old.map_or(&[][..], |old| &old.rules);
     let mut unclaimed: HashMap<_, _> = old_rules.iter().map(|rule| (rule.name.as_str(), rule)).collect();
-    let heirs: Vec<_> = wanted.iter().map(|rule| inherit(rule, unclaimed.remove(rule.name.as_str()), tables)).collect();
+    let heirs: Vec<_> =
+        wanted.iter().map(|rule| inherit(rule, unclaimed.remove(rule.name.as_str()), storage)).collect();
     ensure_room(wanted.iter().zip(&heirs).map(|(rule, heir)| {
-        let new = rule.buckets.iter().zip(&heir.buckets).filter(|(_, old)| old.is_none());
-        (rule, new.fold(0, |sum: usize, (bucket, _)| sum.saturating_add(bucket.memory)))
+        let new = rule.plans.iter().zip(&heir.tables).filter(|(_, old)| old.is_none());
+        let lockouts = if heir.lockouts.is_none() { rule.lockout_memory } else { 0 };
+        (rule, new.fold(lockouts, |sum: usize, (plan, _)| sum.saturating_add(plan.memory)))
     }))?;
 
     let mut rules = Vec::with_capacity(wanted.len());
     for (index, (rule, heir)) in wanted.iter().zip(&heirs).enumerate() {
-        rules.push(activate(rule, heir, index, &tables.clock)?);
+        rules.push(activate(rule, heir, index, storage).map_err(|why| blame(&rule.name, &why))?);
     }
     // Only now that nothing can fail is a table that the old version shares given its new quota.
-    for (bucket, new) in rules.iter().zip(&wanted).flat_map(|(rule, new)| rule.buckets.iter().zip(&new.buckets)) {
-        let changed = bucket.limiter.set_quota(new.local_quota);
-        debug_assert!(changed.is_ok(), "`inherit` has tried the quota: {changed:?}");
+    for (rule, wanted) in rules.iter_mut().zip(&wanted) {
+        let applied = apply_limits(rule, wanted);
+        debug_assert!(applied.is_ok(), "the limits have been tried: {applied:?}");
     }
 
     let stayed = rules.iter().zip(heirs).map(|(rule, heir)| (rule, heir.change));
     let removed = old_rules.iter().filter(|rule| unclaimed.contains_key(rule.name.as_str()));
     let changes = stayed.chain(removed.map(|rule| (rule, Change::Removed)));
     let report = Reload { rules: changes.map(|(rule, change)| (rule.name.as_str().into(), change)).collect() };
+
+    let any = |test: fn(&ActiveRule) -> bool| rules.iter().any(test);
+    let has_networks = |clients: &Option<Clients>| clients.as_ref().is_some_and(|clients| !clients.networks.is_empty());
     let rules = Rules {
-        needs_address: !exempt.networks.is_empty() || rules.iter().any(|rule| rule.by.contains(&By::Ip)),
         everywhere: (0..rules.len()).filter(|&i| rules[i].endpoints.is_empty()).collect(),
+        by_name: rules.iter().map(|rule| (rule.name.as_str().into(), rule.index)).collect(),
+        units: rules.iter().filter_map(|rule| rule.unit.clone()).collect(),
+        all_plain: !any(|rule| !rule.is_plain()),
+        has_queue: any(|rule| rule.plans.iter().any(|plan| plan.limit.quota.algorithm() == Algorithm::LeakyBucket)),
+        needs: Needs {
+            address_for_lists: has_networks(&scope.deny) || has_networks(&scope.exempt),
+            address_for_rules: any(ActiveRule::needs_address),
+            path: any(|rule| !rule.endpoints.is_empty() || rule.by.contains(&By::Endpoint)),
+            method: any(|rule| !rule.methods.is_empty()),
+            settling: any(ActiveRule::needs_settling),
+        },
         unmatched: old.map_or_else(Tally::new, |old| old.unmatched.clone()),
         seed: old.map_or_else(ahash::RandomState::new, |old| old.seed.clone()),
-        client,
-        exempt,
-        routes,
-        needs_path,
+        storage: Arc::clone(storage),
+        scope,
         rules,
     };
     Ok((rules, report))
 }
 
 fn blame(rule: &Name, why: &crate::Error) -> Error {
-    Error::new(format!("rule {rule:?}: {why}"))
+    let kind = if why.kind() == crate::ErrorKind::OutOfMemory { ErrorKind::Memory } else { ErrorKind::Config };
+    kind.error(format!("rule {rule:?}: {why}"))
 }
 
-fn inherit<'a>(rule: &ValidRule<'_>, old: Option<&'a ActiveRule>, tables: &Tables) -> Inheritance<'a> {
-    let mut heir = Inheritance { old, buckets: vec![None; rule.buckets.len()], change: Change::Kept };
+fn inherit<'a>(rule: &ValidRule<'_>, old: Option<&'a ActiveRule>, storage: &Storage) -> Inheritance<'a> {
+    let mut heir = Inheritance { old, tables: vec![None; rule.plans.len()], lockouts: None, change: Change::Kept };
+    let fresh = |heir, key| Inheritance { change: Change::Fresh(format!("its `{key}` changed")), ..heir };
     let Some(old) = old else {
         return Inheritance { change: Change::Added, ..heir };
     };
     if old.by != rule.by {
-        return Inheritance { change: Change::Fresh("its `by` changed".into()), ..heir };
+        return fresh(heir, "by");
     }
-    if tables.local_quota.is_some() && old.local != rule.source.local {
-        return Inheritance { change: Change::Fresh("its `local` changed".into()), ..heir };
+    let is_shared = storage.shares(old.local);
+    if is_shared != storage.shares(rule.source.local) {
+        return fresh(heir, "local");
     }
+    // A lockout belongs to the key, so it outlasts any change of the limit.
+    heir.lockouts = old.lockout.as_ref().filter(|_| rule.source.lockout.is_some()).map(|lockout| &lockout.table);
+    if old.adjustable != rule.table.adjustable {
+        return fresh(heir, "adjustable");
+    }
+
     let mut reasons = Vec::new();
-    for (new, kept) in rule.buckets.iter().zip(&mut heir.buckets) {
-        let Some(place) = old.place_of(new.plan.unwrap_or_default().as_bytes()) else { continue };
-        let bucket = &old.buckets[place];
-        // Redis keeps a shared rule's buckets under any new limit, whatever becomes of its table here.
-        let survives = tables.local_quota.is_some() && !old.local && bucket.quota.algorithm() == new.quota.algorithm();
-        match (misfit(bucket, new.local_quota), new.plan) {
-            (Some(_), _) if survives => {}
-            (Some(why), None) => reasons.push(why),
-            (Some(why), Some(plan)) => reasons.push(format!("for the plan {plan:?}, {why}")),
-            (None, _) => {
-                *kept = Some(place);
-                if bucket.size != rule.size {
+    let with_tables = if old.adjustable { 1 } else { rule.plans.len() };
+    for (new, kept) in rule.plans.iter().zip(&mut heir.tables).take(with_tables) {
+        let Some(plan) = old.place_of(new.name.as_bytes()).map(|place| &old.plans[place]) else { continue };
+        let (was, is) = (plan.limit.quota.algorithm(), new.quota.algorithm());
+        let why = match try_limits(rule, new, plan.table.settings, plan.table.first_quota) {
+            _ if was != is => format!("the algorithm changed from {was} to {is}"),
+            // A shared store keeps the buckets under any new limit, whatever becomes of the table here.
+            Err(_) if is_shared => continue,
+            Err(why) => why.to_string(),
+            Ok(()) => {
+                *kept = Some(&plan.table);
+                if plan.table.settings != rule.table {
                     heir.change = Change::KeptOldTable;
                 }
+                continue;
             }
-        }
+        };
+        reasons.push(if new.name.is_empty() { why } else { format!("for the plan {:?}, {why}", new.name) });
     }
     if !reasons.is_empty() {
         heir.change = Change::Fresh(reasons.join(", and "));
@@ -166,43 +187,94 @@ fn inherit<'a>(rule: &ValidRule<'_>, old: Option<&'a ActiveRule>, tables: &Table
     heir
 }
 
-/// Why `old` cannot go on under `quota`.
-fn misfit(old: &Bucket, quota: Quota) -> Option<String> {
-    let (was, is) = (old.quota.algorithm(), quota.algorithm());
-    if was != is {
-        return Some(format!("the algorithm changed from {was} to {is}"));
-    }
-    // Tried on a tiny twin, since the reload may yet fail.
-    let twin = Size { max_keys: 1, ..old.size }.builder(old.first_quota).clock(ManualClock::new()).build();
-    twin.and_then(|twin| twin.set_quota(quota)).err().map(|why| why.to_string())
+/// Whether a table that was built with `settings` and `first_quota` can go on under the limit of
+/// `plan`, and if it is adjustable under all of the rule's limits. A tiny twin of the table is
+/// tried, since the reload may yet fail.
+fn try_limits(
+    rule: &ValidRule<'_>,
+    plan: &ValidLimit<'_>,
+    settings: TableSettings,
+    first_quota: Quota,
+) -> Result<(), crate::Error> {
+    let twin = TableSettings { max_keys: 1, ..settings }.builder(first_quota).clock(ManualClock::new()).build()?;
+    twin.set_quota(plan.local_quota)?;
+    let others = rule.plans.iter().chain(&rule.overrides).take_while(|_| settings.adjustable);
+    { others }.try_for_each(|limit| twin.key_limit(&limit.local_quota).map(drop))
 }
 
-fn activate(rule: &ValidRule<'_>, heir: &Inheritance<'_>, index: usize, clock: &Clock) -> Result<ActiveRule, Error> {
-    let mut old: Vec<_> = heir.old.iter().flat_map(|old| &old.buckets).map(Some).collect();
-    let mut buckets = Vec::with_capacity(rule.buckets.len());
-    for (new, kept) in rule.buckets.iter().zip(&heir.buckets) {
-        let (first_quota, size, limiter) = match kept.and_then(|place| old[place].take()) {
-            Some(old) => (old.first_quota, old.size, old.limiter.clone()),
-            None => {
-                let built = rule.size.builder(new.local_quota).clock(clock.clone()).build();
-                (new.local_quota, rule.size, built.map_err(|why| blame(&rule.name, &why))?)
-            }
+/// The rule with all of its tables. Its limits are not in force until [`apply_limits`].
+fn activate(
+    rule: &ValidRule<'_>,
+    heir: &Inheritance<'_>,
+    index: usize,
+    storage: &Storage,
+) -> Result<ActiveRule, crate::Error> {
+    let (source, settings) = (rule.source, rule.table);
+    let limit = |new: &ValidLimit<'_>| Limit { quota: new.quota, local: KeyLimit::NONE };
+    let mut plans = Vec::<Plan>::with_capacity(rule.plans.len());
+    for (new, kept) in rule.plans.iter().zip(&heir.tables) {
+        let table = match kept.or(plans.first().filter(|_| settings.adjustable).map(|own| &own.table)) {
+            Some(table) => table.clone(),
+            None => storage.table(settings.builder(new.local_quota), settings)?,
         };
-        buckets.push(Bucket { plan: new.plan.map(Into::into), quota: new.quota, first_quota, size, limiter });
+        plans.push(Plan { name: new.name.into(), limit: limit(new), table });
     }
-    let past = heir.old.map_or_else(Overflows::default, |old| old.past);
+    let lockout = match (source.lockout, heir.lockouts) {
+        (None, _) => None,
+        (Some(duration), Some(table)) => Some(Lockout { duration, table: table.clone() }),
+        (Some(duration), None) => {
+            Some(Lockout { duration, table: storage.table(settings.lockouts(duration), settings)? })
+        }
+    };
+
+    let mut past = Shortages::default();
+    if let Some(old) = heir.old {
+        let kept: HashSet<_> = heir.tables.iter().flatten().map(|table| table.id).collect();
+        past = old.tables().filter(|table| !kept.contains(&table.id)).fold(old.past, Shortages::plus_buckets);
+        let dropped = old.lockout.iter().filter(|_| heir.lockouts.is_none());
+        past = dropped.map(|lockout| &lockout.table).fold(past, Shortages::plus_lockouts);
+    }
     Ok(ActiveRule {
         name: rule.name,
         index,
         by: rule.by.clone(),
-        buckets,
-        cost: rule.source.cost,
-        shadow: rule.source.shadow,
-        local: rule.source.local,
-        lease: rule.source.lease,
-        methods: rule.methods.iter().map(|method| Text::new(method.as_bytes().into())).collect(),
+        methods: rule.methods.clone(),
+        networks: (!rule.networks.is_empty()).then(|| rule.networks.clone()),
         endpoints: rule.patterns.iter().map(Pattern::identity).collect(),
+        plans,
+        overrides: HashMap::default(),
+        adjustable: settings.adjustable,
+        cost: source.cost,
+        unit: rule.unit.map(Into::into),
+        count_status: source.count_status.clone().unwrap_or_default(),
+        reset_status: source.reset_status.clone().unwrap_or_default(),
+        lockout,
+        shadow: source.shadow,
+        local: source.local,
+        lease: source.lease,
+        on_outage: source.on_outage,
         tally: heir.old.map_or_else(Tally::new, |old| old.tally.clone()),
-        past: old.into_iter().flatten().fold(past, Overflows::plus),
+        past,
     })
+}
+
+/// Gives the rule's tables their quotas, which the old version of the policy sees too.
+fn apply_limits(rule: &mut ActiveRule, wanted: &ValidRule<'_>) -> Result<(), crate::Error> {
+    for (table, plan) in rule.tables().zip(&wanted.plans) {
+        table.limiter.set_quota(plan.local_quota)?;
+    }
+    if let Some(Lockout { duration, table }) = &rule.lockout {
+        table.limiter.set_quota(Quota::new(1, *duration))?;
+    }
+    if rule.adjustable {
+        let limiter = rule.plans[0].table.limiter.clone();
+        for (plan, new) in rule.plans.iter_mut().zip(&wanted.plans) {
+            plan.limit.local = limiter.key_limit(&new.local_quota)?;
+        }
+        for user in &wanted.overrides {
+            let limit = Limit { quota: user.quota, local: limiter.key_limit(&user.local_quota)? };
+            rule.overrides.insert(user.name.as_bytes().into(), limit);
+        }
+    }
+    Ok(())
 }

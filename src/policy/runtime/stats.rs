@@ -1,6 +1,9 @@
 //! A report of what each rule has done.
 
-use super::select::{ActiveRule, Bucket, Overflows, Rules};
+use std::time::Duration;
+
+use super::rules::{ActiveRule, Rules};
+use super::table::Shortages;
 use crate::Quota;
 use crate::policy::counts::Counts;
 use crate::policy::matching::By;
@@ -11,7 +14,7 @@ use crate::policy::matching::By;
 pub struct Stats {
     /// The rules, in the order of the policy.
     pub rules: Vec<RuleStats>,
-    /// Requests to which no rule applied. Each is `allowed` or `exempt`.
+    /// Requests to which no rule applied. Each is `allowed`, `exempt` or `blocked`.
     pub unmatched: Counts,
 }
 
@@ -25,6 +28,24 @@ pub struct RuleStats {
     pub by: Vec<By>,
     /// Its quota for requests without a known plan.
     pub quota: Quota,
+    /// What it multiplies a request's cost by.
+    pub cost: u64,
+    /// The unit that it counts, if not the plain cost.
+    pub unit: Option<String>,
+    /// The statuses that count. Empty if all do.
+    pub count_status: Vec<u16>,
+    /// The statuses that clear a key.
+    pub reset_status: Vec<u16>,
+    /// How long it locks a key out.
+    pub lockout: Option<Duration>,
+    /// Whether it limits requests in flight.
+    pub concurrent: bool,
+    /// Whether each key has one bucket, whichever limit applies.
+    pub adjustable: bool,
+    /// Whether it has plans or overrides.
+    pub has_plans: bool,
+    /// Whether a request has to be settled under it.
+    pub needs_settling: bool,
     /// Whether it is never enforced.
     pub shadow: bool,
     /// Its outcomes, since a rule of this name came into force.
@@ -33,10 +54,17 @@ pub struct RuleStats {
     pub keys_in_debt: usize,
     /// How many keys its tables are built to hold in debt.
     pub max_keys: usize,
+    /// The keys in debt as a share of `max_keys`, in the fullest of its tables. It is zero for a rule
+    /// with `by = []`, whose one key always has room.
+    pub fill_ratio: f64,
     /// Keys forgotten while in debt. Reloads never lower it.
     pub evictions: u64,
     /// Checks refused because a table was full. Reloads never lower it.
     pub table_full: u64,
+    /// Timestamps that its sliding log merged, because the log's budget was spent. Reloads never lower it.
+    pub log_merges: u64,
+    /// Denials that started no lockout, because the table of lockouts was full. Reloads never lower it.
+    pub lockouts_dropped: u64,
 }
 
 impl Stats {
@@ -47,24 +75,33 @@ impl Stats {
 
 impl RuleStats {
     fn of(rule: &ActiveRule) -> Self {
-        let overflows = rule.buckets.iter().fold(rule.past, Overflows::plus);
+        let shortages = rule.tables().fold(rule.past, Shortages::plus_buckets);
+        let shortages = rule.lockout.iter().map(|lockout| &lockout.table).fold(shortages, Shortages::plus_lockouts);
+        let tables: Vec<_> =
+            rule.tables().map(|table| (table.limiter.keys_in_debt(), table.settings.max_keys)).collect();
+        let fullest = tables.iter().map(|&(keys, max_keys)| keys as f64 / max_keys as f64).fold(0.0, f64::max);
         Self {
             name: rule.name.as_str().into(),
             by: rule.by.clone(),
-            quota: rule.buckets[0].quota,
+            quota: *rule.quota(),
+            cost: rule.cost,
+            unit: rule.unit.as_deref().map(Into::into),
+            count_status: rule.count_status.clone(),
+            reset_status: rule.reset_status.clone(),
+            lockout: rule.lockout.as_ref().map(|lockout| lockout.duration),
+            concurrent: rule.is_concurrent(),
+            adjustable: rule.adjustable,
+            has_plans: rule.plans.len() > 1 || !rule.overrides.is_empty(),
+            needs_settling: rule.needs_settling(),
             shadow: rule.shadow,
             counts: rule.tally.read(),
-            keys_in_debt: rule.buckets.iter().map(|b| b.limiter.keys_in_debt()).sum(),
-            max_keys: rule.buckets.iter().map(|b| b.size.max_keys).sum(),
-            evictions: overflows.evictions,
-            table_full: overflows.table_full,
+            keys_in_debt: tables.iter().map(|(keys, _)| keys).sum(),
+            max_keys: tables.iter().map(|(_, max_keys)| max_keys).sum(),
+            fill_ratio: if rule.by.is_empty() { 0.0 } else { fullest },
+            evictions: shortages.evictions,
+            table_full: shortages.table_full,
+            log_merges: shortages.log_merges,
+            lockouts_dropped: shortages.lockouts_dropped,
         }
-    }
-}
-
-impl Overflows {
-    pub(crate) fn plus(self, bucket: &Bucket) -> Self {
-        let stats = bucket.limiter.stats();
-        Self { evictions: self.evictions + stats.evictions, table_full: self.table_full + stats.table_full }
     }
 }

@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 
 use self::call::StepCall;
 use self::part::{Paid, Part};
+use crate::policy::OnOutage;
 use crate::redis::answer::{Answer, Source};
 use crate::redis::cache::leases::CacheAnswer;
 use crate::redis::cache::table::EntryKind;
@@ -20,7 +21,6 @@ use crate::redis::script::key;
 use crate::redis::script::key::SharedKey;
 use crate::redis::script::state::{KeyState, ScriptQuota};
 use crate::redis::script::wire::{Op, Record, Step};
-use crate::redis::store::OnOutage;
 use crate::redis::store::{OUTAGE_ANSWERS, OVERLOAD_ANSWERS, REDIS_CHECKS, StoreInner};
 use crate::redis::transport::call::Failure;
 use crate::{Allowed, Denied, Reason};

@@ -1,0 +1,56 @@
+//! Settings that are valid but may not do what was meant.
+
+use super::description::Config;
+use super::rule::Rule;
+use crate::policy::matching::By;
+
+impl Config {
+    /// Settings that are valid but may not do what was meant, a sentence each.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        if self.user_header.is_none() && !self.deny_users.is_empty() {
+            let what = "[deny] lists users, but [client] has no user_header";
+            warnings.push(format!("{what}: they are blocked only where the application names the user"));
+        }
+        for rule in &self.rules {
+            self.warn_of(rule, |what| warnings.push(format!("rule {:?} {what}", rule.name.trim())));
+        }
+        warnings
+    }
+
+    fn warn_of(&self, rule: &Rule, mut warn: impl FnMut(&str)) {
+        let (by_user, by_address) = (rule.by.contains(&By::User), rule.by.contains(&By::Ip));
+        let by_account = by_user || rule.by.iter().any(|by| matches!(by, By::Header(_)));
+        if self.user_header.is_none() && by_user {
+            warn("is by user, but [client] has no user_header: it applies only where the application names the user");
+        }
+        if self.plan_header.is_none() && !rule.plans.is_empty() {
+            warn("has plans, but [client] has no plan_header: they apply only where the application names the plan");
+        }
+        if !rule.overrides.is_empty() && !by_account {
+            warn("has overrides, but is not by user: users with different limits will share a bucket");
+        }
+        for quota in rule.quotas().filter(|quota| (1..rule.cost).contains(&quota.capacity())) {
+            warn(&format!("costs {}, which never fits in {quota}", rule.cost));
+        }
+        if let Some(limit) = &rule.capital_m {
+            warn(&format!("has the limit {limit:?}, in which M means minutes; write /min, or /month for a month"));
+        }
+        if rule.reset_status.is_some() && !by_account {
+            warn(
+                "has reset_status, but is not by user: an attacker can clear the count by logging in to an account \
+                 of their own; use by = [\"user\", \"ip\"], or remove reset_status",
+            );
+        }
+        if rule.lockout.is_some() && !by_address {
+            warn("has a lockout, but is not by ip: anyone can lock anyone out; use by = [\"user\", \"ip\"]");
+        }
+        let is_scoped = rule.methods.is_some() || rule.paths.is_some() || rule.networks.is_some();
+        if !is_scoped && !rule.shadow && !rule.is_adjustable() && rule.quotas().all(|quota| quota.count() == 0) {
+            warn(
+                "has a limit of zero and applies to everyone, so it denies every request; \
+                 narrow it with paths, methods or networks, or block clients in [deny]",
+            );
+        }
+    }
+}

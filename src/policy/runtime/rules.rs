@@ -1,0 +1,150 @@
+//! One version of a policy: its rules, with their tables and counters.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::table::{Shortages, Storage, Table};
+use crate::algorithm::KeyLimit;
+use crate::policy::config::{OnOutage, Scope};
+use crate::policy::counts::Tally;
+use crate::policy::matching::{By, Methods, Networks};
+use crate::policy::verdict::{Name, Verdict};
+use crate::{Algorithm, Quota};
+
+/// One version of a policy. A reload replaces it whole.
+pub(crate) struct Rules {
+    pub(crate) scope: Scope,
+    pub(crate) rules: Vec<ActiveRule>,
+    /// The places of the rules that have no patterns.
+    pub(crate) everywhere: Vec<usize>,
+    pub(crate) by_name: ahash::HashMap<Box<str>, usize>,
+    pub(crate) units: ahash::HashSet<Box<str>>,
+    /// Whether every rule [is plain](ActiveRule::is_plain).
+    pub(crate) all_plain: bool,
+    pub(crate) has_queue: bool,
+    pub(crate) needs: Needs,
+    /// Counts the requests to which no rule applied.
+    pub(crate) unmatched: Tally,
+    /// Outlives reloads, as the keys hashed with it do.
+    pub(crate) seed: ahash::RandomState,
+    pub(crate) storage: Arc<Storage>,
+}
+
+/// What the policy needs of its callers.
+#[derive(Clone, Copy)]
+pub(crate) struct Needs {
+    /// For `[deny]` or `[exempt]`.
+    pub(crate) address_for_lists: bool,
+    pub(crate) address_for_rules: bool,
+    pub(crate) path: bool,
+    pub(crate) method: bool,
+    pub(crate) settling: bool,
+}
+
+pub(crate) struct ActiveRule {
+    pub(crate) name: Name,
+    /// Its place in [`Rules::rules`].
+    pub(crate) index: usize,
+    pub(crate) by: Vec<By>,
+    pub(crate) methods: Methods,
+    pub(crate) networks: Option<Networks>,
+    /// What each pattern stands as in a key.
+    pub(crate) endpoints: Vec<Box<[u8]>>,
+    /// Sorted by name. The rule's own limit comes first, with the empty name.
+    pub(crate) plans: Vec<Plan>,
+    pub(crate) overrides: ahash::HashMap<Box<[u8]>, Limit>,
+    pub(crate) adjustable: bool,
+    pub(crate) cost: u64,
+    pub(crate) unit: Option<Box<str>>,
+    pub(crate) count_status: Vec<u16>,
+    pub(crate) reset_status: Vec<u16>,
+    pub(crate) lockout: Option<Lockout>,
+    pub(crate) shadow: bool,
+    pub(crate) local: bool,
+    pub(crate) lease: bool,
+    pub(crate) on_outage: Option<OnOutage>,
+    pub(crate) tally: Tally,
+    /// What was counted by the tables that reloads have dropped.
+    pub(crate) past: Shortages,
+}
+
+pub(crate) struct Plan {
+    pub(crate) name: Box<str>,
+    pub(crate) limit: Limit,
+    /// In an adjustable rule, all plans have the same one.
+    pub(crate) table: Table,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Limit {
+    pub(crate) quota: Quota,
+    /// What an adjustable table enforces in this process.
+    pub(crate) local: KeyLimit,
+}
+
+pub(crate) struct Lockout {
+    pub(crate) duration: Duration,
+    pub(crate) table: Table,
+}
+
+impl Rules {
+    /// The rule that decided `verdict`, which may come from another version of the policy.
+    pub(crate) fn decider(&self, verdict: &Verdict) -> Option<&ActiveRule> {
+        let decider = verdict.decider.as_ref()?;
+        let same_place = self.rules.get(decider.index).filter(|rule| rule.name == decider.name);
+        same_place.or_else(|| self.named(decider.name.as_str()))
+    }
+
+    pub(crate) fn named(&self, name: &str) -> Option<&ActiveRule> {
+        self.by_name.get(name).map(|&index| &self.rules[index])
+    }
+}
+
+impl fmt::Debug for Rules {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.rules.iter().map(|rule| (&rule.name, rule.quota()))).finish()
+    }
+}
+
+impl ActiveRule {
+    /// The rule's own limit.
+    pub(crate) fn quota(&self) -> &Quota {
+        &self.plans[0].limit.quota
+    }
+
+    /// The plan of this name, or else the rule's own limit.
+    #[inline(always)]
+    pub(crate) fn plan(&self, name: &[u8]) -> &Plan {
+        match &self.plans[..] {
+            [only] => only,
+            plans => &plans[self.place_of(name).unwrap_or(0)],
+        }
+    }
+
+    pub(crate) fn place_of(&self, plan: &[u8]) -> Option<usize> {
+        self.plans.binary_search_by(|known| known.name.as_bytes().cmp(plan)).ok()
+    }
+
+    /// Each table of buckets, once.
+    pub(crate) fn tables(&self) -> impl Iterator<Item = &Table> {
+        self.plans.iter().take(if self.adjustable { 1 } else { usize::MAX }).map(|plan| &plan.table)
+    }
+
+    pub(crate) fn is_concurrent(&self) -> bool {
+        self.quota().algorithm() == Algorithm::Concurrent
+    }
+
+    pub(crate) fn needs_settling(&self) -> bool {
+        self.unit.is_some() || !self.count_status.is_empty() || !self.reset_status.is_empty() || self.is_concurrent()
+    }
+
+    pub(crate) fn needs_address(&self) -> bool {
+        self.by.contains(&By::Ip) || self.networks.is_some()
+    }
+
+    /// Whether a check does no more than take the request's cost from the plan's table.
+    pub(crate) fn is_plain(&self) -> bool {
+        !(self.shadow || self.adjustable || self.lockout.is_some() || self.needs_settling())
+    }
+}

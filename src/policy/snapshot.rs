@@ -1,0 +1,122 @@
+//! One version of a policy, and what it needs of its callers.
+
+use std::sync::Arc;
+
+use arc_swap::Guard;
+
+use super::decision::Decision;
+use super::error::Error;
+use super::matching::{By, Client};
+use super::permit::{Permit, Settlement};
+use super::request::Request;
+use super::runtime::plan::Verb;
+use super::runtime::rules::{ActiveRule, Rules};
+use super::verdict::Verdict;
+
+/// One version of a [`Policy`](super::Policy), so that a request is identified and decided by the same settings.
+///
+/// Take one for each request: while it lives, so do the tables of rules that a reload has dropped.
+#[derive(Debug)]
+pub struct Snapshot(pub(super) Guard<Arc<Rules>>);
+
+impl Snapshot {
+    /// How clients are identified.
+    #[inline]
+    pub fn client(&self) -> &Client {
+        &self.0.scope.client
+    }
+
+    /// Whether any rule, `[deny]` or `[exempt]` looks at the client's address.
+    #[inline]
+    pub fn needs_address(&self) -> bool {
+        self.0.needs.address_for_rules || self.0.needs.address_for_lists
+    }
+
+    /// Whether `request` has no address, although `[deny]`, `[exempt]` or one of the
+    /// [rules that it allows](Request::rules) looks at it.
+    pub fn lacks_address(&self, request: &Request<'_>) -> bool {
+        let is_needed = |name: &&str| self.0.named(name).is_some_and(ActiveRule::needs_address);
+        let for_rules = request.rules.map_or(self.0.needs.address_for_rules, |names| names.iter().any(is_needed));
+        request.ip.is_none() && (for_rules || self.0.needs.address_for_lists)
+    }
+
+    /// Whether some rule skips a request that has no path.
+    #[inline]
+    pub fn needs_path(&self) -> bool {
+        self.0.needs.path
+    }
+
+    /// Whether some rule skips a request that has no method.
+    #[inline]
+    pub fn needs_method(&self) -> bool {
+        self.0.needs.method
+    }
+
+    /// Whether some rule has to be settled.
+    #[inline]
+    pub fn needs_settling(&self) -> bool {
+        self.0.needs.settling
+    }
+
+    /// The names of the rules that have a `unit`, `count_status`, `reset_status` or `concurrent`.
+    pub fn rules_to_settle(&self) -> impl Iterator<Item = &str> {
+        self.0.rules.iter().filter(|rule| rule.needs_settling()).map(|rule| rule.name.as_str())
+    }
+
+    /// Whether some rule counts this unit.
+    pub fn has_unit(&self, unit: &str) -> bool {
+        self.0.units.contains(unit)
+    }
+
+    /// [`Policy::check`](super::Policy::check), by this version's rules.
+    #[inline]
+    pub fn check(&self, request: &Request<'_>) -> Verdict {
+        self.0.check(request)
+    }
+
+    /// [`Policy::try_check`](super::Policy::try_check), by this version's rules.
+    #[inline]
+    pub fn try_check(&self, request: &Request<'_>) -> Result<Decision, Error> {
+        self.0.decide(Verb::Check, request)
+    }
+
+    /// [`Policy::peek`](super::Policy::peek), by this version's rules.
+    #[inline]
+    pub fn peek(&self, request: &Request<'_>) -> Result<Decision, Error> {
+        self.0.decide(Verb::Peek, request)
+    }
+
+    /// [`Policy::settle`](super::Policy::settle), by this version's rules.
+    #[inline]
+    pub fn settle(&self, request: &Request<'_>, settlement: &Settlement<'_>) -> Result<(), Error> {
+        self.0.update(Verb::Settle(settlement), request)
+    }
+
+    /// [`Policy::reset`](super::Policy::reset), by this version's rules.
+    #[inline]
+    pub fn reset(&self, request: &Request<'_>) -> Result<(), Error> {
+        self.0.update(Verb::Reset, request)
+    }
+
+    /// [`Policy::refund`](super::Policy::refund), by this version's rules.
+    #[inline]
+    pub fn refund(&self, request: &Request<'_>) -> Result<(), Error> {
+        self.0.update(Verb::Refund, request)
+    }
+
+    /// What the rule that decided `verdict` keeps its buckets by; nothing if no rule did.
+    pub fn by(&self, verdict: &Verdict) -> &[By] {
+        self.0.decider(verdict).map_or(&[], |rule| &rule.by)
+    }
+
+    /// A check that leaves a denial for the caller to count.
+    #[allow(dead_code, reason = "for the layer, which a build may lack")]
+    #[inline]
+    pub(crate) fn admit(&self, request: &Request<'_>, permit: &mut Option<Permit>) -> Result<Verdict, Error> {
+        self.0.admit(request, permit)
+    }
+
+    pub(crate) fn rules(&self) -> &Rules {
+        &self.0
+    }
+}

@@ -1,0 +1,146 @@
+//! What the verbs mean, wherever the rules are counted. Each scenario runs on a local policy here,
+//! and in real Redis in `tests/redis`.
+
+pub mod concurrency;
+pub mod costs;
+pub mod limits;
+pub mod logins;
+pub mod lookups;
+
+use std::time::Duration;
+
+use weirgate::policy::{Config, Decision, Error, ErrorKind, Permit, Policy, Request, Settlement};
+use weirgate::{ManualClock, Reason};
+
+pub const MINUTE: Duration = Duration::from_secs(60);
+pub const HOUR: Duration = Duration::from_secs(3_600);
+pub const DAY: Duration = Duration::from_secs(86_400);
+
+/// 28 February 2028 at 00:00 UTC, in a leap year.
+const START: Duration = Duration::from_secs(1_835_308_800);
+
+/// A policy with the verbs.
+pub trait Subject: Sized {
+    /// Puts `config` in force with no state, on `clock`.
+    async fn new(config: Config, clock: ManualClock) -> Self;
+    /// This process's side of it.
+    fn local(&self) -> &Policy;
+    async fn try_check(&self, request: &Request<'_>) -> Result<Decision, Error>;
+    async fn peek(&self, request: &Request<'_>) -> Result<Decision, Error>;
+    async fn settle(&self, request: &Request<'_>, settlement: &Settlement<'_>) -> Result<(), Error>;
+    async fn reset(&self, request: &Request<'_>) -> Result<(), Error>;
+    async fn refund(&self, request: &Request<'_>) -> Result<(), Error>;
+}
+
+/// Defines a test of each scenario on `$subject`. The calling module must have this one in scope as `scenarios`.
+macro_rules! test_scenarios {
+    ($subject:ty) => {
+        scenarios::test_scenarios!($subject:
+            costs::an_estimate_that_was_too_low_is_charged_into_debt
+            costs::an_estimate_that_was_too_high_comes_back
+            costs::a_request_without_a_cost_is_free_until_nothing_remains
+            costs::a_denial_by_one_unit_charges_no_other
+            costs::a_refund_is_dropped_once_its_window_has_ended
+            costs::a_refund_is_dropped_once_its_rule_has_started_fresh
+            costs::a_permit_pays_only_its_own_key
+            costs::a_later_correction_touches_only_units
+            costs::a_plain_cost_can_be_refunded
+            logins::only_five_of_forty_guesses_in_flight_pass
+            logins::a_success_clears_the_count_and_other_statuses_cost_nothing
+            logins::a_lockout_is_not_extended_and_charges_nothing
+            logins::a_wait_covers_both_the_lockout_and_the_limit
+            logins::a_lockout_holds_across_plans_and_reloads
+            logins::a_shadow_rule_locks_out_in_name_only
+            limits::the_first_limit_that_is_given_applies
+            limits::a_raised_limit_counts_what_was_used
+            limits::a_cut_limit_locks_out_for_one_period_at_most
+            limits::a_month_turns_on_the_first
+            limits::a_reload_keeps_usage_unless_adjustable_changes
+            concurrency::five_places_admit_five
+            concurrency::a_place_needs_its_permit
+            concurrency::places_that_are_never_given_back_expire
+            concurrency::a_denial_by_another_rule_takes_no_place
+            concurrency::plans_have_their_own_places
+            lookups::a_peek_shows_every_rule_and_changes_nothing
+            lookups::a_reset_needs_only_the_key
+            lookups::a_bad_request_changes_nothing
+            lookups::only_the_named_rules_apply
+            lookups::a_caller_that_cannot_settle_skips_those_rules
+            lookups::a_delay_that_is_too_long_takes_no_turn
+        );
+    };
+    ($subject:ty: $($module:ident::$name:ident)*) => {$(
+        #[tokio::test]
+        async fn $name() {
+            scenarios::$module::$name::<$subject>().await;
+        }
+    )*};
+}
+pub(crate) use test_scenarios;
+
+/// A subject and its clock.
+struct Rig<S> {
+    policy: S,
+    clock: ManualClock,
+}
+
+/// `rules` are inline tables without their braces.
+fn config(rules: &[&str]) -> Config {
+    let rules: Vec<_> = rules.iter().map(|rule| format!("{{ max_keys = 100, {rule} }}")).collect();
+    format!("rule = [{}]", rules.join(", ")).parse().unwrap()
+}
+
+fn user(name: &str) -> Request<'_> {
+    Request::new().user(name)
+}
+
+#[track_caller]
+fn assert_error<T: std::fmt::Debug>(result: Result<T, Error>, kind: ErrorKind, words: &str) {
+    let error = result.unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(words), "{:?}: {error}", error.kind());
+}
+
+impl<S: Subject> Rig<S> {
+    async fn new(rules: &[&str]) -> Self {
+        let clock = ManualClock::at(START);
+        Self { policy: S::new(config(rules), clock.clone()).await, clock }
+    }
+
+    fn reload(&self, rules: &[&str]) -> String {
+        self.policy.local().reload(config(rules)).unwrap().to_string()
+    }
+
+    async fn check(&self, request: &Request<'_>) -> Decision {
+        self.policy.try_check(request).await.unwrap()
+    }
+
+    /// How many of `times` checks are admitted.
+    async fn admitted(&self, request: &Request<'_>, times: usize) -> usize {
+        let mut admitted = 0;
+        for _ in 0..times {
+            admitted += usize::from(self.check(request).await.verdict().is_allowed());
+        }
+        admitted
+    }
+
+    /// The permit of a check that must be admitted, after a trip through its text.
+    async fn admit(&self, request: &Request<'_>) -> Permit {
+        let decision = self.check(request).await;
+        decision.permit().unwrap_or_else(|| panic!("no permit: {decision:?}")).to_string().parse().unwrap()
+    }
+
+    /// The reason and the wait of a check that must be denied.
+    async fn denial(&self, request: &Request<'_>) -> (Reason, Duration) {
+        let denied = self.check(request).await.verdict().denied().expect("a denial");
+        (denied.reason(), denied.retry_after().unwrap())
+    }
+
+    async fn settle(&self, request: &Request<'_>, settlement: Settlement<'_>) {
+        self.policy.settle(request, &settlement).await.unwrap();
+    }
+
+    /// What remains under each rule.
+    async fn remaining(&self, request: &Request<'_>) -> Vec<u64> {
+        self.policy.peek(request).await.unwrap().rules().iter().map(|rule| rule.remaining().unwrap()).collect()
+    }
+}
