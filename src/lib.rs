@@ -83,6 +83,20 @@ struct Readme;
 #[doc = include_str!("../docs/policies.md")]
 struct PoliciesDocs;
 
+#[cfg(all(doctest, feature = "policy"))]
+mod policy_recipes {
+    #[doc = include_str!("../docs/recipes/logins.md")]
+    struct Logins;
+    #[doc = include_str!("../docs/recipes/monthly-quotas.md")]
+    struct MonthlyQuotas;
+    #[doc = include_str!("../docs/recipes/llm-tokens.md")]
+    struct LlmTokens;
+    #[doc = include_str!("../docs/recipes/exports.md")]
+    struct Exports;
+    #[doc = include_str!("../docs/recipes/unblocking.md")]
+    struct Unblocking;
+}
+
 #[cfg(all(doctest, feature = "metrics"))]
 #[doc = include_str!("../docs/operating.md")]
 struct OperatingDocs;

@@ -262,7 +262,7 @@ impl StoreBuilder {
             clock: self.clock.map_or_else(Clock::default, Clock::from),
             on_outage: self.on_outage,
             seed: ahash::RandomState::new(),
-            counters: Counters::new(16),
+            counters: Counters::new(),
             leases: watch::Sender::new(()),
             share: self.share,
             router: Router::start(Connector::new(target, stem, self.deadline, self.max_pending, &SCRIPT)?, runtime),

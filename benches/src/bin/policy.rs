@@ -1,10 +1,13 @@
 //! A policy of three rules beside three governor checks of the same keys, and policies of many rules.
 //!
 //! `cargo run --release -p weirgate-benches --features policy --bin policy`
+//!
+//! With the argument `instructions` it counts the instructions of a check with callgrind instead.
 
 use std::hint::black_box;
 use std::net::IpAddr;
 use std::num::NonZeroU32;
+use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -82,13 +85,17 @@ fn governor<K: Clone + Eq + std::hash::Hash>() -> DefaultKeyedRateLimiter<K> {
     RateLimiter::keyed(governor::Quota::per_hour(nonzero(PER_HOUR)).allow_burst(nonzero(BURST)))
 }
 
-fn three_rules(label: &str, exemptions: &str, max_keys: usize, threads: usize) {
+/// The rules by address, by user, and by address and endpoint. `more` is further lines of the second.
+fn policy_of_three(exemptions: &str, max_keys: usize, more: &str) -> (Policy, Vec<Client>) {
     let login = rule("login", &["ip", "endpoint"], max_keys, &format!("methods = ['POST']\npaths = {PATTERNS:?}"));
     let text =
-        [exemptions.into(), rule("per-ip", &["ip"], max_keys, ""), rule("per-user", &["user"], max_keys, ""), login];
-    let policy: Policy = text.concat().parse().unwrap();
+        [exemptions.into(), rule("per-ip", &["ip"], max_keys, ""), rule("per-user", &["user"], max_keys, more), login];
+    (text.concat().parse().unwrap(), clients(|i| PATTERNS[i % 2].replace("{id}", &(i * 97).to_string())))
+}
+
+fn three_rules(label: &str, exemptions: &str, max_keys: usize, threads: usize) {
+    let (policy, clients) = policy_of_three(exemptions, max_keys, "");
     let (by_ip, by_user, by_endpoint) = (governor(), governor(), governor());
-    let clients = clients(|i| PATTERNS[i % 2].replace("{id}", &(i * 97).to_string()));
 
     let ours = |client: &Client| policy.check(&client.request()).is_allowed();
     let theirs = |client: &Client| {
@@ -135,7 +142,67 @@ fn many_rules(count: usize) {
     println!("| {count} | {load:.1} ms | {reload:.1} ms | {memory:.1} MiB | {one:.0} ns | {all:.0} ns a rule |");
 }
 
+const WORKS: [&str; 7] = [
+    "one rule",
+    "one rule, denied",
+    "three rules",
+    "with exemptions",
+    "one a shadow",
+    "one adjustable",
+    "one with a lockout",
+];
+
+#[inline(never)]
+fn counted(policy: &Policy, clients: &[Client]) -> usize {
+    clients.iter().filter(|client| policy.check(&black_box(client).request()).is_allowed()).count()
+}
+
+/// Checks each client once where callgrind counts, after a warm-up that it does not count.
+fn work(name: &str) {
+    let one = |text: String| (text.parse().unwrap(), clients(|_| "/".into()));
+    let (policy, clients) = match name {
+        "one rule" => one(rule("r", &["ip"], 100_000, "")),
+        "one rule, denied" => one("[[rule]]\nname = 'r'\nby = ['ip']\nlimit = '1/day'".into()),
+        "three rules" => policy_of_three("", 100_000, ""),
+        "with exemptions" => policy_of_three(EXEMPTIONS, 100_000, ""),
+        "one a shadow" => policy_of_three("", 100_000, "shadow = true"),
+        "one adjustable" => policy_of_three("", 100_000, "adjustable = true"),
+        _ => policy_of_three("", 100_000, "lockout = '1h'"),
+    };
+    // The large charge keeps each key in debt, however slowly callgrind runs.
+    for (client, cost) in clients.iter().flat_map(|client| [(client, 1), (client, 100_000)]) {
+        let _ = policy.check(&client.request().cost(cost));
+    }
+    assert_eq!(counted(&policy, &clients), if name.ends_with("denied") { 0 } else { CLIENTS });
+}
+
+fn instructions() {
+    println!("| Policy | Instructions a check |\n|---|--:|");
+    for name in WORKS {
+        let output = Command::new("valgrind")
+            .args(["--tool=callgrind", "--callgrind-out-file=/dev/null", "--toggle-collect=policy::counted"])
+            .arg(std::env::current_exe().unwrap())
+            .args(["work", name])
+            .output()
+            .expect("valgrind is installed");
+        let report = String::from_utf8_lossy(&output.stderr);
+        match report.lines().find_map(|line| line.split_once("Collected : ")?.1.parse::<usize>().ok()) {
+            Some(total @ 1..) if output.status.success() => println!("| {name} | {} |", total / CLIENTS),
+            _ => panic!("callgrind counted nothing for {name}:\n{report}"),
+        }
+    }
+}
+
 fn main() {
+    match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
+        [] => compare(),
+        [mode] if mode == "instructions" => instructions(),
+        [mode, name] if mode == "work" => work(name),
+        _ => panic!("give no argument, or `instructions`"),
+    }
+}
+
+fn compare() {
     println!("{CLIENTS} clients picked evenly at random, all in debt, all admitted; medians of {ROUNDS} rounds\n");
     println!(
         "| Three rules | `max_keys` | Threads | weirgate | Three governor checks | Ratio |\n|---|---|---|---|---|---|"

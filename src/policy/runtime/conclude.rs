@@ -5,8 +5,9 @@ use std::cmp::Reverse;
 use super::entry::{Charged, Entry, Op};
 use super::plan::Verb;
 use super::rules::{ActiveRule, Rules};
+use crate::counter::Stripe;
 use crate::operation::Answer;
-use crate::policy::counts::{Outcome, Stripe};
+use crate::policy::counts::Outcome;
 use crate::policy::decision::{Decision, RuleAnswer};
 use crate::policy::error::{Error, ErrorKind};
 use crate::policy::permit::{Permit, SHARED_STORE, Stub};
@@ -89,7 +90,7 @@ pub(super) fn verdict(planned: Verdict, entries: &mut [Entry<'_>]) -> Verdict {
             let would_deny = matches!(entry.answer, Some(Err(_)));
             verdict.shadow_denied |= would_deny;
             if !matches!(entry.op, Op::Peek) {
-                entry.rule.tally.add(stripe, if would_deny { Outcome::ShadowDenied } else { Outcome::Allowed });
+                entry.rule.tally.add_in(stripe, if would_deny { Outcome::ShadowDenied } else { Outcome::Allowed });
             }
         }
     }
@@ -178,7 +179,7 @@ impl Rules {
     #[inline]
     pub(crate) fn count_denial(&self, verdict: &Verdict, degraded: bool) {
         if let Some(rule) = self.decider(verdict) {
-            rule.tally.add(Stripe::mine(), if degraded { Outcome::Degraded } else { Outcome::Denied });
+            rule.tally.add(if degraded { Outcome::Degraded } else { Outcome::Denied });
         }
     }
 }

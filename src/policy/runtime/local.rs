@@ -8,8 +8,9 @@ use super::plan::Verb;
 use super::rules::{ActiveRule, Plan, Rules};
 use super::select::INLINE;
 use crate::Claim;
+use crate::counter::Stripe;
 use crate::limiter::claim::{check_distinct, undo};
-use crate::policy::counts::{Outcome, Stripe};
+use crate::policy::counts::Outcome;
 use crate::policy::decision::Decision;
 use crate::policy::error::Error;
 use crate::policy::permit::Permit;
@@ -78,7 +79,7 @@ impl Rules {
     fn check_plain(&self, request: &Request<'_>, count_denial: bool) -> Verdict {
         let stripe = Stripe::mine();
         if self.blocks(request) {
-            self.unmatched.add(stripe, Outcome::Blocked);
+            self.unmatched.add_in(stripe, Outcome::Blocked);
             return Verdict::BLOCKED;
         }
         let mut matches = SmallVec::<[(&ActiveRule, &Plan); INLINE]>::new();
@@ -104,16 +105,16 @@ impl Rules {
         let (matches, claims) = (&matches[..], &mut claims[..]);
         let outcome = if exempt { Outcome::Exempt } else { Outcome::Allowed };
         if matches.is_empty() {
-            self.unmatched.add(stripe, outcome);
+            self.unmatched.add_in(stripe, outcome);
         }
         if !exempt && let Err(refusal) = check_distinct(claims) {
             let (rule, plan) = matches[refusal.index()];
             if count_denial {
-                rule.tally.add(stripe, Outcome::Denied);
+                rule.tally.add_in(stripe, Outcome::Denied);
             }
             return rule.decides(&plan.limit.quota, Err(refusal.denied()));
         }
-        matches.iter().for_each(|(rule, _)| rule.tally.add(stripe, outcome));
+        matches.iter().for_each(|(rule, _)| rule.tally.add_in(stripe, outcome));
         if exempt {
             return Verdict { exempt, ..Verdict::UNLIMITED };
         }

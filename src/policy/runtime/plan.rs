@@ -4,7 +4,7 @@
 use super::entry::{Charged, Entry, Op, write_identity};
 use super::rules::{ActiveRule, Limit, Rules};
 use crate::policy::config::TableSettings;
-use crate::policy::counts::{Outcome, Stripe, Tally};
+use crate::policy::counts::{Outcome, Tally};
 use crate::policy::error::{Error, ErrorKind, quoted, suggest};
 use crate::policy::matching::{By, Key};
 use crate::policy::permit::{SHARED_STORE, Settlement, Stub, extend_fingerprint, fingerprint};
@@ -36,7 +36,7 @@ impl Rules {
         self.validate(request)?;
         let count = |tally: &Tally, outcome| {
             if let Verb::Check = verb {
-                tally.add(Stripe::mine(), outcome);
+                tally.add(outcome);
             }
         };
         match verb {
