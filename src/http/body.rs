@@ -8,31 +8,31 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::stale::Recording;
+use super::watcher::Watcher;
 
 pin_project! {
     /// The inner service's body, frame for frame, or one that the layer wrote in its place.
     pub struct ResponseBody<B> {
         #[pin]
-        source: Source<B>,
+        content: Content<B>,
     }
 }
 
 pin_project! {
-    #[project = SourceProjection]
-    enum Source<B> {
-        Inner { #[pin] body: B, recording: Option<Box<Recording>> },
+    #[project = ContentProjection]
+    enum Content<B> {
+        Inner { #[pin] body: B, watcher: Option<Box<Watcher>> },
         Own { bytes: Bytes },
     }
 }
 
 impl<B> ResponseBody<B> {
-    pub(super) fn inner(body: B, recording: Option<Box<Recording>>) -> Self {
-        Self { source: Source::Inner { body, recording } }
+    pub(super) fn inner(body: B, watcher: Option<Box<Watcher>>) -> Self {
+        Self { content: Content::Inner { body, watcher } }
     }
 
     pub(super) fn own(bytes: Bytes) -> Self {
-        Self { source: Source::Own { bytes } }
+        Self { content: Content::Own { bytes } }
     }
 }
 
@@ -54,31 +54,44 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
     type Error = B::Error;
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        Poll::Ready(match self.project().source.project() {
-            SourceProjection::Inner { body, recording } => {
-                let frame = ready!(body.poll_frame(cx));
-                if let Some(unfinished) = recording.take() {
-                    // An error, trailers or an early end leave the recording dropped.
-                    let data = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref());
-                    *recording = data.and_then(|data| unfinished.append(data)).map(Box::new);
-                }
-                frame
+        let (mut body, slot) = match self.project().content.project() {
+            ContentProjection::Inner { body, watcher } => (body, watcher),
+            ContentProjection::Own { bytes } => {
+                return Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))));
             }
-            SourceProjection::Own { bytes } => (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))),
-        })
+        };
+        let Some(watcher) = slot else { return body.poll_frame(cx) };
+        if watcher.held_length().is_some() {
+            return watcher.poll_held(cx).map(|frame| frame.map(Ok));
+        }
+        match ready!(body.as_mut().poll_frame(cx)).transpose() {
+            Ok(frame) => watcher.see_frame(frame, body.is_end_stream(), cx).map(|frame| frame.map(Ok)),
+            Err(error) => {
+                *slot = None;
+                Poll::Ready(Some(Err(error)))
+            }
+        }
     }
 
     fn is_end_stream(&self) -> bool {
-        match &self.source {
-            Source::Inner { body, .. } => body.is_end_stream(),
-            Source::Own { bytes } => bytes.is_empty(),
+        match &self.content {
+            Content::Inner { body, watcher } => held_length(watcher).is_none() && body.is_end_stream(),
+            Content::Own { bytes } => bytes.is_empty(),
         }
     }
 
+    #[inline]
     fn size_hint(&self) -> SizeHint {
-        match &self.source {
-            Source::Inner { body, .. } => body.size_hint(),
-            Source::Own { bytes } => SizeHint::with_exact(bytes.len() as u64),
+        match &self.content {
+            Content::Inner { body, watcher } => {
+                held_length(watcher).map_or_else(|| body.size_hint(), SizeHint::with_exact)
+            }
+            Content::Own { bytes } => SizeHint::with_exact(bytes.len() as u64),
         }
     }
+}
+
+#[inline]
+fn held_length(watcher: &Option<Box<Watcher>>) -> Option<u64> {
+    watcher.as_ref()?.held_length()
 }

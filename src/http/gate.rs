@@ -1,213 +1,223 @@
-//! What becomes of a request. Nothing here knows the inner service or the types of the bodies.
+//! From the head of a request to its admission or its refusal, in no framework's terms.
 
 use std::fmt;
 use std::net::IpAddr;
-use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{Extensions, Response};
+use http::{HeaderMap, Response, StatusCode};
 
-use super::caller::{self, Caller, Identity, Warnings};
-use super::degrade::{self, Handler, Limited};
-use super::headers::{LimitHeaders, Report};
-use super::limits::{Limits, Source};
-use super::problem::{Problem, grpc_content_type};
-#[cfg(feature = "redis")]
-use super::shared::Question;
-use super::stale::{Access, Cache, Exchange};
-use crate::policy::Verdict;
+use super::caller::{Caller, Identity};
+use super::headers::{LimitHeaders, PendingHeaders};
+use super::limits::Limits;
+use super::problem::Problem;
+use super::usage::{SettleGuard, Usage};
+use super::warnings::Warnings;
+use crate::policy::{Error, Permit, Policy, Snapshot, Verdict};
 
-pub(super) type Identify = dyn Fn(&Parts) -> Identity<'_> + Send + Sync;
-
-/// A layer's settings and state, shared by all the services that it makes.
-#[derive(Clone)]
-pub(super) struct Gate {
-    limits: Limits,
+/// The layer's decisions, for a server that does not use tower: the same addresses, headers,
+/// refusals and settling. It never waits and needs no runtime.
+///
+/// ```
+/// use weirgate::http::{Gate, Identity};
+///
+/// let gate = Gate::new("rule = [{ name = 'r', by = ['ip'], limit = '1/min' }]".parse()?);
+/// let (request, ()) = http::Request::get("/").body(())?.into_parts();
+/// let peer = Some([203, 0, 113, 7].into());
+///
+/// let mut admission = gate.admit(&request, peer, &Identity::new()).expect("the first passes");
+/// std::thread::sleep(admission.delay());
+/// let mut response = http::Response::new("hello");
+/// admission.respond(response.status(), response.headers_mut());
+/// assert_eq!(response.headers()["x-ratelimit-remaining"], "0");
+/// // Once the body has been sent:
+/// drop(admission);
+///
+/// let refusal = gate.admit(&request, peer, &Identity::new()).unwrap_err();
+/// assert_eq!(refusal.status(), 429);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Gate {
+    pub(super) limits: Limits,
     pub(super) headers: LimitHeaders,
-    pub(super) identify: Option<Arc<Identify>>,
-    pub(super) degrade: Option<Arc<Handler>>,
-    pub(super) stale: Option<Arc<Cache>>,
     warnings: Arc<Warnings>,
 }
 
-/// A decision that has yet to be acted on.
-pub(super) struct Ticket {
-    verdict: Verdict,
-    slot: Option<Box<Access>>,
+/// A request that a [`Gate`] has admitted. Keep it until the response has ended: dropping it
+/// settles the request, and gives back its places under `concurrent` rules.
+#[must_use = "dropping it settles the request"]
+pub struct Admission {
+    pub(super) headers: PendingHeaders,
+    pub(super) delay: Duration,
+    pub(super) guard: Option<SettleGuard>,
 }
 
-/// What is left to do once an admitted request has its response.
-pub(super) struct Pass {
-    pub(super) report: Report,
-    pub(super) slot: Option<Box<Exchange>>,
+/// Why a request does not reach the service.
+#[allow(clippy::large_enum_variant, reason = "a flood is made of denials, which must not allocate")]
+pub(super) enum Refusal {
+    /// It is not counted until its answer is known.
+    Denied(Verdict),
+    Undecided(Problem<'static>),
 }
 
-/// What is to be done with a request.
-pub(super) enum Step {
-    /// Call the inner service.
-    Pass(Pass),
-    /// Answer in its place.
-    Answer(Response<Bytes>),
-    /// Give the request to [`Gate::later`].
-    Later(Pending),
-}
-
-/// What a request has to wait for.
-#[allow(clippy::large_enum_variant, reason = "it moves into a boxed future at once")]
-pub(super) enum Pending {
-    /// Its delay, or the handler of its denial.
-    Decided(Ticket),
-    /// Its verdict, before those.
-    #[cfg(feature = "redis")]
-    Asking(Question, Option<Box<Access>>),
-}
-
-/// Ends with the request to pass on, or with the answer to give in its place.
-pub(super) type Later = Pin<Box<dyn Future<Output = Result<(Parts, Pass), Response<Bytes>>> + Send>>;
-
+#[allow(clippy::result_large_err, reason = "a refusal is as common as an admission")]
 impl Gate {
-    pub(super) fn new(limits: Limits) -> Self {
-        Self {
-            limits,
-            headers: LimitHeaders::ALL,
-            identify: None,
-            degrade: None,
-            stale: None,
-            warnings: Arc::new(Warnings::new()),
-        }
+    /// Enforces `policy`, and sends all the limit headers.
+    pub fn new(policy: Policy) -> Self {
+        Self::with_limits(policy.into())
     }
 
-    /// Admits a request that only a lone quota has a say in. `None` has charged nothing, and leaves
-    /// the request to [`step`](Self::step).
-    #[inline(always)]
-    pub(super) fn admit_plainly(&self, extensions: &Extensions, peer: Option<IpAddr>) -> Option<Pass> {
-        let (Source::Quota(lone), None, None) = (&self.limits.0, &self.identify, &self.stale) else {
-            return None;
-        };
-        if extensions.get::<Identity<'static>>().is_some() {
-            return None;
-        }
-        let report = lone.admit(peer.or_else(|| caller::peer(extensions))?, self.headers)?;
-        Some(Pass { report, slot: None })
+    pub(super) fn with_limits(limits: Limits) -> Self {
+        Self { limits, headers: LimitHeaders::ALL, warnings: Arc::new(Warnings::new()) }
     }
 
-    /// All that can be done without waiting.
-    #[inline]
-    pub(super) fn step(&self, request: &Parts, has_body: bool, peer: Option<IpAddr>) -> Step {
-        static NOBODY: Identity<'static> = Identity::new();
-        let identified;
-        let identity = match &self.identify {
-            Some(identify) => {
-                identified = identify(request);
-                &identified
-            }
-            None => request.extensions.get::<Identity<'static>>().unwrap_or(&NOBODY),
-        };
-
-        let peer = peer.or_else(|| caller::peer(&request.extensions));
-        let snapshot = self.limits.policy().snapshot();
-        let caller = match Caller::of(request, peer, identity, &snapshot, &self.warnings) {
-            Ok(caller) => caller,
-            Err(problem) => return Step::Answer(problem.answer(request)),
-        };
-        let slot = self.stale.as_ref().and_then(|cache| cache.access(request, has_body, &caller));
-        let verdict = match &self.limits.0 {
-            Source::Local(_) | Source::Quota(_) => {
-                snapshot.admit(&caller.request(request), &mut None).unwrap_or(Verdict::INVALID)
-            }
-            #[cfg(feature = "redis")]
-            Source::Shared(policy) => return Step::Later(Pending::Asking(Question::new(policy, &caller, peer), slot)),
-        };
-
-        if verdict.is_allowed() && verdict.delay().is_zero() {
-            return Step::Pass(Pass {
-                report: self.headers.allowed(&verdict),
-                slot: slot.map(|slot| Box::new(slot.admitted())),
-            });
-        }
-        let ticket = Ticket { verdict, slot };
-        if verdict.is_allowed() {
-            return Step::Later(Pending::Decided(ticket));
-        }
-        self.warnings.on_denial(request, peer, snapshot.client());
-        match self.handler(request) {
-            Some(_) => Step::Later(Pending::Decided(ticket)),
-            None => Step::Answer(self.refuse(&ticket, None, |problem| problem.answer(request))),
-        }
+    /// Chooses the limit headers that responses carry.
+    #[must_use]
+    pub fn headers(mut self, headers: LimitHeaders) -> Self {
+        self.headers = headers;
+        self
     }
 
-    /// The rest, for a request that has to wait.
-    pub(super) fn later(self: &Arc<Self>, request: Parts, pending: Pending) -> Later {
-        let gate = Arc::clone(self);
-        match pending {
-            Pending::Decided(ticket) => Box::pin(gate.settle(request, ticket)),
-            #[cfg(feature = "redis")]
-            Pending::Asking(question, slot) => Box::pin(async move {
-                let verdict = question.ask(&request, &gate.warnings).await;
-                gate.settle(request, Ticket { verdict, slot }).await
-            }),
-        }
-    }
-
-    /// Acts on any verdict: holds an allowed request for its delay, and answers a denied one.
-    async fn settle(self: Arc<Self>, request: Parts, ticket: Ticket) -> Result<(Parts, Pass), Response<Bytes>> {
-        let verdict = ticket.verdict;
-        if verdict.is_allowed() {
-            if !verdict.delay().is_zero() {
-                tokio::time::sleep(verdict.delay()).await;
-            }
-            return Ok((
-                request,
-                Pass {
-                    report: self.headers.allowed(&verdict),
-                    slot: ticket.slot.map(|slot| Box::new(slot.admitted())),
-                },
-            ));
-        }
-        Err(match self.handler(&request) {
-            Some(handler) => {
-                let handled = handler(Limited { request, verdict }).await;
-                self.refuse(&ticket, handled, |problem| problem.into_response())
-            }
-            None => self.refuse(&ticket, None, |problem| problem.answer(&request)),
-        })
-    }
-
-    /// A gRPC client would take a handler's answer for a broken server.
-    fn handler(&self, request: &Parts) -> Option<&Handler> {
-        self.degrade.as_deref().filter(|_| grpc_content_type(request).is_none())
-    }
-
-    /// Counts a denial and gives it the best answer there is: the handler's, a stale one, or the
-    /// problem as `render` puts it.
-    fn refuse(
+    /// Checks and charges a request that came from `peer`, the other end of its connection.
+    ///
+    /// # Errors
+    ///
+    /// The whole response to send in place of the application's.
+    pub fn admit(
         &self,
-        Ticket { verdict, slot }: &Ticket,
-        mut handled: Option<Response<Bytes>>,
-        render: impl FnOnce(Problem<'_>) -> Response<Bytes>,
-    ) -> Response<Bytes> {
-        // A handler that only words the refusal its own way has not served the client.
-        let served = handled.as_ref().map(|response| response.status().as_u16() < 400);
-        if let (Some(response), Some(true)) = (&mut handled, served) {
-            degrade::mark(response.headers_mut(), "handler");
-        }
-        let lesser = handled.or_else(|| slot.as_ref()?.stale());
-        self.limits.policy().count_denial(verdict, served.unwrap_or(lesser.is_some()));
+        request: &Parts,
+        peer: Option<IpAddr>,
+        identity: &Identity<'_>,
+    ) -> Result<Admission, Response<Bytes>> {
+        let snapshot = self.limits.policy().snapshot();
+        let caller = self.identify(&snapshot, request, peer, identity);
+        caller
+            .and_then(|caller| self.check(&snapshot, request, &caller))
+            .map_err(|refusal| self.refuse(&refusal, refusal.problem().answer(request), false))
+    }
 
-        let mut response = lesser.unwrap_or_else(|| render(Problem::denied(verdict).expect("the verdict is a denial")));
-        self.headers.write(response.headers_mut(), verdict);
+    #[inline]
+    pub(super) fn identify<'a>(
+        &self,
+        snapshot: &Snapshot,
+        request: &'a Parts,
+        peer: Option<IpAddr>,
+        identity: &'a Identity<'a>,
+    ) -> Result<Caller<'a>, Refusal> {
+        Caller::of(request, peer, identity, snapshot, &self.warnings).map_err(Refusal::Undecided)
+    }
+
+    /// Charges the request in this process's tables.
+    #[inline]
+    pub(super) fn check(
+        &self,
+        snapshot: &Snapshot,
+        request: &Parts,
+        caller: &Caller<'_>,
+    ) -> Result<Admission, Refusal> {
+        let (lists, mut permit) = (caller.term_lists(), None);
+        let verdict = snapshot.admit(&caller.request(request, lists.as_ref()), &mut permit);
+        self.conclude(&verdict, permit, snapshot, request, caller)
+    }
+
+    /// Charges the request in Redis.
+    #[cfg(feature = "redis")]
+    pub(super) async fn check_shared(
+        &self,
+        policy: &crate::redis::SharedPolicy,
+        request: &Parts,
+        caller: &Caller<'_>,
+    ) -> Result<Admission, Refusal> {
+        let (snapshot, lists, mut permit) = (policy.local().snapshot(), caller.term_lists(), None);
+        let verdict = policy.admit(&snapshot, &caller.request(request, lists.as_ref()), &mut permit).await;
+        self.conclude(&verdict, permit, &snapshot, request, caller)
+    }
+
+    #[inline(always)]
+    fn conclude(
+        &self,
+        verdict: &Result<Verdict, Error>,
+        permit: Option<Permit>,
+        snapshot: &Snapshot,
+        request: &Parts,
+        caller: &Caller<'_>,
+    ) -> Result<Admission, Refusal> {
+        match verdict {
+            Ok(verdict) if verdict.is_allowed() => Ok(Admission {
+                guard: permit.map(|permit| SettleGuard::new(&self.limits, &self.warnings, caller, request, permit)),
+                headers: self.headers.allowed(verdict),
+                delay: verdict.delay(),
+            }),
+            Ok(verdict) => {
+                self.warnings.on_denial(request, caller.peer, snapshot.client());
+                Err(Refusal::Denied(*verdict))
+            }
+            Err(error) => Err(self.bad_identity(error)),
+        }
+    }
+
+    /// Costs, limits and rules come from the application, so a mistake in them is not the client's.
+    #[cold]
+    fn bad_identity(&self, error: &Error) -> Refusal {
+        let detail = format!("The request's `Identity` does not fit the rate-limit policy: {error}");
+        self.warnings.bad_identity.log(&detail);
+        Refusal::Undecided(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail))
+    }
+
+    /// Counts a denial, as `degraded` if `response` serves the client, and adds its limit headers.
+    pub(super) fn refuse(&self, refusal: &Refusal, mut response: Response<Bytes>, degraded: bool) -> Response<Bytes> {
+        if let Refusal::Denied(verdict) = refusal {
+            self.limits.policy().count_denial(verdict, degraded);
+            self.headers.write(response.headers_mut(), verdict);
+        }
         response
     }
 }
 
-impl fmt::Debug for Gate {
+impl Admission {
+    /// How long to hold the request before serving it: zero but under a leaky bucket.
+    #[inline]
+    pub fn delay(&self) -> Duration {
+        self.delay
+    }
+
+    /// Where the application reports what the request has used.
+    pub fn usage(&self) -> Usage {
+        self.guard.as_ref().map(SettleGuard::usage).unwrap_or_default()
+    }
+
+    /// Notes the response's status for settling, and adds the limit headers to its own. Without
+    /// this call, a `count_status` rule stays charged.
+    pub fn respond(&mut self, status: StatusCode, headers: &mut HeaderMap) {
+        if let Some(guard) = &self.guard {
+            guard.see_head(status, headers);
+        }
+        self.headers.write(headers);
+    }
+}
+
+impl fmt::Debug for Admission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Gate")
-            .field("limits", &self.limits)
-            .field("headers", &self.headers)
-            .field("stale", &self.stale)
-            .finish_non_exhaustive()
+        f.debug_struct("Admission").field("delay", &self.delay).finish_non_exhaustive()
+    }
+}
+
+impl Refusal {
+    pub(super) fn problem(&self) -> Problem<'_> {
+        match self {
+            Self::Denied(verdict) => Problem::denied(verdict).expect("the verdict is a denial"),
+            Self::Undecided(problem) => problem.clone(),
+        }
+    }
+
+    /// The denial, if a lesser answer may take its place. A blocked client gets none.
+    pub(super) fn degradable(&self) -> Option<&Verdict> {
+        match self {
+            Self::Denied(verdict) if !verdict.is_blocked() => Some(verdict),
+            _ => None,
+        }
     }
 }

@@ -41,17 +41,20 @@ impl LimitHeaders {
     pub const ALL: Self = Self(15);
 
     /// Writes the headers of the rule that decided `verdict`. An exempt request gets none, and
-    /// nor does one to which no rule applied.
+    /// nor does a blocked one or one to which no rule applied.
     ///
     /// If the request was allowed and `headers` already tell of a tighter limit, such as that of
     /// an inner layer, they stay as they are.
     pub fn write(self, headers: &mut HeaderMap, verdict: &Verdict) {
         let Some(denied) = verdict.denied() else { return self.allowed(verdict).write(headers) };
+        if verdict.rule().is_none() {
+            return;
+        }
         let wait = denied.retry_after().map(retry_seconds);
         // Where a limit could not be checked, nobody knows what remains of it.
         let chosen = if denied.reason() == Reason::Unavailable { Self::NONE } else { self };
         let rule = verdict.rule().zip(verdict.quota()).filter(|_| chosen.has(Self::IETF));
-        let mut report = Report {
+        let mut pending = PendingHeaders {
             chosen,
             outage: self.marks_outage(verdict),
             capacity: denied.capacity(),
@@ -60,11 +63,11 @@ impl LimitHeaders {
             more: wait,
             policy: rule.map(|(rule, quota)| policy(rule, quota)),
         };
-        // A denial speaks, whatever is there.
+        // A denial replaces the headers of any other limit.
         if chosen.has(Self::X_REMAINING) {
             headers.remove(REMAINING);
         }
-        report.write(headers);
+        pending.write(headers);
         if let Some(wait) = wait {
             headers.insert(RETRY_AFTER, number(wait));
         }
@@ -72,13 +75,22 @@ impl LimitHeaders {
 
     /// The headers of an allowed request, for a response that does not exist yet.
     #[inline]
-    pub(super) fn allowed(self, verdict: &Verdict) -> Report {
+    pub(super) fn allowed(self, verdict: &Verdict) -> PendingHeaders {
         let outage = self.marks_outage(verdict);
         match (verdict.answer(), verdict.quota()) {
-            (Some(Ok(allowed)), Some(quota)) => {
-                Report { outage, ..self.report(|| policy(verdict.rule().unwrap_or_default(), quota), &quota, allowed) }
-            }
-            _ => Report { chosen: Self::NONE, outage, capacity: 0, remaining: 0, reset: 0, more: None, policy: None },
+            (Some(Ok(allowed)), Some(quota)) => PendingHeaders {
+                outage,
+                ..self.pending(|| policy(verdict.rule().unwrap_or_default(), quota), &quota, allowed)
+            },
+            _ => PendingHeaders {
+                chosen: Self::NONE,
+                outage,
+                capacity: 0,
+                remaining: 0,
+                reset: 0,
+                more: None,
+                policy: None,
+            },
         }
     }
 
@@ -89,14 +101,14 @@ impl LimitHeaders {
 
     /// Times take a division each, so only those that will be sent are worked out.
     #[inline(always)]
-    pub(super) fn report(self, policy: impl FnOnce() -> Box<[u8]>, quota: &Quota, allowed: Allowed) -> Report {
-        Report {
+    pub(super) fn pending(self, policy: impl FnOnce() -> Box<[u8]>, quota: &Quota, allowed: Allowed) -> PendingHeaders {
+        PendingHeaders {
             chosen: self,
             outage: false,
             capacity: allowed.capacity(),
             remaining: allowed.remaining(),
             reset: if self.has(Self::X_RESET) { seconds(allowed.reset_after()) } else { 0 },
-            more: self.has(Self::IETF).then(|| effective_window(quota, &allowed)),
+            more: self.has(Self::IETF).then(|| effective_window(quota, &allowed)).flatten(),
             policy: self.has(Self::IETF).then(policy),
         }
     }
@@ -116,7 +128,7 @@ impl BitOr for LimitHeaders {
 }
 
 /// The limit headers of one decision. It is kept small, since it moves with the response's future.
-pub(super) struct Report {
+pub(super) struct PendingHeaders {
     chosen: LimitHeaders,
     outage: bool,
     capacity: u64,
@@ -128,10 +140,16 @@ pub(super) struct Report {
     policy: Option<Box<[u8]>>,
 }
 
-impl Report {
+impl PendingHeaders {
     /// Writes them, unless `headers` already tell of a limit with no more left.
     #[inline(always)]
     pub(super) fn write(&mut self, headers: &mut HeaderMap) {
+        if self.chosen != LimitHeaders::NONE || self.outage {
+            self.write_chosen(headers);
+        }
+    }
+
+    fn write_chosen(&mut self, headers: &mut HeaderMap) {
         if self.outage {
             headers.insert(OUTAGE, const { HeaderValue::from_static("true") });
         }
@@ -154,7 +172,7 @@ impl Report {
     }
 
     fn write_ietf(&self, headers: &mut HeaderMap, policy: Box<[u8]>) {
-        let name_end = policy.iter().rposition(|&byte| byte == b'"').unwrap_or(1);
+        let name_end = 1 + policy[1..].iter().position(|&byte| byte == b'"').unwrap_or(0);
         let state = item(&policy[1..name_end], (b'r', self.remaining), (b't', self.more));
         let value = |text| HeaderValue::from_maybe_shared(Bytes::from(text)).expect("rule names are printable ASCII");
         headers.insert(POLICY, value(policy));
@@ -173,15 +191,17 @@ fn seconds(duration: Duration) -> u64 {
 
 /// The `t` of an admission. A client may spend `r` within `t` seconds, so `t` is long enough for
 /// the quota's lasting rate to earn `r`. A fixed window is the exception: all that remains of it
-/// may be spent before it ends.
-fn effective_window(quota: &Quota, allowed: &Allowed) -> u64 {
+/// may be spent before it ends. Places in flight have no rate.
+fn effective_window(quota: &Quota, allowed: &Allowed) -> Option<u64> {
     let refill = seconds(allowed.refill_after());
-    if quota.algorithm() == Algorithm::FixedWindow {
-        return refill;
+    match quota.algorithm() {
+        Algorithm::FixedWindow => return Some(refill),
+        Algorithm::Concurrent => return None,
+        _ => {}
     }
     let earning = u128::from(allowed.remaining()) * quota.period().as_nanos();
     let earning = earning.div_ceil(u128::from(quota.count().max(1)) * 1_000_000_000);
-    refill.max(earning.try_into().unwrap_or(u64::MAX))
+    Some(refill.max(earning.try_into().unwrap_or(u64::MAX)))
 }
 
 /// A wait as `Retry-After` states it: never early, and never an invitation to retry at once.
@@ -220,7 +240,12 @@ fn number(value: u64) -> HeaderValue {
 /// The text of `RateLimit-Policy`.
 pub(super) fn policy(rule: &str, quota: Quota) -> Box<[u8]> {
     let (count, window) = per_whole_seconds(quota);
-    item(rule.as_bytes(), (b'q', count), (b'w', Some(window)))
+    if quota.algorithm() == Algorithm::Concurrent {
+        let places = item(rule.as_bytes(), (b'q', quota.count()), (b'w', None));
+        return [&places[..], br#";qu="concurrent-requests""#].concat().into();
+    }
+    // Months differ in length.
+    item(rule.as_bytes(), (b'q', count), (b'w', (!quota.is_monthly()).then_some(window)))
 }
 
 fn at_most(value: &HeaderValue, bound: u64) -> bool {

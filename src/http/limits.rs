@@ -2,59 +2,96 @@
 
 use super::single_quota::SingleQuota;
 use crate::Quota;
-use crate::policy::{Policy, Request, Verdict};
+use crate::policy::{Decision, Error, Policy, Request, Settlement, Verdict};
 #[cfg(feature = "redis")]
 use crate::redis::SharedPolicy;
 
 /// What a layer or a server enforces, wherever it is counted: a [`Quota`], a [`Policy`], or with the
 /// feature `redis` a `SharedPolicy`. Each converts to it, and clones share their buckets.
+///
+/// It has the verbs of a [`Policy`]. They wait only for Redis.
 #[derive(Clone, Debug)]
-pub struct Limits(pub(super) Source);
+pub struct Limits {
+    pub(super) backend: Backend,
+    pub(super) single_quota: Option<Box<SingleQuota>>,
+}
 
 #[derive(Clone, Debug)]
-pub(super) enum Source {
+pub(super) enum Backend {
     Local(Policy),
-    Quota(SingleQuota),
     #[cfg(feature = "redis")]
     Shared(SharedPolicy),
+}
+
+/// Calls the verb of either kind of policy.
+macro_rules! dispatch {
+    ($limits:ident.$verb:ident($($argument:ident),*)) => {
+        match &$limits.backend {
+            Backend::Local(policy) => policy.$verb($($argument),*),
+            // Boxed, so that a local policy does not move a large future for each request.
+            #[cfg(feature = "redis")]
+            Backend::Shared(policy) => Box::pin(policy.$verb($($argument),*)).await,
+        }
+    };
 }
 
 impl Limits {
     /// This process's side of the policy: its rules, client settings and counters. Reload it here.
     #[inline]
     pub fn policy(&self) -> &Policy {
-        match &self.0 {
-            Source::Local(policy) | Source::Quota(SingleQuota { policy, .. }) => policy,
+        match &self.backend {
+            Backend::Local(policy) => policy,
             #[cfg(feature = "redis")]
-            Source::Shared(policy) => policy.local(),
+            Backend::Shared(policy) => policy.local(),
         }
     }
 
-    /// Charges every rule that applies to `request`, or none of them. It waits only for Redis.
+    /// See [`Policy::check`].
     pub async fn check(&self, request: &Request<'_>) -> Verdict {
-        match &self.0 {
-            // Boxed, so that a local policy does not move a large future for each request.
-            #[cfg(feature = "redis")]
-            Source::Shared(policy) => Box::pin(policy.check(request)).await,
-            _ => self.policy().check(request),
-        }
+        dispatch!(self.check(request))
+    }
+
+    /// See [`Policy::try_check`].
+    pub async fn try_check(&self, request: &Request<'_>) -> Result<Decision, Error> {
+        dispatch!(self.try_check(request))
+    }
+
+    /// See [`Policy::peek`].
+    pub async fn peek(&self, request: &Request<'_>) -> Result<Decision, Error> {
+        dispatch!(self.peek(request))
+    }
+
+    /// See [`Policy::settle`].
+    pub async fn settle(&self, request: &Request<'_>, settlement: &Settlement<'_>) -> Result<(), Error> {
+        dispatch!(self.settle(request, settlement))
+    }
+
+    /// See [`Policy::reset`].
+    pub async fn reset(&self, request: &Request<'_>) -> Result<(), Error> {
+        dispatch!(self.reset(request))
+    }
+
+    /// See [`Policy::refund`].
+    pub async fn refund(&self, request: &Request<'_>) -> Result<(), Error> {
+        dispatch!(self.refund(request))
     }
 }
 
 impl From<Policy> for Limits {
     fn from(policy: Policy) -> Self {
-        Self(Source::Local(policy))
+        Self { backend: Backend::Local(policy), single_quota: None }
     }
 }
 
 #[cfg(feature = "redis")]
 impl From<SharedPolicy> for Limits {
     fn from(policy: SharedPolicy) -> Self {
-        Self(Source::Shared(policy))
+        Self { backend: Backend::Shared(policy), single_quota: None }
     }
 }
 
-/// One rule named `default`, by client address.
+/// One rule named `default`, by client address. The layer admits by a shorter path then, which
+/// keeps no counts and sees no reload; for those, convert [`Policy::from_quota`].
 ///
 /// # Panics
 ///
@@ -62,6 +99,10 @@ impl From<SharedPolicy> for Limits {
 impl From<Quota> for Limits {
     #[track_caller]
     fn from(quota: Quota) -> Self {
-        Self(Source::Quota(SingleQuota::new(quota)))
+        let policy = match Policy::from_quota(quota) {
+            Ok(policy) => policy,
+            Err(error) => panic!("{error}"),
+        };
+        Self { single_quota: SingleQuota::new(&policy, quota).map(Box::new), backend: Backend::Local(policy) }
     }
 }

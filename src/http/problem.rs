@@ -1,22 +1,23 @@
 //! The answers that weirgate gives in a service's place.
 
 use std::borrow::Cow;
+use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, HeaderName, HeaderValue};
+use http::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use http::request::Parts;
-use http::{Method, Response, StatusCode};
+use http::{Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 
+use super::grpc;
 use super::headers::retry_seconds;
 use crate::policy::Verdict;
-use crate::{Denied, Reason};
+use crate::{Algorithm, Reason};
 
 const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
 
 const REASON: HeaderName = HeaderName::from_static("weirgate-reason");
-const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 
@@ -30,8 +31,9 @@ pub struct Problem<'a> {
 
 #[derive(Clone, Copy, Debug)]
 enum Cause<'a> {
-    Limited { rule: &'a str, denied: Denied },
+    Limited { rule: &'a str, table_full: bool, wait: Option<Duration> },
     Unavailable,
+    Blocked,
     Other,
 }
 
@@ -51,39 +53,68 @@ impl<'a> Problem<'a> {
         Self { status, detail: detail.into(), cause: Cause::Other }
     }
 
-    /// The problem of a denied request, and `None` for an allowed one. It is 429, or 503 with
-    /// `Weirgate-Reason: unavailable` when the limit could not be checked. Add the
+    /// The problem of a denied request, and `None` for an allowed one. Add the
     /// [`LimitHeaders`](super::LimitHeaders) to its response.
+    ///
+    /// It is 429, or 403 with `Weirgate-Reason: blocked` under `[deny]`, or 503 with
+    /// `Weirgate-Reason: unavailable` when the limit could not be checked.
     pub fn denied(verdict: &'a Verdict) -> Option<Self> {
-        Some(Self::limited(verdict.rule().unwrap_or_default(), verdict.denied()?))
-    }
-
-    pub(super) fn limited(rule: &'a str, denied: Denied) -> Self {
-        let detail = match (denied.reason(), denied.retry_after().map(retry_seconds)) {
-            (Reason::Unavailable, _) => return Self::unavailable(),
-            (_, None) => "This request costs more than the limit allows at one time.".into(),
-            (Reason::TableFull, Some(wait)) => format!("Too many clients are being tracked. Retry in {wait} s.").into(),
-            (_, Some(wait)) => format!("Too many requests. Retry in {wait} s.").into(),
+        let denied = verdict.denied()?;
+        let wait = denied.retry_after();
+        let other = |status, detail: &'static str, cause| Some(Self { status, detail: detail.into(), cause });
+        let is_in_flight = verdict.quota().is_some_and(|quota| quota.algorithm() == Algorithm::Concurrent);
+        let sentence = match denied.reason() {
+            Reason::Unavailable => {
+                return other(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    "The rate limit could not be checked.",
+                    Cause::Unavailable,
+                );
+            }
+            Reason::Blocked => return other(StatusCode::FORBIDDEN, "This client is blocked.", Cause::Blocked),
+            Reason::Invalid => {
+                return other(StatusCode::BAD_REQUEST, "The check does not fit the policy.", Cause::Other);
+            }
+            Reason::NeverFits if denied.capacity() == 0 => "The limit allows no such requests.",
+            Reason::NeverFits => "This request costs more than the limit allows at one time.",
+            Reason::TableFull => "Too many clients are being tracked.",
+            Reason::LockedOut => "Locked out after too many requests.",
+            Reason::TooFast if is_in_flight => "Too many requests at one time.",
+            Reason::TooFast => "Too many requests.",
         };
-        let cause = Cause::Limited { rule, denied };
-        Self { status: StatusCode::TOO_MANY_REQUESTS, detail, cause }
+        let detail =
+            wait.map_or(sentence.into(), |wait| format!("{sentence} Retry in {} s.", retry_seconds(wait)).into());
+        let (rule, table_full) = (verdict.rule().unwrap_or_default(), denied.reason() == Reason::TableFull);
+        Some(Self { status: StatusCode::TOO_MANY_REQUESTS, detail, cause: Cause::Limited { rule, table_full, wait } })
     }
 
-    fn unavailable() -> Self {
-        Self {
-            status: StatusCode::SERVICE_UNAVAILABLE,
-            detail: "The rate limit could not be checked.".into(),
-            cause: Cause::Unavailable,
-        }
+    /// The status of the response.
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
+    /// What went wrong, in a sentence or two for the client.
+    pub fn detail(&self) -> &str {
+        &self.detail
+    }
+
+    /// For a 429, the rule that denied the request.
+    pub fn rule(&self) -> Option<&'a str> {
+        if let Cause::Limited { rule, .. } = self.cause { Some(rule) } else { None }
+    }
+
+    /// For a 429, the seconds in `Retry-After`; `None` if waiting will not help.
+    pub fn retry_after(&self) -> Option<u64> {
+        if let Cause::Limited { wait, .. } = self.cause { wait.map(retry_seconds) } else { None }
     }
 
     /// The status, the content type and the body.
     pub fn into_response(self) -> Response<Bytes> {
         let (r#type, violated) = match self.cause {
             // The client has exceeded no quota, and the draft's type for a lack of capacity goes with 503.
-            Cause::Limited { rule, denied } if denied.reason() == Reason::TableFull => ("about:blank", Some([rule])),
+            Cause::Limited { rule, table_full: true, .. } => ("about:blank", Some([rule])),
             Cause::Limited { rule, .. } => (QUOTA_EXCEEDED, Some([rule])),
-            Cause::Unavailable | Cause::Other => ("about:blank", None),
+            Cause::Unavailable | Cause::Blocked | Cause::Other => ("about:blank", None),
         };
         let document = Document {
             r#type,
@@ -102,9 +133,16 @@ impl<'a> Problem<'a> {
         response
     }
 
+    /// The application's own response, with this problem's status and reason.
+    pub(super) fn with_body_of(&self, mut response: Response<Bytes>) -> Response<Bytes> {
+        *response.status_mut() = self.status;
+        self.state_reason(response.headers_mut());
+        response
+    }
+
     /// The refusal in the protocol that the caller speaks.
     pub(super) fn answer(self, request: &Parts) -> Response<Bytes> {
-        match grpc_content_type(request) {
+        match grpc::call_content_type(request) {
             Some(content_type) => self.into_grpc(content_type.clone()),
             None => self.into_response(),
         }
@@ -113,21 +151,15 @@ impl<'a> Problem<'a> {
     /// A "trailers-only" gRPC response: status 200, no body, and the outcome in the headers.
     fn into_grpc(self, content_type: HeaderValue) -> Response<Bytes> {
         const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
-        let code = match self.status {
-            StatusCode::BAD_REQUEST => "3",          // INVALID_ARGUMENT
-            StatusCode::TOO_MANY_REQUESTS => "8",    // RESOURCE_EXHAUSTED
-            StatusCode::SERVICE_UNAVAILABLE => "14", // UNAVAILABLE
-            _ => "13",                               // INTERNAL
-        };
         let message = utf8_percent_encode(&self.detail, ESCAPED).to_string();
 
         let mut response = self.response(content_type, Bytes::new());
         let headers = response.headers_mut();
-        headers.insert(GRPC_STATUS, HeaderValue::from_static(code));
+        headers.insert(grpc::STATUS, grpc::code(self.status));
         headers.insert(GRPC_MESSAGE, message.try_into().expect("escaped to printable ASCII"));
-        if let Cause::Limited { denied, .. } = self.cause {
+        if let Cause::Limited { wait, .. } = self.cause {
             // Clients read this as a 32-bit integer, and a negative one as "do not retry".
-            let millis = denied.retry_after().map(|wait| wait.as_nanos().div_ceil(1_000_000));
+            let millis = wait.map(|wait| wait.as_nanos().div_ceil(1_000_000));
             let millis = millis.and_then(|millis| i32::try_from(millis).ok());
             headers.insert(GRPC_PUSHBACK, millis.unwrap_or(-1).into());
         }
@@ -140,18 +172,16 @@ impl<'a> Problem<'a> {
         let headers = response.headers_mut();
         headers.reserve(12);
         headers.insert(CONTENT_TYPE, content_type);
-        if let Cause::Unavailable = self.cause {
-            headers.insert(REASON, HeaderValue::from_static("unavailable"));
-        }
+        self.state_reason(headers);
         response
     }
-}
 
-/// The request's content type, if it is one of gRPC's or gRPC-Web's.
-pub(super) fn grpc_content_type(request: &Parts) -> Option<&HeaderValue> {
-    if request.method != Method::POST {
-        return None;
+    fn state_reason(&self, headers: &mut HeaderMap) {
+        let reason = match self.cause {
+            Cause::Unavailable => "unavailable",
+            Cause::Blocked => "blocked",
+            Cause::Limited { .. } | Cause::Other => return,
+        };
+        headers.insert(REASON, HeaderValue::from_static(reason));
     }
-    let content_type = request.headers.get(CONTENT_TYPE)?;
-    content_type.as_bytes().starts_with(b"application/grpc").then_some(content_type)
 }

@@ -14,19 +14,20 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::body::ResponseBody;
-use super::gate::{Gate, Later, Pass, Step};
+use super::pipeline::{Action, Admitted, Boxed, Pipeline, Waited};
+use super::watcher::Watcher;
 
 /// A service behind a [`RateLimitLayer`](super::RateLimitLayer).
 #[derive(Clone, Debug)]
 pub struct RateLimit<S> {
     inner: S,
-    gate: Arc<Gate>,
+    pipeline: Arc<Pipeline>,
     peer: Option<IpAddr>,
 }
 
 impl<S> RateLimit<S> {
-    pub(super) fn new(inner: S, gate: Arc<Gate>) -> Self {
-        Self { inner, gate, peer: None }
+    pub(super) fn new(inner: S, pipeline: Arc<Pipeline>) -> Self {
+        Self { inner, pipeline, peer: None }
     }
 
     /// States the peer of all this service's requests, for a server that makes a service for each
@@ -54,8 +55,8 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        match self.gate.admit_plainly(request.extensions(), self.peer) {
-            Some(pass) => ResponseFuture { state: State::Called { future: self.inner.call(request), pass } },
+        match self.pipeline.admit_by_address(request.extensions(), self.peer) {
+            Some(admitted) => ResponseFuture { state: State::Called { future: self.inner.call(request), admitted } },
             None => self.decide(request),
         }
     }
@@ -67,18 +68,20 @@ impl<S: Clone> RateLimit<S> {
     where
         S: Service<Request<In>>,
     {
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
         let has_body = !body.is_end_stream() && body.size_hint().exact() != Some(0);
-        let state = match self.gate.step(&head, has_body, self.peer) {
-            Step::Pass(pass) => State::Called { future: self.inner.call(Request::from_parts(head, body)), pass },
-            Step::Answer(response) => State::Answered { response },
-            Step::Later(pending) => {
+        let state = match self.pipeline.decide(&mut head, has_body, self.peer) {
+            Action::Call(admitted) => {
+                State::Called { future: self.inner.call(Request::from_parts(head, body)), admitted }
+            }
+            Action::Answer(response) => State::Answered { response },
+            Action::Wait(wait) => {
                 // Being ready may hold a place, under a concurrency limit say, which a waiting
                 // request must not keep from others. It asks again when its wait is over.
                 self.inner = self.inner.clone();
                 let held = Held {
                     inner: self.inner.clone(),
-                    wait: Wait::Gate(self.gate.later(head, pending)),
+                    stage: Stage::Deciding(self.pipeline.wait(head, wait)),
                     body: Some(body),
                 };
                 State::Held { held: Box::new(held) }
@@ -105,8 +108,10 @@ pin_project! {
     where
         S: Service<Request<In>>,
     {
-        Called { #[pin] future: S::Future, pass: Pass },
+        Called { #[pin] future: S::Future, admitted: Admitted },
         Answered { response: Response<Bytes> },
+        // A response with no body, which waits for its request to be settled.
+        Settling { response: Boxed<Response<Bytes>> },
         // Boxed, so that requests that never wait do not move its bytes around.
         Held { held: Box<Held<S, In>> },
     }
@@ -114,30 +119,30 @@ pin_project! {
 
 struct Held<S, In> {
     inner: S,
-    wait: Wait,
+    stage: Stage,
     body: Option<In>,
 }
 
-enum Wait {
-    Gate(Later),
-    Inner(Option<Box<(Parts, Pass)>>),
+enum Stage {
+    Deciding(Boxed<Waited>),
+    Readying(Option<Box<(Parts, Admitted)>>),
 }
 
 impl<S: Service<Request<In>>, In> Held<S, In> {
-    /// Waits for the gate and then for the inner service, and gives the state that follows.
+    /// Waits for the pipeline and then for the inner service, and gives the state that follows.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<State<S, In>, S::Error>> {
         loop {
-            match &mut self.wait {
-                Wait::Gate(later) => match ready!(later.as_mut().poll(cx)) {
-                    Ok(passed) => self.wait = Wait::Inner(Some(Box::new(passed))),
+            match &mut self.stage {
+                Stage::Deciding(waiting) => match ready!(waiting.as_mut().poll(cx)) {
+                    Ok(passed) => self.stage = Stage::Readying(Some(Box::new(passed))),
                     Err(response) => return Poll::Ready(Ok(State::Answered { response })),
                 },
-                Wait::Inner(passed) => {
+                Stage::Readying(passed) => {
                     ready!(self.inner.poll_ready(cx))?;
                     let (passed, body) = passed.take().zip(self.body.take()).expect("called once");
-                    let (head, pass) = *passed;
+                    let (head, admitted) = *passed;
                     let future = self.inner.call(Request::from_parts(head, body));
-                    return Poll::Ready(Ok(State::Called { future, pass }));
+                    return Poll::Ready(Ok(State::Called { future, admitted }));
                 }
             }
         }
@@ -156,16 +161,21 @@ where
         let mut state = self.project().state;
         loop {
             match state.as_mut().project() {
-                StateProjection::Called { future, pass: Pass { report, slot } } => {
-                    let mut response = ready!(future.poll(cx))?;
-                    let recording = slot
-                        .take()
-                        .and_then(|slot| {
-                            slot.respond(response.status(), response.headers(), response.body().size_hint().exact())
-                        })
-                        .map(Box::new);
-                    report.write(response.headers_mut());
-                    return Poll::Ready(Ok(response.map(|body| ResponseBody::inner(body, recording))));
+                StateProjection::Called { future, admitted: Admitted { headers, watcher } } => {
+                    let result = ready!(future.poll(cx));
+                    let watcher = watcher.take();
+                    let mut response = result?;
+                    headers.write(response.headers_mut());
+                    let Some(watcher) = watcher else {
+                        return Poll::Ready(Ok(response.map(|body| ResponseBody::inner(body, None))));
+                    };
+                    match watch(response, watcher) {
+                        Ok(response) => return Poll::Ready(Ok(response)),
+                        Err(response) => state.set(State::Settling { response }),
+                    }
+                }
+                StateProjection::Settling { response } => {
+                    return response.as_mut().poll(cx).map(|response| Ok(response.map(ResponseBody::own)));
                 }
                 StateProjection::Answered { response } => {
                     return Poll::Ready(Ok(std::mem::take(response).map(ResponseBody::own)));
@@ -177,6 +187,26 @@ where
             }
         }
     }
+}
+
+/// Puts `watcher` on the response's body. No server polls an empty body, so that is settled here,
+/// and `Err` gives the response once Redis has answered.
+#[inline(never)]
+fn watch<B: Body>(
+    response: Response<B>,
+    mut watcher: Box<Watcher>,
+) -> Result<Response<ResponseBody<B>>, Boxed<Response<Bytes>>> {
+    watcher.see_head(response.status(), response.headers(), response.body().size_hint().exact());
+    if response.body().is_end_stream()
+        && let Some(settling) = watcher.settle()
+    {
+        let response = response.map(|_| Bytes::new());
+        return Err(Box::pin(async {
+            settling.await;
+            response
+        }));
+    }
+    Ok(response.map(|body| ResponseBody::inner(body, Some(watcher))))
 }
 
 impl<S: Service<Request<In>>, In> fmt::Debug for ResponseFuture<S, In> {

@@ -13,5 +13,7 @@ mod headers;
 mod identity;
 mod pacing;
 mod quota;
+mod refusals;
 mod servers;
+mod settling;
 mod stale;

@@ -56,3 +56,11 @@ async fn a_leaky_bucket_still_delays() {
     }
     assert!(start.elapsed() > Duration::from_secs(3_400));
 }
+
+#[tokio::test]
+async fn places_are_still_given_back() {
+    let layer = RateLimitLayer::new(Quota::concurrent(1, Duration::from_secs(600)));
+    for _ in 0..3 {
+        assert_eq!(letter(call(&layer, &hello(), get("/")).await), 'A');
+    }
+}

@@ -3,11 +3,14 @@
 use std::borrow::Cow;
 use std::net::IpAddr;
 
+use super::terms::{Terms, put};
+use crate::Quota;
+
 /// What the application's own authentication knows about a request.
 ///
 /// Put one in the request's extensions ahead of the layer, or return one from the closure of
 /// [`RateLimitLayer::identify`](crate::http::RateLimitLayer::identify). What it states comes before
-/// what any proxy says.
+/// what any proxy says. A unit, rule or limit that the policy cannot take is answered with a 500.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Identity<'a> {
@@ -15,12 +18,13 @@ pub struct Identity<'a> {
     pub(super) plan: Option<Cow<'a, str>>,
     pub(super) cost: Option<u64>,
     pub(super) ip: Option<IpAddr>,
+    pub(super) terms: Option<Box<Terms<'a>>>,
 }
 
 impl<'a> Identity<'a> {
     /// Nobody in particular, at a cost of 1.
     pub const fn new() -> Self {
-        Self { user: None, plan: None, cost: None, ip: None }
+        Self { user: None, plan: None, cost: None, ip: None, terms: None }
     }
 
     /// The user, for rules by `user` and for exempt users. Empty text is no user.
@@ -35,9 +39,28 @@ impl<'a> Identity<'a> {
         self
     }
 
-    /// How many units the request takes from each rule.
+    /// How many units the request takes from each rule that has no `unit`.
     pub fn cost(mut self, cost: u64) -> Self {
         self.cost = Some(cost);
+        self
+    }
+
+    /// What the request takes from the rules that count `unit`. It may be an estimate, which the
+    /// handler corrects through [`Usage`](crate::http::Usage).
+    pub fn unit_cost(mut self, unit: impl Into<Cow<'a, str>>, cost: u64) -> Self {
+        put(&mut self.terms.get_or_insert_default().costs, unit.into(), cost);
+        self
+    }
+
+    /// This caller's own limit under an `adjustable` rule, from your database, say.
+    pub fn limit(mut self, rule: impl Into<Cow<'a, str>>, limit: Quota) -> Self {
+        put(&mut self.terms.get_or_insert_default().limits, rule.into(), limit);
+        self
+    }
+
+    /// Applies only these rules, and `[deny]`. Use it where a proxy has already checked the others.
+    pub fn rules(mut self, rules: impl IntoIterator<Item = impl Into<Cow<'a, str>>>) -> Self {
+        self.terms.get_or_insert_default().rules = Some(rules.into_iter().map(Into::into).collect());
         self
     }
 

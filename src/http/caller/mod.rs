@@ -3,19 +3,22 @@
 mod address;
 mod forwarded;
 mod identity;
+mod terms;
 
 use std::borrow::Cow;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Once;
 
 use http::request::Parts;
-use http::{Extensions, StatusCode, Uri};
+use http::{Extensions, HeaderMap, Method, StatusCode, Uri};
+use smallvec::SmallVec;
 
 pub use self::address::parse_address;
 use self::forwarded::proxy_line;
 pub use self::forwarded::{AddressError, forwarded_address, forwarded_client, forwarded_identity};
 pub use self::identity::Identity;
+use self::terms::{TermLists, Terms};
 use super::problem::Problem;
+use super::warnings::Warnings;
 use crate::policy::{self, Client, Snapshot};
 
 const NO_PEER: &str = "The rate limiter cannot see the peer's address. With axum, turn on \
@@ -26,10 +29,12 @@ const NO_PEER: &str = "The rate limiter cannot see the peer's address. With axum
 
 /// All that is known of the sender. An empty user or plan is none.
 pub(super) struct Caller<'a> {
+    pub(super) peer: Option<IpAddr>,
     pub(super) address: Option<IpAddr>,
     pub(super) user: &'a [u8],
     pub(super) plan: &'a [u8],
-    pub(super) cost: u64,
+    cost: u64,
+    terms: Option<&'a Terms<'a>>,
 }
 
 impl<'a> Caller<'a> {
@@ -60,24 +65,49 @@ impl<'a> Caller<'a> {
             None => &[],
         };
         Ok(Self {
+            peer,
             address,
             user: stated(&identity.user, client.user_header()),
             plan: stated(&identity.plan, client.plan_header()),
             cost: identity.cost.unwrap_or(1),
+            terms: identity.terms.as_deref(),
         })
     }
 
-    /// The question for a policy.
+    /// What [`request`](Self::request) needs to borrow.
     #[inline]
-    pub(super) fn request(&self, request: &'a Parts) -> policy::Request<'a> {
-        let question = policy::Request::new()
+    pub(super) fn term_lists(&self) -> Option<TermLists<'a>> {
+        self.terms.map(Terms::lists)
+    }
+
+    /// The request in a policy's terms.
+    #[inline]
+    pub(super) fn request(&self, request: &'a Parts, lists: Option<&'a TermLists<'a>>) -> policy::Request<'a> {
+        self.describe(&request.method, sent_uri(request), &request.headers, lists)
+    }
+
+    #[inline]
+    pub(super) fn describe(
+        &self,
+        method: &'a Method,
+        uri: &'a Uri,
+        headers: &'a HeaderMap,
+        lists: Option<&'a TermLists<'a>>,
+    ) -> policy::Request<'a> {
+        let mut request = policy::Request::new()
             .user(self.user)
             .plan(self.plan)
             .cost(self.cost)
-            .method(request.method.as_str())
-            .path(sent_uri(request).path())
-            .headers(&request.headers);
-        self.address.map_or(question, |address| question.ip(address))
+            .method(method.as_str())
+            .path(uri.path())
+            .headers(headers);
+        if let Some(address) = self.address {
+            request = request.ip(address);
+        }
+        if let Some(lists) = lists {
+            request = lists.add_to(request);
+        }
+        request
     }
 }
 
@@ -105,35 +135,25 @@ fn behind(proxy: IpAddr, request: &Parts, client: &Client, warnings: &Warnings) 
     }
 }
 
-/// Signs of a wrong set-up. Each is logged once, so that no client can fill the log.
-pub(super) struct Warnings {
-    no_peer: Once,
-    no_header: Once,
-    unreadable: Once,
-    untrusted: Once,
+/// Owns what a [`Caller`] borrows, so that it can wait for Redis or for the response.
+pub(super) struct OwnedCaller {
+    peer: Option<IpAddr>,
+    address: Option<IpAddr>,
+    user: SmallVec<[u8; 40]>,
+    plan: SmallVec<[u8; 16]>,
+    cost: u64,
+    terms: Option<Box<Terms<'static>>>,
 }
 
-impl Warnings {
-    pub(super) const fn new() -> Self {
-        Self { no_peer: Once::new(), no_header: Once::new(), unreadable: Once::new(), untrusted: Once::new() }
+impl OwnedCaller {
+    pub(super) fn new(&Caller { peer, address, user, plan, cost, terms }: &Caller<'_>) -> Self {
+        let terms = terms.map(|terms| Box::new(terms.to_static()));
+        Self { peer, address, user: user.into(), plan: plan.into(), cost, terms }
     }
 
-    /// Behind a proxy that the policy does not trust, all clients share one bucket. That does
-    /// harm only once it denies, so allowed requests do not pay for looking.
-    pub(super) fn on_denial(&self, request: &Parts, peer: Option<IpAddr>, client: &Client) {
-        let header = client.address_header();
-        if let Some(peer) = peer
-            && !self.untrusted.is_completed()
-            && !client.trusts(peer)
-            && request.headers.contains_key(header)
-        {
-            self.untrusted.call_once(|| {
-                tracing::warn!(
-                    "denied a request from {peer}, whose {header} header was ignored; if that is \
-                     your proxy, add it to `trusted_proxies`, or all its clients share one limit"
-                );
-            });
-        }
+    pub(super) fn borrow(&self) -> Caller<'_> {
+        let Self { peer, address, cost, .. } = *self;
+        Caller { peer, address, user: &self.user, plan: &self.plan, cost, terms: self.terms.as_deref() }
     }
 }
 
