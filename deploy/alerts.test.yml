@@ -6,6 +6,107 @@ rule_files:
 evaluation_interval: 1m
 
 tests:
+  - name: a server that is down fires under any job's name; another program and one bad scrape do not
+    interval: 1m
+    input_series:
+      - { series: 'up{job="gate", instance="a"}', values: 1+0x4 0+0x20 }
+      - { series: 'weirgate_last_reload_successful{job="gate", instance="a"}', values: 1+0x4 stale }
+      - { series: 'up{job="gate", instance="blinks"}', values: 1+0x19 0 1+0x4 }
+      - { series: 'weirgate_last_reload_successful{job="gate", instance="blinks"}', values: 1+0x25 }
+      - { series: 'up{job="weirgate", instance="never"}', values: 0+0x25 }
+      - { series: 'up{job="node", instance="a"}', values: 0+0x25 }
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: WeirgateDown
+        exp_alerts:
+          - exp_labels: { job: gate, instance: a, severity: critical }
+            exp_annotations:
+              summary: a does not answer
+              description: It is down, stalled or at --max-connections. A proxy may be passing requests unchecked.
+          - exp_labels: { job: weirgate, instance: never, severity: critical }
+            exp_annotations:
+              summary: never does not answer
+              description: It is down, stalled or at --max-connections. A proxy may be passing requests unchecked.
+      - { eval_time: 20m, alertname: WeirgateGone, exp_alerts: [] }
+
+  - name: a job that loses all its pods fires; one whose pods are replaced does not
+    interval: 1m
+    input_series:
+      - { series: 'up{job="gone", instance="a"}', values: 1+0x4 stale }
+      - { series: 'weirgate_last_reload_successful{job="gone", instance="a"}', values: 1+0x4 stale }
+      - { series: 'up{job="rolls", instance="old"}', values: 1+0x4 stale }
+      - { series: 'weirgate_last_reload_successful{job="rolls", instance="old"}', values: 1+0x4 stale }
+      - { series: 'up{job="rolls", instance="new"}', values: _x4 1+0x10 }
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: WeirgateGone
+        exp_alerts:
+          - exp_labels: { job: gone, severity: critical }
+            exp_annotations:
+              summary: Job gone has no server left
+              description: A proxy may be passing requests unchecked.
+
+  - name: full connections or a full queue to Redis fire at once, and then settle
+    interval: 1m
+    input_series:
+      - { series: 'weirgate_refused_total{instance="a", cause="overloaded"}', values: 0+0x4 3+0x20 }
+      - { series: 'weirgate_redis_overload_answers_total{instance="b"}', values: 0+0x4 9+0x20 }
+      - { series: 'weirgate_refused_total{instance="c", cause="malformed"}', values: 0+9x25 }
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: WeirgateOverloaded
+        exp_alerts:
+          - exp_labels: { instance: a, severity: critical }
+            exp_annotations:
+              summary: a is overloaded
+              description: It is at --max-connections, or its queue to Redis is full. Add servers or shards.
+          - exp_labels: { instance: b, severity: critical }
+            exp_annotations:
+              summary: b is overloaded
+              description: It is at --max-connections, or its queue to Redis is full. Add servers or shards.
+      - { eval_time: 15m, alertname: WeirgateOverloaded, exp_alerts: [] }
+
+  - name: skipped rules, merged entries, dropped lockouts and dropped lines fire only while they rise
+    interval: 1m
+    input_series:
+      - { series: 'weirgate_incomplete_checks_total{instance="a", missing="path"}', values: 0+9x10 90+0x10 }
+      - { series: 'weirgate_log_merges_total{instance="a", rule="r"}', values: 0+9x10 90+0x10 }
+      - { series: 'weirgate_lockouts_dropped_total{instance="a", rule="r"}', values: 0+9x10 90+0x10 }
+      - { series: 'weirgate_log_lines_dropped_total{instance="a"}', values: 0+9x10 90+0x10 }
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: WeirgateRulesSkipped
+        exp_alerts:
+          - exp_labels: { instance: a, missing: path, severity: critical }
+            exp_annotations:
+              summary: a gets checks with no path
+              description: The rules that need it are skipped. The log names the proxy.
+      - eval_time: 10m
+        alertname: WeirgateLogBudgetSpent
+        exp_alerts:
+          - exp_labels: { instance: a, rule: r, severity: warning }
+            exp_annotations:
+              summary: The sliding log of rule r is out of memory on a
+              description: Entries are being merged, so some clients are denied early. Raise the rule's log_budget_mib.
+      - eval_time: 10m
+        alertname: WeirgateLockoutsDropped
+        exp_alerts:
+          - exp_labels: { instance: a, rule: r, severity: warning }
+            exp_annotations:
+              summary: Rule r has no room for new lockouts on a
+              description: Its limit still holds. Raise the rule's max_keys.
+      - eval_time: 10m
+        alertname: WeirgateLogStalled
+        exp_alerts:
+          - exp_labels: { instance: a, severity: warning }
+            exp_annotations:
+              summary: a is dropping log lines
+              description: Whatever reads its stderr has stalled. Checks go on.
+      - { eval_time: 20m, alertname: WeirgateRulesSkipped, exp_alerts: [] }
+      - { eval_time: 20m, alertname: WeirgateLogBudgetSpent, exp_alerts: [] }
+      - { eval_time: 20m, alertname: WeirgateLockoutsDropped, exp_alerts: [] }
+      - { eval_time: 20m, alertname: WeirgateLogStalled, exp_alerts: [] }
+
   - name: denials that jump fire, then settle; steady, rare and shadow denials never do
     interval: 1m
     input_series:
@@ -27,7 +128,7 @@ tests:
           - exp_labels: { job: gate, rule: login, severity: warning }
             exp_annotations:
               summary: Rule login denies 20 requests a second
-              description: GET /v1/denied on weirgate serve, from a trusted peer, lists who is denied most.
+              description: GET /v1/denied on weirgate serve lists who is denied most.
       - { eval_time: 145m, alertname: WeirgateDenialSpike, exp_alerts: [] }
 
   - name: a rule with no history fires, adding up its servers and its degraded answers
@@ -44,7 +145,7 @@ tests:
           - exp_labels: { job: gate, rule: new, severity: warning }
             exp_annotations:
               summary: Rule new denies 2 requests a second
-              description: GET /v1/denied on weirgate serve, from a trusted peer, lists who is denied most.
+              description: GET /v1/denied on weirgate serve lists who is denied most.
 
   - name: a table that evicts or refuses is full, for as long as it does
     interval: 1m
@@ -73,10 +174,8 @@ tests:
   - name: a table that stays nearly full warns first
     interval: 1m
     input_series:
-      - { series: 'weirgate_keys_in_debt{instance="a", rule="busy"}', values: 900+0x20 }
-      - { series: 'weirgate_max_keys{instance="a", rule="busy"}', values: 1000+0x20 }
-      - { series: 'weirgate_keys_in_debt{instance="a", rule="roomy"}', values: 700+0x20 }
-      - { series: 'weirgate_max_keys{instance="a", rule="roomy"}', values: 1000+0x20 }
+      - { series: 'weirgate_table_fill_ratio{instance="a", rule="busy"}', values: 0.9+0x20 }
+      - { series: 'weirgate_table_fill_ratio{instance="a", rule="roomy"}', values: 0.7+0x20 }
     alert_rule_test:
       - { eval_time: 5m, alertname: WeirgateTableFilling, exp_alerts: [] }
       - eval_time: 15m

@@ -4,6 +4,39 @@
 groups:
   - name: weirgate
     rules:
+      # While a server is down, nginx and Envoy pass requests unchecked. A target counts as weirgate
+      # if its job says so, or if it has had weirgate's series within a day.
+      - alert: WeirgateDown
+        expr: |
+          up{job=~".*weirgate.*"} == 0
+          or (up == 0 and on (job, instance) last_over_time(weirgate_last_reload_successful[1d]))
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.instance }} does not answer'
+          description: It is down, stalled or at --max-connections. A proxy may be passing requests unchecked.
+
+      # Service discovery drops a pod that is gone, so that it has no `up` at all.
+      - alert: WeirgateGone
+        expr: group by (job) (last_over_time(weirgate_last_reload_successful[1h])) unless on (job) up
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: 'Job {{ $labels.job }} has no server left'
+          description: A proxy may be passing requests unchecked.
+
+      - alert: WeirgateOverloaded
+        expr: |
+          sum by (job, instance) (increase(weirgate_refused_total{cause="overloaded"}[5m])) > 0
+          or sum by (job, instance) (increase(weirgate_redis_overload_answers_total[5m])) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.instance }} is overloaded'
+          description: It is at --max-connections, or its queue to Redis is full. Add servers or shards.
+
       # More than one denial a second, and more than three times what the rule denied in the hour
       # before. `unless` lets it fire for a rule that has no history yet.
       - alert: WeirgateDenialSpike
@@ -17,7 +50,7 @@ groups:
           severity: warning
         annotations:
           summary: 'Rule {{ $labels.rule }} denies {{ $value | printf "%.0f" }} requests a second'
-          description: GET /v1/denied on weirgate serve, from a trusted peer, lists who is denied most.
+          description: GET /v1/denied on weirgate serve lists who is denied most.
 
       - alert: WeirgateTableFull
         expr: |
@@ -28,14 +61,31 @@ groups:
           summary: 'The table of rule {{ $labels.rule }} is full on {{ $labels.instance }}'
           description: Keys in debt are being forgotten, or new clients denied. Raise the rule's max_keys.
 
+      # The ratio is that of the rule's fullest plan, and is zero for a rule with one key.
       - alert: WeirgateTableFilling
-        expr: weirgate_keys_in_debt / weirgate_max_keys > 0.8
+        expr: weirgate_table_fill_ratio > 0.8
         for: 10m
         labels:
           severity: warning
         annotations:
           summary: 'The table of rule {{ $labels.rule }} is {{ $value | humanizePercentage }} full on {{ $labels.instance }}'
           description: Raise the rule's max_keys before the table is full.
+
+      - alert: WeirgateLogBudgetSpent
+        expr: increase(weirgate_log_merges_total[5m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: 'The sliding log of rule {{ $labels.rule }} is out of memory on {{ $labels.instance }}'
+          description: Entries are being merged, so some clients are denied early. Raise the rule's log_budget_mib.
+
+      - alert: WeirgateLockoutsDropped
+        expr: increase(weirgate_lockouts_dropped_total[5m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: 'Rule {{ $labels.rule }} has no room for new lockouts on {{ $labels.instance }}'
+          description: Its limit still holds. Raise the rule's max_keys.
 
       - alert: WeirgateChecksRefused
         expr: rate(weirgate_refused_total{cause=~"untrusted_peer|no_address"}[2m]) > 0
@@ -45,6 +95,23 @@ groups:
         annotations:
           summary: '{{ $labels.instance }} cannot decide checks: {{ $labels.cause }}'
           description: A proxy is not in trusted_proxies, or sends no client address. The log names the peer.
+
+      - alert: WeirgateRulesSkipped
+        expr: rate(weirgate_incomplete_checks_total[2m]) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.instance }} gets checks with no {{ $labels.missing }}'
+          description: The rules that need it are skipped. The log names the proxy.
+
+      - alert: WeirgateLogStalled
+        expr: increase(weirgate_log_lines_dropped_total[5m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $labels.instance }} is dropping log lines'
+          description: Whatever reads its stderr has stalled. Checks go on.
 
       - alert: WeirgateReloadFailed
         expr: weirgate_last_reload_successful == 0

@@ -41,6 +41,9 @@ need() {
             cargo-*) cargo install -q --debug --locked --root .tools/cargo "$program" ;;
             faketime) from_debian faketime || from_conda libfaketime ;;
             promtool) from_debian promtool prometheus || from_conda prometheus ;;
+            etcd) from_conda etcd ;;
+            kube-apiserver) from_conda kubernetes-server ;;
+            kubectl) from_conda kubernetes-client ;;
             *) from_debian "$program" || from_conda "$program" ;;
         esac || true
         if ! has "$program"; then

@@ -69,3 +69,8 @@ fn the_advice_on_basic_auth_is_safe() {
     let config = replace(SHIPPED, "request_header -X-Plan\n", &format!("request_header -X-Plan\n{login}\n{advice}\n"));
     proxy::only_a_verified_user_is_charged(|port| start_with(&config, port));
 }
+
+#[test]
+fn a_client_under_deny_gets_403() {
+    proxy::a_client_under_deny_gets_403(start);
+}

@@ -135,6 +135,7 @@ fn a_turn_that_the_proxy_would_not_wait_for_is_denied() {
     let (forward, nginx) = (ask("/check", "4.5"), ask("/check/nginx", "4"));
     assert_eq!((forward.status, nginx.status, &*nginx.body), (429, 403, ""));
     assert!((3400..=3600).contains(&forward.header("retry-after").unwrap().parse().unwrap()));
+    assert_eq!(serve.metric(&outcome("allowed")), 1, "a denied request takes no turn");
     assert_eq!(["4s", "-1", "NaN"].map(|seconds| ask("/check", seconds).status), [400; 3]);
 }
 

@@ -7,6 +7,7 @@ mod support;
 
 mod addresses;
 mod caddy;
+mod deploy;
 mod flood;
 mod lifecycle;
 mod limits;
@@ -16,9 +17,28 @@ mod proxy;
 mod routes;
 mod traefik;
 mod unattended;
+mod verbs;
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
+
+use support::process::Process;
+
+/// A running Redis, killed on drop.
+struct Redis {
+    url: String,
+    _process: Process,
+}
+
+impl Redis {
+    fn start() -> Self {
+        let port = support::free_port();
+        let flags = ["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""];
+        let mut process = Process::spawn(std::process::Command::new("redis-server").args(flags));
+        process.wait_for_port(port);
+        Self { url: format!("redis://127.0.0.1:{port}"), _process: process }
+    }
+}
 
 /// A policy of one rule, named `r`. `rest` is further lines of the rule, or further tables.
 fn rule(by: &str, limit: &str, rest: &str) -> String {

@@ -120,3 +120,14 @@ fn the_time_of_each_decision_is_in_the_histogram() {
     serve.check("nobody");
     assert_eq!([serve.metric("weirgate_decision_duration_seconds_count"), serve.metric(&bucket("+Inf"))], [2, 2]);
 }
+
+#[test]
+fn the_fill_ratio_is_that_of_the_fullest_plan_and_ignores_a_rule_with_one_key() {
+    let rest = "max_keys = 4\nplans = { pro = '9/day' }\n[[rule]]\nname = 'all'\nby = []\nlimit = '99/day'";
+    let serve = Serve::start(&rule("user", "1/day", rest));
+    (0..4).for_each(|user| drop(serve.curl("/v1/check").post(&json!({"user": user}).to_string()).send()));
+    let text = serve.curl("/metrics").send().body;
+    for line in [r#"weirgate_table_fill_ratio{rule="r"} 1.0"#, r#"weirgate_table_fill_ratio{rule="all"} 0.0"#] {
+        assert!(text.lines().any(|other| other == line), "{text}");
+    }
+}

@@ -30,7 +30,7 @@ const MAIN: &str = "
         include weirgate.conf;
     }";
 
-fn start_with(config: &str, weirgate: u16) -> Proxy {
+pub fn start_with(config: &str, weirgate: u16) -> Proxy {
     Proxy::start(config, weirgate, |config, directory| {
         let root = directory.path();
         fs::create_dir_all(root.join("static/empty")).unwrap();
@@ -228,4 +228,9 @@ fn the_advice_on_basic_auth_is_safe() {
         users.path().display()
     );
     proxy::only_a_verified_user_is_charged(|port| start_with(&replace(SHIPPED, "location /static/", &private), port));
+}
+
+#[test]
+fn a_client_under_deny_gets_403() {
+    proxy::a_client_under_deny_gets_403(start);
 }

@@ -199,3 +199,15 @@ pub fn only_a_verified_user_is_charged(start: impl FnOnce(u16) -> Proxy) {
     assert_eq!(["/", "/", "/private/a"].map(|path| status(path, "alice:wrong")), [200, 200, 401]);
     assert_eq!([(); 2].map(|()| status("/private/a", "alice:right")), [200, 429]);
 }
+
+pub fn a_client_under_deny_gets_403(start: Start) {
+    let serve = Serve::start(&rule("ip", "9/hour", "[deny]\nnetworks = ['127.0.0.5/32']\n[exempt]\npaths = ['/open']"));
+    let proxy = start(serve.port);
+    for path in ["/", "/open"] {
+        let blocked = proxy.curl(path).send();
+        assert_eq!((blocked.status, &blocked.json()["status"]), (403, &403.into()), "{blocked:?}");
+        assert_eq!((blocked.header("retry-after"), blocked.header("ratelimit")), (None, None));
+    }
+    assert_eq!(proxy.curl("/").source("127.0.0.6").send().status, 200);
+    assert_eq!(serve.metric(r#"weirgate_requests_total{rule="",outcome="blocked"}"#), 2);
+}

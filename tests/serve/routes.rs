@@ -87,9 +87,15 @@ fn the_method_path_user_plan_and_other_headers_reach_the_rules() {
 #[test]
 fn json_checks_take_a_cost_and_say_why_they_deny() {
     let serve = Serve::start(&rule("user", "10/day", ""));
+    let standing = json!({"name": "r", "limit": "10/day", "allowed": true, "remaining": 4, "overdrawn": 0,
+                          "retry_after": null, "reason": null});
+    let mut first = ask(&serve, &json!({"user": "7", "cost": 6, "plan": null}));
+    let reset_after = first["rules"][0].as_object_mut().unwrap().remove("reset_after").unwrap();
+    assert_eq!(reset_after.as_f64().unwrap().round(), 6.0 * 8640.0);
     assert_eq!(
-        ask(&serve, &json!({"user": "7", "cost": 6, "plan": null})),
-        json!({"allowed": true, "remaining": 4, "delay": 0.0, "retry_after": null, "rule": "r", "reason": null})
+        first,
+        json!({"allowed": true, "remaining": 4, "delay": 0.0, "retry_after": null, "rule": "r", "reason": null,
+               "rules": [standing], "shadow_denied": []})
     );
     let denied = ask(&serve, &json!({"user": 7, "cost": 5}));
     assert_eq!((&denied["allowed"], &denied["remaining"]), (&json!(false), &json!(4)));
@@ -100,7 +106,8 @@ fn json_checks_take_a_cost_and_say_why_they_deny() {
     assert_eq!((&never["reason"], &never["retry_after"]), (&json!("never_fits"), &Value::Null));
     assert_eq!(
         ask(&serve, &json!({})),
-        json!({"allowed": true, "remaining": null, "delay": 0.0, "retry_after": null, "rule": null, "reason": null})
+        json!({"allowed": true, "remaining": null, "delay": 0.0, "retry_after": null, "rule": null, "reason": null,
+               "rules": [], "shadow_denied": []})
     );
 }
 
@@ -158,4 +165,21 @@ fn other_routes_and_methods_say_what_there_is() {
     let get = serve.curl("/v1/check").send();
     assert_eq!((get.status, get.header("allow")), (405, Some("POST")));
     assert_eq!(serve.curl("/metrics").post("").send().status, 405);
+}
+
+#[test]
+fn a_proxy_that_leaves_out_what_a_rule_needs_is_counted_and_named() {
+    let missing = |serve: &Serve| {
+        ["path", "method"].map(|what| serve.metric(&format!("weirgate_incomplete_checks_total{{missing=\"{what}\"}}")))
+    };
+    let mut serve = Serve::start(&rule("ip", "9/day", "[exempt]\npaths = ['/open']"));
+    serve.check("192.0.2.1");
+    assert_eq!(missing(&serve), [0, 0], "no rule needs either");
+
+    serve.reload(&rule("ip", "9/day", "methods = ['POST']\npaths = ['/login']"));
+    serve.check("192.0.2.1");
+    serve.curl("/check/nginx").header("X-Forwarded-For: 192.0.2.1").header("X-Forwarded-Method: GET").send();
+    assert_eq!(missing(&serve), [2, 1]);
+    serve.process.wait_for_output("a check had no path");
+    serve.process.wait_for_output("x-forwarded-method");
 }

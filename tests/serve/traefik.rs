@@ -76,3 +76,8 @@ fn a_rule_by_api_key_works() {
 fn without_weirgate_nothing_passes() {
     assert_eq!(start(free_port()).curl("/").send().status, 500);
 }
+
+#[test]
+fn a_client_under_deny_gets_403() {
+    proxy::a_client_under_deny_gets_403(start);
+}

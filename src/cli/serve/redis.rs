@@ -17,7 +17,7 @@ const LEASE_LIMIT: Duration = Duration::from_secs(2);
 #[group(id = "fleet")]
 #[command(next_help_heading = "One limit across many servers")]
 pub struct Args {
-    /// Count in Redis or Valkey: redis:// or rediss://, with +cluster or +sentinel for those
+    /// Count in Redis or Valkey: redis:// or rediss://, with +cluster, +sentinel or +sharded for those
     ///
     /// For example redis://:password@host:6379/0, redis+cluster://a:7000,b:7000 or
     /// redis+sentinel://a,b,c/mymaster. The variable keeps a password out of `ps`.
@@ -32,6 +32,10 @@ pub struct Args {
     #[arg(long, env = "WEIRGATE_REDIS_DEADLINE", value_name = "TIME", default_value = "50ms", requires = "redis")]
     #[arg(value_parser = duration)]
     redis_deadline: Duration,
+
+    /// Checks that may wait to be sent to one Redis server; further ones get the outage answer
+    #[arg(long, env = "WEIRGATE_REDIS_MAX_PENDING", value_name = "N", default_value_t = 16_384, requires = "redis")]
+    redis_max_pending: usize,
 
     /// What to answer while Redis does not: local, allow or deny
     #[arg(long, env = "WEIRGATE_ON_OUTAGE", value_name = "WHAT", default_value = "local", requires = "redis")]
@@ -54,6 +58,7 @@ impl Args {
             Store::builder(url)
                 .prefix(&self.redis_prefix)
                 .deadline(self.redis_deadline)
+                .max_pending(self.redis_max_pending)
                 .on_outage(self.on_outage)
                 .outage_share(self.outage_share)
                 .build()

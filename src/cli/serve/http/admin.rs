@@ -1,11 +1,24 @@
 //! The routes for operators and their tools.
 
 use hyper::StatusCode;
-use hyper::header::{ACCEPT, HeaderMap, HeaderValue, VARY};
+use hyper::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderValue, ORIGIN, VARY};
 use prometheus_client::encoding::{prometheus_text, text};
 
 use super::response::{Response, ok};
-use crate::serve::server::Server;
+use crate::serve::server::{Cause, Refusal, Server};
+
+/// Keeps a web page in an operator's browser from reaching the admin address. A browser names the
+/// page's origin in every POST, and sends JSON to another origin only with that origin's consent.
+pub fn refuse_browsers(headers: &HeaderMap) -> Result<(), Refusal> {
+    if headers.contains_key(ORIGIN) {
+        return Err(Refusal::new(Cause::FromBrowser, "this route refuses any request with an Origin header"));
+    }
+    let content_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
+    if !content_type.is_some_and(|name| name.trim().eq_ignore_ascii_case("application/json")) {
+        return Err(Refusal::new(Cause::NotJson, "this route requires Content-Type: application/json"));
+    }
+    Ok(())
+}
 
 /// `/metrics`, in Prometheus's text format unless the scraper prefers OpenMetrics.
 pub async fn metrics(server: &Server, headers: &HeaderMap) -> Response {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use hyper::StatusCode;
-use hyper::header::{AsHeaderName, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
+use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use weirgate::http::{LimitHeaders, Problem, forwarded_address, forwarded_identity};
 use weirgate::policy::{Client, Verdict};
 
@@ -12,8 +12,6 @@ use super::peer::Peer;
 use super::response::{self, Response, state_reason};
 use crate::serve::server::{Cause, Question, Refusal, Server, is_unavailable, require_trust, trusts};
 
-const FORWARDED_METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
-const FORWARDED_URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
 /// The seconds for which the proxy will wait. nginx passes a request for which it waited in vain.
 const MAX_DELAY: HeaderName = HeaderName::from_static("weirgate-max-delay");
 
@@ -35,16 +33,16 @@ pub async fn answer(
     let snapshot = server.snapshot();
     require_trust(snapshot.client(), peer.ip)?;
     let ip = address(snapshot.client(), headers)?;
-    let max_delay = max_delay(headers)?;
-    let question = question(snapshot.client(), headers, ip);
-    let verdict = server.decide(&snapshot, &question).await;
+    let (client, max_delay) = (snapshot.client().group(ip), max_delay(headers)?);
+    let max_delay = if server.holds.has_room(client) { max_delay } else { Duration::ZERO };
+    let question = question(snapshot.client(), headers, ip, max_delay);
+    let verdict = server.check_for_proxy(&snapshot, peer.ip, &question).await?;
+    drop(snapshot);
 
     let delay = verdict.delay();
     if !delay.is_zero() {
-        let client = snapshot.client().group(ip);
-        drop(snapshot);
-        let Some(_hold) = (delay <= max_delay).then(|| server.holds.take(client)).flatten() else {
-            return Ok(cannot_hold(server, peer.ip, delay, max_delay, dialect));
+        let Some(_hold) = server.holds.take(client) else {
+            return Ok(cannot_hold(server, peer.ip, delay, dialect));
         };
         // Boxed, so that the future of every other request stays small.
         if tokio::time::timeout(delay, Box::pin(peer.departure())).await.is_ok() {
@@ -73,18 +71,18 @@ fn max_delay(headers: &HeaderMap) -> Result<Duration, Refusal> {
     seconds.ok_or_else(|| Refusal::new(Cause::Malformed, format!("{MAX_DELAY} is not a number of seconds")))
 }
 
-fn question<'a>(client: &Client, headers: &'a HeaderMap, ip: IpAddr) -> Question<'a> {
+fn question<'a>(client: &Client, headers: &'a HeaderMap, ip: IpAddr, max_delay: Duration) -> Question<'a> {
     Question {
-        request: forwarded_identity(headers, client),
+        request: forwarded_identity(headers, client).max_delay(max_delay),
         ip: Some(ip),
         user: client.user_header().map_or(&[], |name| last_line(headers, name)),
-        method: last_line(headers, FORWARDED_METHOD),
-        path: without_origin(last_line(headers, FORWARDED_URI)),
+        method: last_line(headers, client.method_header()),
+        path: without_origin(last_line(headers, client.path_header())),
     }
 }
 
 /// Of several lines, the last is the one that a proxy added to the client's.
-fn last_line(headers: &HeaderMap, name: impl AsHeaderName) -> &[u8] {
+fn last_line<'a>(headers: &'a HeaderMap, name: &str) -> &'a [u8] {
     headers.get_all(name).iter().next_back().map_or(&[], HeaderValue::as_bytes)
 }
 
@@ -103,15 +101,14 @@ fn without_origin(url: &[u8]) -> &[u8] {
     }
 }
 
-/// Denies a request that has a turn in a leaky bucket, but cannot wait for it.
-fn cannot_hold(server: &Server, peer: IpAddr, delay: Duration, max_delay: Duration, dialect: Dialect) -> Response {
-    let cause = if delay > max_delay { "the proxy does not wait that long" } else { "too many requests are waiting" };
-    let refusal = Refusal::new(Cause::CannotHold, format!("the request's turn comes in {delay:.1?}, and {cause}"));
+/// Denies a request that has a turn in a leaky bucket, but no room to wait for it.
+fn cannot_hold(server: &Server, peer: IpAddr, delay: Duration, dialect: Dialect) -> Response {
+    let detail = format!("the request's turn comes in {delay:.1?}, and too many requests are waiting");
+    let refusal = Refusal::new(Cause::CannotHold, detail);
     server.telemetry.report(peer, &refusal);
 
     let mut response = response::refused(refusal);
-    let wait = if delay > max_delay { delay - max_delay } else { delay };
-    response.headers_mut().insert(RETRY_AFTER, (wait.as_secs() + 1).into());
+    response.headers_mut().insert(RETRY_AFTER, (delay.as_secs() + 1).into());
     if let Dialect::Nginx = dialect {
         *response.status_mut() = StatusCode::FORBIDDEN;
         response.headers_mut().remove(CONTENT_TYPE);
@@ -125,6 +122,8 @@ fn nginx_response(verdict: &Verdict) -> Response {
     *response.status_mut() = if verdict.is_allowed() { StatusCode::NO_CONTENT } else { StatusCode::FORBIDDEN };
     if is_unavailable(verdict) {
         state_reason(&mut response, "unavailable");
+    } else if verdict.is_blocked() {
+        state_reason(&mut response, "blocked");
     }
     response
 }

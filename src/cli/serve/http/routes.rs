@@ -7,10 +7,11 @@ use hyper::header::{ALLOW, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use weirgate::http::Problem;
 
+use super::admin;
 use super::check::{self, Dialect};
+use super::json::{self, Verb};
 use super::peer::Peer;
 use super::response::{self, Response};
-use super::{admin, json};
 use crate::serve::server::{BODY_LIMIT, Cause, Refusal, Server, require_trust};
 
 /// Which of the server's addresses a connection came to.
@@ -26,17 +27,20 @@ pub enum Site {
 #[derive(Clone, Copy)]
 enum Route {
     Proxy(Dialect),
-    Check,
+    Json(Verb),
     Denied,
     Metrics,
     Health,
     Ready,
 }
 
-const ROUTES: [(&str, Route); 7] = [
+const ROUTES: [(&str, Route); 10] = [
     ("/check", Route::Proxy(Dialect::Forward)),
     ("/check/nginx", Route::Proxy(Dialect::Nginx)),
-    ("/v1/check", Route::Check),
+    ("/v1/check", Route::Json(Verb::Check)),
+    ("/v1/peek", Route::Json(Verb::Peek)),
+    ("/v1/settle", Route::Json(Verb::Settle)),
+    ("/v1/reset", Route::Json(Verb::Reset)),
     ("/v1/denied", Route::Denied),
     ("/metrics", Route::Metrics),
     ("/healthz", Route::Health),
@@ -46,9 +50,10 @@ const ROUTES: [(&str, Route); 7] = [
 impl Route {
     fn is_on(self, site: Site) -> bool {
         match self {
-            Self::Proxy(_) | Self::Check => matches!(site, Site::Main { .. }),
+            Self::Proxy(_) | Self::Json(Verb::Check | Verb::Settle) => matches!(site, Site::Main { .. }),
+            Self::Json(Verb::Reset) => matches!(site, Site::Admin),
             Self::Denied => !matches!(site, Site::Main { has_admin: true }),
-            Self::Metrics | Self::Health | Self::Ready => true,
+            Self::Json(Verb::Peek) | Self::Metrics | Self::Health | Self::Ready => true,
         }
     }
 
@@ -57,7 +62,7 @@ impl Route {
         match self {
             // Some proxies ask with the client's method.
             Self::Proxy(_) => None,
-            Self::Check => (method != Method::POST).then_some("POST"),
+            Self::Json(_) => (method != Method::POST).then_some("POST"),
             Self::Denied | Self::Metrics | Self::Health | Self::Ready => {
                 (method != Method::GET && method != Method::HEAD).then_some("GET, HEAD")
             }
@@ -95,9 +100,14 @@ async fn run(
             peer.end_request();
             check::answer(server, peer, request.headers(), dialect).await
         }
-        Route::Check => {
+        Route::Json(verb) => {
             trust()?;
-            json::check(server, &read_body(peer, request.body_mut()).await?).await
+            if verb == Verb::Reset {
+                admin::refuse_browsers(request.headers())?;
+            }
+            let body = read_body(peer, request.body_mut()).await?;
+            // Boxed, so that a proxy's check does not move this larger future.
+            Box::pin(json::answer(server, verb, &body)).await
         }
         Route::Denied => trust().map(|()| response::json(&server.denials.report())),
         Route::Metrics => {

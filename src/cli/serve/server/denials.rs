@@ -1,43 +1,103 @@
 //! What operators learn about denied requests: who is denied most, and optionally a log line.
 
 use anyhow::Context;
+use serde::Serialize;
 use tracing::info;
-use weirgate::policy::Client;
-use weirgate::{Limiter, Quota};
+use weirgate::policy::{Client, Decision};
+use weirgate::{Denied, Limiter, Quota, Reason};
 
-use super::most_denied::{MostDenied, Report};
+use super::most_denied::{MostDenied, Row};
 use super::question::Question;
 
-/// The bytes of a client's text that a line shows.
-const LOGGED_TEXT: usize = 256;
-
 pub struct Denials {
-    most: MostDenied,
+    enforced: MostDenied,
+    /// Apart, so that a tight rule on trial cannot crowd out the real denials.
+    shadow: MostDenied,
     /// Paces the lines of `--log-denials`.
     log: Option<Limiter<()>>,
+}
+
+/// The body of `/v1/denied`.
+#[derive(Serialize)]
+pub struct Report {
+    /// How far back the counts go.
+    seconds: u64,
+    addresses: Vec<Listed>,
+    users: Vec<Listed>,
+}
+
+#[derive(Serialize)]
+struct Listed {
+    #[serde(flatten)]
+    row: Row,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    shadow: bool,
 }
 
 impl Denials {
     pub fn new(log: Option<Quota>) -> anyhow::Result<Self> {
         let log = log.map(|quota| Limiter::builder(quota).max_keys(1).build());
-        Ok(Self { most: MostDenied::new(), log: log.transpose().context("--log-denials")? })
+        Ok(Self {
+            enforced: MostDenied::new(),
+            shadow: MostDenied::new(),
+            log: log.transpose().context("--log-denials")?,
+        })
     }
 
-    pub(super) fn record(&self, rule: &str, client: &Client, question: &Question<'_>) {
-        self.most.record(rule, client, question.ip, question.user);
-        if self.log.as_ref().is_some_and(|log| log.check(&()).is_ok()) {
-            // A query can hold credentials, and so can headers.
-            let path = question.path.split(|&byte| byte == b'?').next().unwrap_or_default();
-            let [user, method, path] = [question.user, question.method, path]
-                .map(|text| String::from_utf8_lossy(&text[..text.len().min(LOGGED_TEXT)]));
-            let ip = question.ip.map(tracing::field::display);
-            // Both formats of the log escape a field that is a string.
-            info!(rule, ip, user = &*user, method = &*method, path = &*path, "denied");
+    /// Notes the denial in `decision`, or those of its shadow rules.
+    pub(super) fn record(&self, decision: &Decision, client: &Client, question: &Question<'_>) {
+        let note = |rule: Option<&str>, denied: Denied, shadow: bool| {
+            // The client is not to blame for an outage.
+            if denied.reason() == Reason::Unavailable {
+                return;
+            }
+            if let Some(rule) = rule {
+                let list = if shadow { &self.shadow } else { &self.enforced };
+                list.record(rule, client, question.ip, question.user);
+            }
+            if self.log.as_ref().is_some_and(|log| log.check(&()).is_ok()) {
+                let ([user, method, path], ip) = (question.for_log(), question.ip.map(tracing::field::display));
+                let (reason, what) = (reason_name(denied), if shadow { "shadow denied" } else { "denied" });
+                // Both formats of the log escape a field that is a string.
+                info!(rule, ip, user = &*user, method = &*method, path = &*path, reason, "{what}");
+            }
+        };
+
+        let verdict = decision.verdict();
+        if let Some(denied) = verdict.denied() {
+            note(verdict.rule(), denied, false);
+        } else if verdict.shadow_denied() {
+            for rule in decision.rules() {
+                if let Some(Err(denied)) = rule.answer() {
+                    note(Some(rule.name()), denied, true);
+                }
+            }
         }
     }
 
-    /// The body of `/v1/denied`.
     pub fn report(&self) -> Report {
-        self.most.report()
+        let (enforced, shadow) = (self.enforced.top(), self.shadow.top());
+        let both = |enforced: Vec<Row>, shadow: Vec<Row>| {
+            let shadow = shadow.into_iter().map(|row| Listed { row, shadow: true });
+            enforced.into_iter().map(|row| Listed { row, shadow: false }).chain(shadow).collect()
+        };
+        Report {
+            seconds: enforced.seconds,
+            addresses: both(enforced.addresses, shadow.addresses),
+            users: both(enforced.users, shadow.users),
+        }
+    }
+}
+
+/// Why a request was denied, as answers and the log name it.
+pub fn reason_name(denied: Denied) -> &'static str {
+    match denied.reason() {
+        Reason::NeverFits => "never_fits",
+        Reason::TableFull => "table_full",
+        Reason::Unavailable => "unavailable",
+        Reason::LockedOut => "locked_out",
+        Reason::Blocked => "blocked",
+        Reason::Invalid => "invalid",
+        _ => "too_fast",
     }
 }

@@ -7,14 +7,28 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub struct Holds(Mutex<Room>);
+pub struct Holds {
+    room: Mutex<Room>,
+    /// The most that all may hold.
+    size: usize,
+    /// Whether half the room is taken. Below that every client has room, so checks need no lock.
+    /// It is only a hint for `has_room`, so Relaxed is enough.
+    crowded: AtomicBool,
+}
 
 struct Room {
     free: usize,
     /// Only the clients that hold a request now.
     held: HashMap<IpAddr, usize>,
+}
+
+impl Room {
+    fn admits(&self, client: IpAddr) -> bool {
+        self.held.get(&client).copied().unwrap_or(0) < self.free
+    }
 }
 
 /// One held request. Dropping it frees its room.
@@ -25,21 +39,28 @@ pub struct Hold<'a> {
 
 impl Holds {
     pub fn new(max_connections: usize) -> Self {
-        Self(Mutex::new(Room { free: max_connections / 2, held: HashMap::new() }))
+        let size = max_connections / 2;
+        Self { room: Mutex::new(Room { free: size, held: HashMap::new() }), size, crowded: AtomicBool::new(size == 0) }
+    }
+
+    /// Whether [`take`](Self::take) would succeed now.
+    pub fn has_room(&self, client: IpAddr) -> bool {
+        !self.crowded.load(Relaxed) || self.room().admits(client)
     }
 
     pub fn take(&self, client: IpAddr) -> Option<Hold<'_>> {
         let mut room = self.room();
-        if room.held.get(&client).copied().unwrap_or(0) >= room.free {
+        if !room.admits(client) {
             return None;
         }
         room.free -= 1;
+        self.crowded.store(room.free <= self.size / 2, Relaxed);
         *room.held.entry(client).or_default() += 1;
         Some(Hold { holds: self, client })
     }
 
     fn room(&self) -> MutexGuard<'_, Room> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.room.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -47,6 +68,7 @@ impl Drop for Hold<'_> {
     fn drop(&mut self) {
         let mut room = self.holds.room();
         room.free += 1;
+        self.holds.crowded.store(room.free <= self.holds.size / 2, Relaxed);
         if let Entry::Occupied(mut held) = room.held.entry(self.client) {
             *held.get_mut() -= 1;
             if *held.get() == 0 {
@@ -68,6 +90,7 @@ mod tests {
         assert_eq!(taken.each_ref().map(Vec::len), [8, 4, 2, 1, 1, 0]);
         drop(taken);
         assert!(holds.room().held.is_empty());
-        assert_eq!(grab(1).len(), 8);
+        let again = grab(1);
+        assert_eq!((again.len(), [1, 2].map(|client| holds.has_room([192, 0, 2, client].into()))), (8, [false, true]));
     }
 }

@@ -1,4 +1,4 @@
-//! What every protocol shares, and the one place where a request is decided.
+//! What every protocol shares, and the one place where the policy's verbs are called.
 
 mod denials;
 mod histogram;
@@ -9,20 +9,23 @@ mod refusal;
 mod telemetry;
 mod trust;
 
+use std::net::IpAddr;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::registry::Registry;
 use tokio::sync::watch;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 use weirgate::http::Limits;
 use weirgate::metrics::{self, Source};
-use weirgate::policy::{Config, Error, Policy, Snapshot, Verdict};
+use weirgate::policy::{Config, Decision, Error, Policy, Settlement, Snapshot, Verdict};
 use weirgate::redis::{SharedPolicy, Store};
 use weirgate::{Quota, Reason};
 
 use self::denials::Denials;
+pub use self::denials::reason_name;
 use self::holds::Holds;
 pub use self::question::Question;
 pub use self::refusal::{Cause, Refusal};
@@ -43,6 +46,8 @@ pub struct Settings {
 pub struct Server {
     limits: Limits,
     ready: watch::Sender<bool>,
+    /// Since the last reload. It orders nothing, so Relaxed is enough.
+    warned_of_skip: AtomicBool,
     pub telemetry: Telemetry,
     pub denials: Denials,
     pub holds: Holds,
@@ -59,6 +64,7 @@ impl Server {
         Ok(Self {
             limits,
             ready: watch::Sender::new(false),
+            warned_of_skip: AtomicBool::new(false),
             telemetry: Telemetry::new(registry, max_connections, dropped_log_lines),
             denials: Denials::new(log_denials)?,
             holds: Holds::new(max_connections),
@@ -71,18 +77,56 @@ impl Server {
     }
 
     /// Decides a request and charges for it. Every check, in any protocol, comes through here.
-    pub async fn decide(&self, snapshot: &Snapshot, question: &Question<'_>) -> Verdict {
+    pub async fn check(&self, snapshot: &Snapshot, question: &Question<'_>) -> Result<Decision, Refusal> {
         let start = Instant::now();
-        let verdict = self.limits.check(&question.to_request()).await;
+        let decision = self.limits.try_check(&question.to_request()).await?;
         self.telemetry.decision_time.observe(start.elapsed());
+        self.denials.record(&decision, snapshot.client(), question);
+        Ok(decision)
+    }
 
-        if !verdict.is_allowed()
-            && !is_unavailable(&verdict)
-            && let Some(rule) = verdict.rule()
-        {
-            self.denials.record(rule, snapshot.client(), question);
+    /// A check for `peer`, which cannot settle. Whatever makes it skip a rule is counted and logged.
+    pub async fn check_for_proxy(
+        &self,
+        snapshot: &Snapshot,
+        peer: IpAddr,
+        question: &Question<'_>,
+    ) -> Result<Verdict, Refusal> {
+        if question.path.is_empty() && snapshot.needs_path() {
+            self.telemetry.report_missing(peer, "path", snapshot.client().path_header());
         }
-        verdict
+        if question.method.is_empty() && snapshot.needs_method() {
+            self.telemetry.report_missing(peer, "method", snapshot.client().method_header());
+        }
+        let question = Question { request: question.request.without_settling(), ..*question };
+        let verdict = self.check(snapshot, &question).await?.verdict();
+        // The policy counts these. One line is enough, since the application may be checking them.
+        if verdict.skipped_rules() && !self.warned_of_skip.load(Relaxed) && !self.warned_of_skip.swap(true, Relaxed) {
+            let rules = Vec::from_iter(snapshot.rules_to_settle()).join(", ");
+            warn!(
+                %peer,
+                rules,
+                "a proxy cannot settle, so its checks skip these rules; check them from the application, with /v1/check"
+            );
+        }
+        Ok(verdict)
+    }
+
+    /// Changes and counts nothing.
+    pub async fn peek(&self, question: &Question<'_>) -> Result<Decision, Refusal> {
+        Ok(self.limits.peek(&question.to_request()).await?)
+    }
+
+    pub async fn settle(&self, question: &Question<'_>, settlement: &Settlement<'_>) -> Result<(), Refusal> {
+        Ok(self.limits.settle(&question.to_request(), settlement).await?)
+    }
+
+    /// Clears the key's usage under `rules`, which are those that the question names, and logs it.
+    pub async fn reset(&self, question: &Question<'_>, rules: &[&str]) -> Result<(), Refusal> {
+        self.limits.reset(&question.to_request()).await?;
+        let ([user, ..], ip) = (question.for_log(), question.ip.map(tracing::field::display));
+        info!(rules = rules.join(", "), ip, user = &*user, "reset");
+        Ok(())
     }
 
     /// False only while the server is starting or stopping. Redis plays no part: its outage would
@@ -100,6 +144,7 @@ impl Server {
         let result = config.and_then(|config| self.limits.policy().reload(config));
         match &result {
             Ok(reload) => {
+                self.warned_of_skip.store(false, Relaxed);
                 for (rule, change) in &reload.rules {
                     info!("rule {rule}: {change}");
                 }

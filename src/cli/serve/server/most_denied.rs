@@ -28,17 +28,16 @@ pub struct MostDenied {
     users: Summary,
 }
 
-/// The body of `/v1/denied`.
-#[derive(Serialize)]
-pub struct Report {
+/// The clients that were denied most, in that order.
+pub struct Top {
     /// How far back the counts go.
-    seconds: u64,
-    addresses: Vec<Row>,
-    users: Vec<Row>,
+    pub seconds: u64,
+    pub addresses: Vec<Row>,
+    pub users: Vec<Row>,
 }
 
 #[derive(Clone, Serialize)]
-struct Row {
+pub struct Row {
     client: String,
     rule: String,
     denied: u64,
@@ -54,7 +53,8 @@ impl MostDenied {
         let period = self.start.elapsed().as_secs() / PERIOD.as_secs();
         if let Some(group) = ip.map(|ip| client.group(ip)) {
             self.addresses.add(period, rule, group, || match group {
-                IpAddr::V4(_) => group.to_string(),
+                IpAddr::V4(_) if client.ipv4_prefix() == 32 => group.to_string(),
+                IpAddr::V4(_) => format!("{group}/{}", client.ipv4_prefix()),
                 IpAddr::V6(_) => format!("{group}/{}", client.ipv6_prefix()),
             });
         }
@@ -64,10 +64,10 @@ impl MostDenied {
         }
     }
 
-    pub fn report(&self) -> Report {
+    pub fn top(&self) -> Top {
         let now = self.start.elapsed().as_secs();
         let period = now / PERIOD.as_secs();
-        Report {
+        Top {
             seconds: now - period.saturating_sub(1) * PERIOD.as_secs(),
             addresses: self.addresses.top(period),
             users: self.users.top(period),

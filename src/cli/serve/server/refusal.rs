@@ -1,57 +1,50 @@
 //! Why a request did not get the policy's decision. A denial is a decision, not a refusal.
 
 use hyper::StatusCode;
+use weirgate::policy::Error;
 
-/// The kinds of refusal, which are counted apart.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Cause {
-    UntrustedPeer,
-    NoAddress,
-    Malformed,
-    TooLarge,
-    Stalled,
-    Overloaded,
-    /// Its turn in a leaky bucket is later than the proxy waits, or too many requests are held.
-    CannotHold,
-    /// The peer hung up while it was held. The proxy may have let it through.
-    Abandoned,
+/// Defines each cause with its name in metrics, logs and the `Weirgate-Reason` header, and its status.
+macro_rules! causes {
+    ($($(#[$doc:meta])* $cause:ident: $label:literal, $status:ident;)*) => {
+        /// The kinds of refusal, which are counted apart.
+        #[derive(Clone, Copy, PartialEq)]
+        pub enum Cause {
+            $($(#[$doc])* $cause,)*
+        }
+
+        impl Cause {
+            pub const LABELS: &[&str] = &[$($label),*];
+
+            pub fn label(self) -> &'static str {
+                Self::LABELS[self as usize]
+            }
+
+            pub fn status(self) -> StatusCode {
+                [$(StatusCode::$status),*][self as usize]
+            }
+        }
+    };
 }
 
-impl Cause {
-    pub const ALL: [Self; 8] = [
-        Self::UntrustedPeer,
-        Self::NoAddress,
-        Self::Malformed,
-        Self::TooLarge,
-        Self::Stalled,
-        Self::Overloaded,
-        Self::CannotHold,
-        Self::Abandoned,
-    ];
-
-    /// Its name in metrics, logs and the `Weirgate-Reason` header.
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::UntrustedPeer => "untrusted_peer",
-            Self::NoAddress => "no_address",
-            Self::Malformed => "malformed",
-            Self::TooLarge => "too_large",
-            Self::Stalled => "stalled",
-            Self::Overloaded => "overloaded",
-            Self::CannotHold => "cannot_hold",
-            Self::Abandoned => "abandoned",
-        }
-    }
-
-    pub fn status(self) -> StatusCode {
-        match self {
-            Self::UntrustedPeer | Self::NoAddress | Self::Malformed => StatusCode::BAD_REQUEST,
-            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            Self::Stalled | Self::Abandoned => StatusCode::REQUEST_TIMEOUT,
-            Self::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
-            Self::CannotHold => StatusCode::TOO_MANY_REQUESTS,
-        }
-    }
+causes! {
+    UntrustedPeer: "untrusted_peer", BAD_REQUEST;
+    NoAddress: "no_address", BAD_REQUEST;
+    Malformed: "malformed", BAD_REQUEST;
+    /// It does not fit the policy: it names an unknown rule, say.
+    Invalid: "invalid", BAD_REQUEST;
+    TooLarge: "too_large", PAYLOAD_TOO_LARGE;
+    Stalled: "stalled", REQUEST_TIMEOUT;
+    Overloaded: "overloaded", SERVICE_UNAVAILABLE;
+    /// It has a turn in a leaky bucket, but others took the last room to wait in the meantime.
+    CannotHold: "cannot_hold", TOO_MANY_REQUESTS;
+    /// The peer hung up while it was held. The proxy may have let it through.
+    Abandoned: "abandoned", REQUEST_TIMEOUT;
+    /// A settlement or a reset could not be stored.
+    Unavailable: "unavailable", SERVICE_UNAVAILABLE;
+    /// A reset that a web page sent.
+    FromBrowser: "from_browser", FORBIDDEN;
+    /// A reset that a web page could have sent without asking first.
+    NotJson: "not_json", UNSUPPORTED_MEDIA_TYPE;
 }
 
 pub struct Refusal {
@@ -63,5 +56,11 @@ pub struct Refusal {
 impl Refusal {
     pub fn new(cause: Cause, detail: impl ToString) -> Self {
         Self { cause, detail: detail.to_string() }
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::new(if error.kind().is_bad_request() { Cause::Invalid } else { Cause::Unavailable }, error)
     }
 }

@@ -25,6 +25,7 @@ pub struct Telemetry {
     /// A scrape reads every table. The lock keeps any number of scrapers to one core.
     registry: Mutex<Registry>,
     refused: Counters,
+    incomplete: Counters,
     reloads: Counters,
     last_reload_successful: Gauge,
     log_lines: Limiter<str>,
@@ -42,8 +43,9 @@ impl Telemetry {
             registry.register(name, help, family.clone());
             family
         };
-        let causes = Cause::ALL.map(Cause::label);
-        let refused = counters("weirgate_refused", "Requests that got no decision", "cause", &causes);
+        let refused = counters("weirgate_refused", "Requests that got no decision", "cause", Cause::LABELS);
+        let help = "Checks from a proxy that lacked something that a rule needs";
+        let incomplete = counters("weirgate_incomplete_checks", help, "missing", &["path", "method"]);
         let reloads = counters("weirgate_reloads", "Policy reloads", "result", &["ok", "failed"]);
 
         let last_reload_successful = Gauge::default();
@@ -66,6 +68,7 @@ impl Telemetry {
         Self {
             registry: Mutex::new(registry),
             refused,
+            incomplete,
             reloads,
             last_reload_successful,
             log_lines: log_lines.expect("a small table and a plain quota"),
@@ -90,6 +93,18 @@ impl Telemetry {
             let detail: String = refusal.detail.chars().take(LOGGED_DETAIL).collect();
             // The detail may quote the client. Both formats of the log escape a field that is a string.
             warn!(%peer, %cause, detail, "refused a request");
+        }
+    }
+
+    /// Counts a proxy's check that lacked the `path` or the `method`, and warns at a bounded rate.
+    pub(super) fn report_missing(&self, peer: IpAddr, missing: &'static str, header: &str) {
+        self.incomplete.get_or_create(&[("missing", missing)]).inc();
+        if self.may_log(missing) {
+            warn!(
+                %peer,
+                "a check had no {missing}, so the rules that need one were skipped; have the proxy send it in \
+                 {header} (see {missing}_header under [client]), or from Envoy as the descriptor entry `{missing}`"
+            );
         }
     }
 

@@ -1,0 +1,138 @@
+//! The JSON that describes a request.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::marker::PhantomData;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+use weirgate::Quota;
+use weirgate::http::forwarded_client;
+use weirgate::policy::{Client, Permit};
+
+use crate::serve::server::{Cause, Refusal, trusts};
+
+/// An unknown field is an error, because a misspelt `user` would silently skip its rules.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = r#"an object such as {"ip": "192.0.2.1"}"#)]
+pub struct Body {
+    ip: Option<String>,
+    /// A string or an integer.
+    user: Option<Value>,
+    pub plan: Option<String>,
+    pub method: Option<String>,
+    pub path: Option<String>,
+    pub cost: Option<u64>,
+    headers: Option<BTreeMap<String, String>>,
+    costs: Option<Members<u64>>,
+    /// The text of a limit, or an integer for a `concurrent` rule.
+    limits: Option<Members<Value>>,
+    rules: Option<Vec<String>>,
+
+    status: Option<u16>,
+    used: Option<Members<u64>>,
+    permit: Option<String>,
+}
+
+impl Body {
+    pub fn parse(text: &[u8]) -> Result<Self, Refusal> {
+        // .NET and PowerShell begin UTF-8 with a byte-order mark.
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+        serde_json::from_slice(text)
+            .map_err(|error| Refusal::new(Cause::Malformed, format!("the body is not the JSON of a check: {error}")))
+    }
+
+    /// One of the fields that only a settlement has, if any is present.
+    pub fn settlement_field(&self) -> Option<&'static str> {
+        let fields =
+            [("status", self.status.is_some()), ("used", self.used.is_some()), ("permit", self.permit.is_some())];
+        fields.into_iter().find_map(|(name, present)| present.then_some(name))
+    }
+
+    /// Read as a forwarded address is, since frameworks give theirs with ports and brackets.
+    pub fn ip(&self, client: &Client) -> Result<Option<IpAddr>, Refusal> {
+        let text = self.ip.as_deref().filter(|text| !text.is_empty());
+        let ip = text.map(|text| forwarded_client(text.trim(), |hop| trusts(client, hop)));
+        ip.transpose().map_err(|_| Refusal::new(Cause::NoAddress, "`ip` is not an IP address"))
+    }
+
+    pub fn user(&self) -> Result<String, Refusal> {
+        match &self.user {
+            None => Ok(String::new()),
+            Some(Value::String(name)) => Ok(name.clone()),
+            Some(Value::Number(id)) if !id.is_f64() => Ok(id.to_string()),
+            Some(_) => Err(Refusal::new(Cause::Malformed, "`user` is neither a string nor a 64-bit integer")),
+        }
+    }
+
+    pub fn headers(&self) -> Vec<(&String, &String)> {
+        self.headers.iter().flatten().collect()
+    }
+
+    pub fn costs(&self) -> Vec<(&str, u64)> {
+        members(&self.costs).map(|(unit, cost)| (unit, *cost)).collect()
+    }
+
+    pub fn used(&self) -> Vec<(&str, u64)> {
+        members(&self.used).map(|(unit, used)| (unit, *used)).collect()
+    }
+
+    pub fn limits(&self) -> Result<Vec<(&str, Quota)>, Refusal> {
+        let quota = |limit: &Value| match (limit.as_str(), limit.as_u64()) {
+            (Some(text), _) => text.parse().map_err(|error: weirgate::Error| error.to_string()),
+            // The rule's own `hold` replaces this one.
+            (_, Some(places)) => Ok(Quota::concurrent(places, Duration::from_secs(600))),
+            _ => Err(r#"expected text such as "100/min", or a whole number for a concurrent rule"#.to_owned()),
+        };
+        let named = members(&self.limits).map(|(rule, limit)| match quota(limit) {
+            Ok(quota) => Ok((rule, quota)),
+            Err(error) => Err(Refusal::new(Cause::Invalid, format!("the limit for rule {rule:?}: {error}"))),
+        });
+        named.collect()
+    }
+
+    pub fn rules(&self) -> Option<Vec<&str>> {
+        self.rules.as_ref().map(|rules| rules.iter().map(String::as_str).collect())
+    }
+
+    pub fn status(&self) -> Result<Option<u16>, Refusal> {
+        match self.status {
+            None | Some(100..=999) => Ok(self.status),
+            Some(other) => Err(Refusal::new(Cause::Invalid, format!("`status` is {other}, which is no HTTP status"))),
+        }
+    }
+
+    pub fn permit(&self) -> Result<Option<Permit>, Refusal> {
+        Ok(self.permit.as_deref().map(str::parse).transpose()?)
+    }
+}
+
+/// An object's members. A map would drop one of two with the same name, which the policy refuses.
+struct Members<V>(Vec<(String, V)>);
+
+fn members<V>(object: &Option<Members<V>>) -> impl Iterator<Item = (&str, &V)> {
+    object.iter().flat_map(|object| &object.0).map(|(name, value)| (name.as_str(), value))
+}
+
+impl<'de, V: Deserialize<'de>> Deserialize<'de> for Members<V> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Object<V>(PhantomData<V>);
+
+        impl<'de, V: Deserialize<'de>> Visitor<'de> for Object<V> {
+            type Value = Members<V>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("an object")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Members<V>, A::Error> {
+                std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Members)
+            }
+        }
+
+        deserializer.deserialize_map(Object(PhantomData))
+    }
+}
