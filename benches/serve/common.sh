@@ -11,7 +11,7 @@ if [ -z "${WEIRGATE:-}" ]; then
 fi
 
 work=$(mktemp -d)
-trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -rf "$work"' EXIT
+trap '{ kill $(jobs -p) && kill -CONT $(jobs -p); } 2>/dev/null || true; wait; rm -rf "$work"' EXIT
 
 # start_weirgate COMMAND...: runs it on a free port, and sets $server and $port.
 start_weirgate() {
@@ -23,6 +23,16 @@ start_weirgate() {
         sleep 0.05
     done
 }
+
+# free_port: prints a port below the ephemeral range that no socket has.
+free_port() {
+    local port
+    while port=$((20000 + RANDOM % 12000)); grep -qs "$(printf ':%04X ' $port)" /proc/net/tcp /proc/net/tcp6; do :; done
+    echo $port
+}
+
+# metric PORT SERIES: its value on the server at that port.
+metric() { curl -fsS --noproxy '*' "http://127.0.0.1:$1/metrics" | awk -v series="$2" '$1 == series { print $2 }'; }
 
 # field FILE NAME: one of the totals that wrk.lua has printed.
 field() { grep -oP "\\b$2=\\K\\d+" "$1"; }

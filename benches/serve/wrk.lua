@@ -2,6 +2,7 @@
 --   rotate COUNT   goes round COUNT addresses, from requests made in advance
 --   tally COUNT    the same, and counts the statuses, which slows wrk down
 --   newcomers      never repeats an address or a user, and counts the statuses
+--   flood COUNT    as a load balancer: new addresses, and one request in five from COUNT known ones
 
 local function check(client, path, user)
   local address = string.format("2001:db8:%x:%x::1", math.floor(client / 65536), client % 65536)
@@ -31,6 +32,15 @@ function init(args)
     request = function()
       sent = sent + 1
       return check(sent, sent % 4 == 0 and "/closed" or "/once", "user-" .. sent)
+    end
+  elseif mode == "flood" then
+    request = function()
+      sent = sent + 1
+      if sent % 5 == 0 then
+        return wrk.format("GET", "/drained", { ["X-Forwarded-For"] = "192.0.2." .. (sent / 5 % count + 1) })
+      end
+      local address = string.format("2001:db8:%x:%x::1", id * 4096 + math.floor(sent / 65536), sent % 65536)
+      return wrk.format("GET", "/new", { ["X-Forwarded-For"] = address })
     end
   else
     local requests = {}
