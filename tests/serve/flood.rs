@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::support::eventually;
 use crate::support::serve::Serve;
-use crate::{CHECK, outcome, read_head, refused, rule, send};
+use crate::{CHECK, crowd_size, outcome, read_head, refused, rule, send};
 
 const LEAKY: &str = "algorithm = 'leaky-bucket'";
 
@@ -58,14 +58,15 @@ fn a_crowd_that_arrives_during_a_pause_is_queued_by_the_kernel() {
     serve.process.signal("STOP");
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, serve.port));
     // With the backlog full, a connection would wait for as long as the server does.
-    let crowd =
-        Vec::from_iter((0..400).map(|_| TcpStream::connect_timeout(&address, Duration::from_secs(10)).unwrap()));
+    let crowd = Vec::from_iter(
+        (0..crowd_size()).map(|_| TcpStream::connect_timeout(&address, Duration::from_secs(10)).unwrap()),
+    );
     serve.process.signal("CONT");
     let statuses = crowd.into_iter().map(|mut stream| {
         stream.write_all(CHECK.as_bytes()).unwrap();
         status(&mut stream)
     });
-    assert_eq!(statuses.filter(|status| status == "429").count(), 399);
+    assert_eq!(statuses.filter(|status| status == "429").count(), crowd_size() - 1);
 }
 
 #[test]
@@ -166,4 +167,15 @@ fn under_a_limit_that_cannot_be_raised_nobody_hangs_and_a_reload_works() {
     assert_eq!([count("200"), count("503")], [32, 68]);
     serve.process.signal("HUP");
     serve.process.wait_for_output("reloaded");
+}
+
+#[test]
+fn a_crowd_of_scrapers_gets_fresh_figures() {
+    let serve = Serve::start(&rule("ip", "9/hour", ""));
+    for checks in 1..=2 {
+        serve.check("192.0.2.1");
+        let crowd = Vec::from_iter((0..50).map(|_| send(serve.port, "GET /metrics HTTP/1.0\r\n\r\n")));
+        let line = format!("{} {checks}\n", outcome("allowed"));
+        assert!(crowd.into_iter().all(|scraper| std::io::read_to_string(scraper).unwrap().contains(&line)));
+    }
 }

@@ -87,4 +87,10 @@ fn read_heads(stream: &mut TcpStream, count: usize) -> String {
     heads
 }
 
+/// The connections of a crowd, once this process may open that many.
+fn crowd_size() -> usize {
+    assert!(rlimit::increase_nofile_limit(8192).unwrap() >= 4096, "raise the hard limit on open files to 4096");
+    1000
+}
+
 const CHECK: &str = "GET /check HTTP/1.1\r\nHost: a\r\nX-Forwarded-For: 192.0.2.1\r\n\r\n";

@@ -7,7 +7,7 @@ use std::process::Command;
 use crate::proxy::{self, Proxy, replace};
 use crate::support::process::Process;
 use crate::support::serve::Serve;
-use crate::{outcome, read_head, refused, rule, send};
+use crate::{crowd_size, outcome, read_head, refused, rule, send};
 
 const SHIPPED: &str = include_str!("../../deploy/nginx.conf");
 
@@ -157,9 +157,9 @@ fn a_turn_later_than_the_proxy_waits_is_denied() {
     proxy::a_turn_later_than_the_proxy_waits_is_denied(start);
 }
 
-/// The statuses of 400 requests that are all under way at once, after `gathered` has run.
+/// The statuses of a crowd's requests which are all under way at once, after `gathered` has run.
 fn crowd(nginx: &Proxy, gathered: impl FnOnce()) -> Vec<String> {
-    let mut crowd = Vec::from_iter((0..400).map(|_| send(nginx.port, "")));
+    let mut crowd = Vec::from_iter((0..crowd_size()).map(|_| send(nginx.port, "")));
     crowd.iter_mut().for_each(|stream| stream.write_all(b"HEAD / HTTP/1.1\r\nHost: a\r\n\r\n").unwrap());
     gathered();
     crowd.iter_mut().map(|stream| read_head(stream)[9..12].to_owned()).collect()
@@ -179,7 +179,7 @@ fn none_of_a_crowd_passes_when_weirgate_pauses() {
         std::thread::sleep(std::time::Duration::from_millis(300));
         serve.process.signal("CONT");
     });
-    assert_eq!(statuses, ["429"; 400]);
+    assert_eq!(statuses, vec!["429"; crowd_size()]);
 }
 
 #[test]
@@ -188,11 +188,11 @@ fn none_of_a_crowd_passes_when_weirgate_is_full() {
     let nginx = start_with(&without_limit_req(), serve.port);
     let mut only = send(serve.port, crate::CHECK);
     assert!(read_head(&mut only).starts_with("HTTP/1.1 429"));
-    assert_eq!(crowd(&nginx, || ()), ["503"; 400]);
+    assert_eq!(crowd(&nginx, || ()), vec!["503"; crowd_size()]);
     serve.process.wait_for_output("overloaded");
 
     only.write_all(b"GET /metrics HTTP/1.1\r\nConnection: close\r\n\r\n").unwrap();
-    assert!(std::io::read_to_string(only).unwrap().contains(&format!("{} 400\n", refused("overloaded"))));
+    assert!(std::io::read_to_string(only).unwrap().contains(&format!("{} {}\n", refused("overloaded"), crowd_size())));
 }
 
 #[test]

@@ -162,3 +162,21 @@ fn denials_are_logged_only_on_request_and_stay_text() {
         assert!(!log.contains(['\u{1b}']) && !log.contains("secret"), "{log}");
     }
 }
+
+#[test]
+fn a_start_that_fails_is_json_too() {
+    let variables = [("WEIRGATE_POLICY", "no-such.toml"), ("WEIRGATE_LOG_FORMAT", "json"), ("WEIRGATE_WATCH", "1")];
+    let mut process = Process::spawn(Command::new(Serve::PROGRAM).arg("serve").envs(variables));
+    assert_eq!(process.wait_for_exit().code(), Some(1));
+    let last: Value = serde_json::from_str(process.output().lines().last().unwrap()).unwrap();
+    assert!(last["level"] == "ERROR" && last["message"].as_str().unwrap().contains("no-such.toml"), "{last}");
+}
+
+#[test]
+fn a_doubtful_policy_is_logged_at_each_load() {
+    let doubtful = rule("ip", "0/day", "");
+    let mut serve = Serve::start(&doubtful);
+    serve.reload(&doubtful);
+    let warning = doubtful.parse::<weirgate::policy::Config>().unwrap().warnings().remove(0);
+    assert_eq!(log_of(serve).matches(&warning).count(), 2);
+}

@@ -20,13 +20,14 @@ mod server;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tracing::{info, warn};
+use tracing::level_filters::LevelFilter;
+use tracing::{error, info, warn};
 use weirgate::policy::Config;
 
 pub use self::args::Args;
 use self::http::Site;
 use self::listener::Connections;
-use self::process::log::Log;
+use self::process::log::{Format, Log};
 use self::process::{resources, signals};
 use self::reload::PolicyFile;
 use self::server::{Server, Settings};
@@ -45,9 +46,15 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         runtime.worker_threads(workers.into());
     }
     let runtime = runtime.enable_all().build()?;
+    let json_log = matches!(args.log_format, Format::Json) && args.log != LevelFilter::OFF;
     let result = runtime.block_on(serve(args, &log));
     // A reload may be stuck in a read of its file, and must not hold up the exit.
     runtime.shutdown_background();
+    if let Some(error) = result.as_ref().err().filter(|error| json_log && !error.is::<clap::Error>()) {
+        error!("{error:#}");
+        log.flush();
+        std::process::exit(1);
+    }
     log.flush();
     result
 }

@@ -2,7 +2,7 @@
 
 use hyper::StatusCode;
 use hyper::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderValue, ORIGIN, VARY};
-use prometheus_client::encoding::{prometheus_text, text};
+use prometheus_client::encoding::prometheus_text;
 
 use super::response::{Response, ok};
 use crate::serve::server::{Cause, Refusal, Server};
@@ -22,12 +22,10 @@ pub fn refuse_browsers(headers: &HeaderMap) -> Result<(), Refusal> {
 
 /// `/metrics`, in Prometheus's text format unless the scraper prefers OpenMetrics.
 pub async fn metrics(server: &Server, headers: &HeaderMap) -> Response {
-    let open_metrics = weight(headers, "application/openmetrics-text");
-    let mut response = if open_metrics > 0.0 && open_metrics >= weight(headers, "text/plain") {
-        ok(weirgate::metrics::CONTENT_TYPE, server.telemetry.scrape(text::encode).await)
-    } else {
-        ok(prometheus_text::CONTENT_TYPE, server.telemetry.scrape(prometheus_text::encode).await)
-    };
+    let wanted = weight(headers, "application/openmetrics-text");
+    let open_metrics = wanted > 0.0 && wanted >= weight(headers, "text/plain");
+    let content_type = if open_metrics { weirgate::metrics::CONTENT_TYPE } else { prometheus_text::CONTENT_TYPE };
+    let mut response = ok(content_type, server.telemetry.scrape(open_metrics).await);
     response.headers_mut().insert(VARY, HeaderValue::from_static("accept"));
     response
 }

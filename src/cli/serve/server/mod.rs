@@ -56,6 +56,7 @@ pub struct Server {
 impl Server {
     pub fn new(config: Config, store: Option<&Store>, settings: &Settings) -> anyhow::Result<Self> {
         let Settings { max_connections, log_denials, ref dropped_log_lines } = *settings;
+        log_warnings(&config);
         let mut registry = Registry::default();
         let limits = match store {
             Some(store) => measured(SharedPolicy::new(store, config)?, &mut registry),
@@ -141,7 +142,7 @@ impl Server {
 
     /// Puts what was read from `path` in force, or keeps the old policy if it has a mistake.
     pub fn reload(&self, path: &Path, config: Result<Config, Error>) {
-        let result = config.and_then(|config| self.limits.policy().reload(config));
+        let result = config.inspect(log_warnings).and_then(|config| self.limits.policy().reload(config));
         match &result {
             Ok(reload) => {
                 self.warned_of_skip.store(false, Relaxed);
@@ -153,6 +154,13 @@ impl Server {
             Err(error) => error!("reload failed, and the old policy stays in force: {error}"),
         }
         self.telemetry.count_reload(result.is_ok());
+    }
+}
+
+/// Those of `weirgate validate`, which nobody runs on a file that `--watch` picks up.
+fn log_warnings(config: &Config) {
+    for warning in config.warnings() {
+        warn!("{warning}");
     }
 }
 

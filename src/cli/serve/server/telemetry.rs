@@ -1,8 +1,10 @@
 //! The server's metrics, and a log of refusals that a flood cannot swamp.
 
-use std::fmt;
 use std::net::IpAddr;
+use std::time::Instant;
 
+use bytes::Bytes;
+use prometheus_client::encoding::{prometheus_text, text};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -21,9 +23,16 @@ const LOGGED_DETAIL: usize = 300;
 
 type Counters = Family<[(&'static str, &'static str); 1], Counter>;
 
+/// A scrape reads every table. So scrapers take turns, which keeps them to one core, and all who
+/// were waiting when a scrape began share its result, which keeps their queue short.
+struct Scrapes {
+    registry: Registry,
+    /// For each format, when its latest scrape began, and the body.
+    latest: [Option<(Instant, Bytes)>; 2],
+}
+
 pub struct Telemetry {
-    /// A scrape reads every table. The lock keeps any number of scrapers to one core.
-    registry: Mutex<Registry>,
+    scrapes: Mutex<Scrapes>,
     refused: Counters,
     incomplete: Counters,
     reloads: Counters,
@@ -66,7 +75,7 @@ impl Telemetry {
 
         let log_lines = Limiter::builder(LOG_QUOTA).max_keys(64).build();
         Self {
-            registry: Mutex::new(registry),
+            scrapes: Mutex::new(Scrapes { registry, latest: [None, None] }),
             refused,
             incomplete,
             reloads,
@@ -77,12 +86,18 @@ impl Telemetry {
         }
     }
 
-    /// The body of `/metrics`, as `encode` writes it.
-    pub async fn scrape(&self, encode: fn(&mut String, &Registry) -> fmt::Result) -> String {
-        let registry = self.registry.lock().await;
-        let mut body = String::new();
-        tokio::task::block_in_place(|| encode(&mut body, &registry)).expect("writing to a String cannot fail");
-        body
+    /// The body of `/metrics`, in OpenMetrics or in Prometheus's own text format.
+    pub async fn scrape(&self, open_metrics: bool) -> Bytes {
+        let asked = Instant::now();
+        let Scrapes { registry, latest } = &mut *self.scrapes.lock().await;
+        let latest = &mut latest[usize::from(open_metrics)];
+        if let Some((_, body)) = latest.as_ref().filter(|(begun, _)| *begun > asked) {
+            return body.clone();
+        }
+        let (begun, mut body) = (Instant::now(), String::new());
+        let encode = if open_metrics { text::encode } else { prometheus_text::encode };
+        tokio::task::block_in_place(|| encode(&mut body, registry)).expect("writing to a String cannot fail");
+        latest.insert((begun, body.into())).1.clone()
     }
 
     /// Counts a refusal, and logs it unless many of its kind were just logged.
