@@ -22,6 +22,7 @@
 //! | `weirgate_redis_checks_total` | counter | requests that Redis answered |
 //! | `weirgate_outage_answers_total` | counter | requests that the outage setting answered |
 //! | `weirgate_redis_overload_answers_total` | counter | those of them that were not sent, as too many were waiting |
+//! | `weirgate_redis_failed_updates_total` | counter | settlements, refunds and resets that Redis did not confirm |
 //!
 //! A request that is blocked, or to which no rule applies, is counted under `rule=""`. Only rules that
 //! have to be settled have the outcome `skipped`. Counting the keys in debt reads
@@ -186,7 +187,9 @@ mod shared {
             let help = "Requests that the outage setting answered.";
             encode("weirgate_outage_answers", help, &ConstCounter::new(stats.outage_answers))?;
             let help = "Outage answers to requests that were not sent to Redis, as too many were waiting.";
-            encode("weirgate_redis_overload_answers", help, &ConstCounter::new(stats.overload_answers))
+            encode("weirgate_redis_overload_answers", help, &ConstCounter::new(stats.overload_answers))?;
+            let help = "Settlements, refunds and resets that Redis did not confirm.";
+            encode("weirgate_redis_failed_updates", help, &ConstCounter::new(stats.failed_updates))
         }
     }
 }

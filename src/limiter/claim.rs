@@ -301,7 +301,7 @@ impl<'a> Claim<'a> {
     /// A claim on the same key for another cost.
     #[cfg(feature = "redis")]
     pub(crate) fn costing(&self, cost: u64) -> Self {
-        Self { asked: cost, cost, ..*self }
+        Self { asked: cost, cost, is_condition: false, ..*self }
     }
 
     /// The same for all claims on one key of one limiter.

@@ -62,7 +62,7 @@ use crate::{Clock, Quota};
 /// What a shared store works with.
 #[allow(unused_imports, reason = "a build may have no shared store")]
 pub(crate) mod commit {
-    pub(crate) use super::runtime::entry::{Charged, Entry, Op, locked_out};
+    pub(crate) use super::runtime::entry::{Charged, Entry, Op, limit_delay, locked_out, too_late};
     pub(crate) use super::runtime::plan::Verb;
     pub(crate) use super::runtime::shared::{Commit, Identities};
 }

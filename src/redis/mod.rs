@@ -2,7 +2,7 @@
 //!
 //! A [`Store`] holds the connections, and says what to answer in an outage. On it, a
 //! [`SharedLimiter`] enforces one quota and a [`SharedPolicy`] a whole policy. The manual's
-//! `docs/redis.md` has the guarantees, the measured figures and the stored format.
+//! `docs/redis.md` shows how to set it up, and what holds in an outage.
 //!
 //! ```no_run
 //! use weirgate::Quota;
@@ -20,13 +20,14 @@
 
 // Imports point down this list:
 //
-// - `limiter`, `policy`: the public faces.
+// - `limiter`, `policy`: the public faces. `commit` hands a policy's entries to `decision`.
 // - `decision`: one request's answer, from the cache, Redis or the outage setting.
 // - `cache`: denials and leases that this server can answer from.
 // - `script`: the Lua script, its keys, its arguments and its replies.
 // - `transport`: connections, pipelines and routing.
 mod answer;
 mod cache;
+mod commit;
 mod decision;
 mod limiter;
 mod policy;
@@ -35,7 +36,7 @@ mod store;
 mod transport;
 
 pub use self::answer::{Answer, Source};
-pub use self::limiter::{SharedLimiter, SharedLimiterBuilder};
+pub use self::limiter::{SharedLimiter, SharedLimiterBuilder, SharedReceipt};
 pub use self::policy::SharedPolicy;
 pub use self::store::{Store, StoreBuilder, StoreStats};
 pub use crate::policy::OnOutage;

@@ -2,18 +2,9 @@
 
 use std::fmt;
 
-use smallvec::SmallVec;
-
-use super::decision::part::Part;
-use super::script::key::SharedKey;
-use super::script::state::ScriptQuota;
-use super::{Source, Store};
-use crate::policy::commit::{Commit, Op, Verb};
+use super::Store;
+use crate::policy::commit::{Commit, Verb};
 use crate::policy::{Config, Decision, Error, Permit, Policy, Reload, Request, Settlement, Snapshot, Stats, Verdict};
-use crate::{Denied, Reason};
-
-/// How many matching rules a check holds without allocating.
-const INLINE: usize = 4;
 
 /// A [`Policy`] whose rules are counted in Redis, but for those marked `local`.
 ///
@@ -40,12 +31,14 @@ impl SharedPolicy {
         Ok(Self { local, store: store.clone() })
     }
 
-    /// Charges every rule that applies to `request`, or none of them, in one round trip at most.
-    /// On Cluster a denial takes a second, to undo what the other shards charged, and so does each
-    /// leaky bucket that is not the request's only shared rule. `docs/redis.md` names the races in
-    /// which a charge stays.
+    /// Charges every rule that applies to `request`, or none of them, usually in one round trip.
     ///
-    /// If the future is dropped before it ends, what the request has paid so far stands.
+    /// The denial that starts a lockout needs a second round trip. On Cluster so does any denial, to
+    /// undo what the other shards charged, and each leaky bucket that is not the request's only shared
+    /// rule. `docs/redis-internals.md` names the races in which a charge stays.
+    ///
+    /// If the future is dropped before it ends, what the request has paid so far stands. Only its
+    /// places in flight are given back.
     pub async fn check(&self, request: &Request<'_>) -> Verdict {
         let snapshot = self.local.snapshot();
         let verdict = self.admit(&snapshot, request, &mut None).await.unwrap_or(Verdict::INVALID);
@@ -95,10 +88,11 @@ impl SharedPolicy {
         request: &Request<'_>,
         conclude: impl FnOnce(&mut Commit<'_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
+        // A loop of checks that never reach Redis must not starve the tasks that talk to it.
         tokio::task::coop::consume_budget().await;
         let mut commit = Commit::new(snapshot.rules(), verb, request)?;
         if !commit.entries.is_empty() {
-            self.commit(&mut commit).await;
+            self.store.0.commit(&mut commit).await;
         }
         conclude(&mut commit)
     }
@@ -115,7 +109,7 @@ impl SharedPolicy {
     }
 
     /// This server's counts for each rule. The figures on tables are those of its own: a shared
-    /// rule's table is used only in outages.
+    /// rule's table follows what Redis reports, and decides only in outages.
     pub fn stats(&self) -> Stats {
         self.local.stats()
     }
@@ -129,41 +123,6 @@ impl SharedPolicy {
     /// The store that holds the shared rules.
     pub fn store(&self) -> &Store {
         &self.store
-    }
-}
-
-impl SharedPolicy {
-    /// Answers each entry. An operation that the script lacks is unavailable.
-    async fn commit(&self, Commit { entries, identities, .. }: &mut Commit<'_>) {
-        if !entries.iter().all(|e| matches!(e.op, Op::Take) && e.lockout().is_none() && !e.is_adjustable()) {
-            for entry in entries {
-                entry.answer = Some(Err(Denied::because(Reason::Unavailable, entry.quota().capacity(), 1_000_000_000)));
-            }
-            return;
-        }
-        let store = &self.store.0;
-        let quotas: SmallVec<[_; INLINE]> = entries.iter().map(|entry| entry.quota()).collect();
-        let mut parts = SmallVec::<[Part<'_>; INLINE]>::new();
-        for (entry, quota) in entries.iter().zip(&quotas) {
-            let subject = (!entry.is_local()).then(|| {
-                let (name, shape, identity) = (entry.name(), ScriptQuota::of(quota), identities.of(entry));
-                SharedKey {
-                    name,
-                    shape,
-                    lease: entry.is_leased(),
-                    identity,
-                    id: store.seed.hash_one((name, shape, identity)),
-                }
-            });
-            let mut part = Part::new(subject, Some(entry.claim()), quota, entry.cost);
-            part.shadow = entry.is_shadow();
-            parts.push(part);
-        }
-        store.decide(&mut parts).await;
-        for (entry, part) in entries.iter_mut().zip(&parts) {
-            entry.answer = part.answer.map(|answer| answer.result());
-            entry.outage = part.answer.is_some_and(|answer| answer.source() == Source::Outage);
-        }
     }
 }
 

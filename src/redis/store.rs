@@ -9,9 +9,9 @@ use tokio::sync::watch;
 
 use super::cache::table::LocalCache;
 use super::decision::holds::Holds;
-use super::script::key;
-use super::script::state::ScriptQuota;
-use super::script::wire::{Op, SCRIPT, Step};
+use super::script::key::{self, SharedKey};
+use super::script::quota::ScriptQuota;
+use super::script::wire::{SCRIPT, ScriptOp, Step};
 use super::transport::connect::Connector;
 use super::transport::router::Router;
 use super::transport::url::Target;
@@ -37,8 +37,8 @@ pub(super) struct StoreInner {
     pub clock: Clock,
     pub on_outage: OnOutage,
     pub seed: ahash::RandomState,
-    pub counters: Counters<3>,
-    /// A task that fetches or returns a lease holds a receiver until it has done so.
+    pub counters: Counters<4>,
+    /// A task that fetches or returns a lease or a place holds a receiver until it has done so.
     pub leases: watch::Sender<()>,
     share: f64,
 }
@@ -46,6 +46,7 @@ pub(super) struct StoreInner {
 pub(super) const REDIS_CHECKS: usize = 0;
 pub(super) const OUTAGE_ANSWERS: usize = 1;
 pub(super) const OVERLOAD_ANSWERS: usize = 2;
+pub(super) const FAILED_UPDATES: usize = 3;
 
 impl Store {
     /// A store with the default settings. See [`StoreBuilder::build`].
@@ -103,6 +104,7 @@ impl Store {
             redis_checks: self.0.counters.sum(REDIS_CHECKS),
             outage_answers: self.0.counters.sum(OUTAGE_ANSWERS),
             overload_answers: self.0.counters.sum(OVERLOAD_ANSWERS),
+            failed_updates: self.0.counters.sum(FAILED_UPDATES),
         }
     }
 }
@@ -119,8 +121,29 @@ impl fmt::Debug for Store {
 }
 
 impl StoreInner {
-    pub fn step(&self, key: Vec<u8>, shape: &ScriptQuota, op: Op) -> Step {
+    pub fn step(&self, key: Vec<u8>, shape: &ScriptQuota, op: ScriptOp) -> Step {
         Step::new(key, shape, op, self.clock.is_manual().then(|| self.clock.read() / 1_000))
+    }
+
+    pub fn step_for(&self, key: &SharedKey<'_>, op: ScriptOp) -> Step {
+        self.step(self.key_of(key), &key.shape, op)
+    }
+
+    pub fn key_of(&self, key: &SharedKey<'_>) -> Vec<u8> {
+        key::key(&self.router.connector.stem, key)
+    }
+
+    /// The key `identity` of the limit called `name`.
+    #[inline]
+    pub fn shared_key<'a>(&self, name: &'a str, shape: ScriptQuota, lease: bool, identity: &'a [u8]) -> SharedKey<'a> {
+        let id = self.seed.hash_one((self.salt(name, shape, lease), identity));
+        SharedKey { name, shape, lease, identity, id }
+    }
+
+    /// Sets a limit's entries in the cache apart from those of the store's other limits.
+    #[inline]
+    pub fn salt(&self, name: &str, shape: ScriptQuota, lease: bool) -> u64 {
+        self.seed.hash_one((name, shape.kind, (!shape.adjustable).then_some(shape), lease))
     }
 
     pub fn unavailable(&self) -> Error {
@@ -139,10 +162,13 @@ impl StoreInner {
         }
         // The nudge keeps 0.29 of 100 from coming out as 28.
         let part = |whole: u64| ((whole as f64 * self.share + 1e-6) as u64).max(1);
-        let share = Quota::new(part(quota.count()), quota.period()).with_algorithm(quota.algorithm());
+        let count = part(quota.count());
+        let share = Quota::new(count, quota.period()).with_algorithm(quota.algorithm());
         Ok(match quota.algorithm() {
             Algorithm::TokenBucket => share.burst(part(quota.capacity())),
             Algorithm::LeakyBucket => share.queue(part(quota.capacity()) - 1),
+            Algorithm::Concurrent => Quota::concurrent(count, quota.period()),
+            _ if quota.is_monthly() => Quota::per_month(count),
             _ => share,
         })
     }
@@ -161,6 +187,8 @@ pub struct StoreStats {
     /// Those of `outage_answers` that Redis was not asked about, because too many checks were waiting
     /// on this server. See [`StoreBuilder::max_pending`].
     pub overload_answers: u64,
+    /// Settlements, charges, refunds and resets that Redis did not confirm, and that may be lost.
+    pub failed_updates: u64,
 }
 
 /// The settings of a [`Store`].

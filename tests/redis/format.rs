@@ -86,6 +86,33 @@ async fn version_1_names_the_keys_of_a_policy() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn version_1_holds_adjustable_buckets_overdrafts_places_and_lockouts() {
+    let (server, clock) = (Server::redis(), ManualClock::at(Duration::from_micros(START)));
+    let store = connected(patient(&server.url()).clock(clock)).await;
+    let stored = |key: &str| server.query::<Vec<u8>>(&format!("GET {key}"));
+    for (tag, quota, adjustable, state) in [
+        ("at", Quota::per_second(7), true, [START + 1_714_285, 5, 7]),
+        ("al", Quota::per_second(7).queue(3), true, [START + 1_714_285, 5, 7]),
+        ("fw", Quota::per_month(7), false, [START, 12, 5]),
+        ("cc", Quota::concurrent(7, Duration::from_secs(60)), false, [START, 12, 0]),
+    ] {
+        let builder = SharedLimiter::builder(&store, "test", quota).max_keys(10);
+        let builder = if adjustable { builder.adjustable() } else { builder };
+        builder.build().unwrap().charge("alice", 12).await.unwrap();
+        assert_eq!(stored(&format!("weirgate:v1:test:{tag}:{ALICE}")), packed(&state), "{tag}");
+    }
+
+    server.run("FLUSHALL");
+    let policy = policy(&store, "rule = [{ name = 'r', by = [], limit = '1/s', adjustable = true, lockout = '1h' }]");
+    assert_eq!(verdicts(&policy, Request::new(), 2).await, "AD");
+    // The digests of eight bytes of 255 and then eight of 0, and of eight bytes of 0.
+    let keys =
+        ["weirgate:v1:r:at:60c69a3e87bf5c4f1e546bec45f26269", "weirgate:v1:r:lo:af5570f5a1810b7af78caf4bc70a660f"];
+    assert_eq!(server.keys(), keys);
+    assert_eq!(stored(keys[1]), packed(&[START + 3_600_000_000, 0, 1]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn any_key_has_the_same_length_in_redis() {
     let server = Server::redis();
     let limiter = limiter(&connected(patient(&server.url())).await, "1/day");

@@ -4,6 +4,9 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[path = "../policy/scenarios/mod.rs"]
+mod scenarios;
+
 mod cases;
 mod connections;
 mod fleet;
@@ -20,7 +23,9 @@ mod refusals;
 mod serve;
 mod servers;
 mod upgrade;
+mod verbs;
 mod verdicts;
+mod waiting;
 
 use std::time::Duration;
 

@@ -105,6 +105,142 @@ async fn random_traces_get_the_local_answers() {
     }
 }
 
+/// Runs random checks, charges, settlements, refunds and resets through both engines, each under
+/// one of `quotas`. With more than one, the limiters are adjustable.
+async fn compare_verbs(store: &Store, clock: &ManualClock, quotas: &[Quota], rng: &mut fastrand::Rng) {
+    let local = Limiter::<str>::builder(quotas[0]).max_keys(10).clock(clock.clone());
+    let shared = SharedLimiter::builder(store, &rng.u64(..).to_string(), quotas[0]).max_keys(10);
+    let adjustable = quotas.len() > 1;
+    let (local, shared) = if adjustable { (local.adjustable(), shared.adjustable()) } else { (local, shared) };
+    let (local, shared) = (local.build().unwrap(), shared.build().unwrap());
+    // `with_quota` gives another type, with the same methods.
+    macro_rules! local {
+        ($quota:expr, $($call:tt)*) => {
+            if adjustable { local.with_quota($quota).unwrap().$($call)* } else { local.$($call)* }
+        };
+    }
+    let under = |quota| if adjustable { shared.with_quota(quota).unwrap() } else { shared.clone() };
+    let (period, mut open, mut admitted) = (quotas[0].period().as_millis() as u64, Vec::new(), 0);
+    for step in 0..150 {
+        clock.advance(Duration::from_millis(rng.u64(..=[0, 0, period / 50, period / 5, period / 2][step % 5])));
+        let quota = quotas[rng.usize(..quotas.len())];
+        let cost = rng.u64(1..=quota.capacity() / 3 + 1);
+        let context = format!("{} {quota} of {}, step {step}, cost {cost}", quota.algorithm(), quotas.len());
+        match rng.u8(..20) {
+            0 => {
+                local.reset("k");
+                under(quota).reset("k").await.unwrap();
+            }
+            1 => {
+                local!(quota, refund("k", cost));
+                under(quota).refund("k", cost).await.unwrap();
+            }
+            2 => {
+                let cost = cost * rng.u64(1..8);
+                let (expected, found) =
+                    (local!(quota, charge("k", cost)).unwrap(), under(quota).charge("k", cost).await.unwrap());
+                assert_eq!(
+                    (found.remaining(), found.overdrawn()),
+                    (expected.remaining(), expected.overdrawn()),
+                    "{context}"
+                );
+            }
+            3..9 if !open.is_empty() => {
+                let (quota, here, there) = open.swap_remove(rng.usize(..open.len()));
+                let used = [0, rng.u64(..=2 * cost)][rng.usize(..2)];
+                local!(quota, settle("k", here, used)).unwrap();
+                under(quota).settle("k", there, used).await.unwrap();
+            }
+            _ => {
+                let (answer, receipt) = under(quota).check_with_receipt("k", cost).await;
+                let expected = local!(quota, check_with_receipt("k", cost));
+                assert_eq!(answer.is_allowed(), expected.is_ok(), "{context}");
+                open.extend(expected.map(|(_, here)| (quota, here, receipt)));
+                admitted += u32::from(answer.is_allowed());
+            }
+        }
+        let (expected, found) = (local!(quota, peek("k", cost)), under(quota).peek("k", cost).await.result());
+        let context = format!("{context}: {expected:?} but {found:?}");
+        let overdrawn = |result: Result<Allowed, Denied>| result.map_or_else(|d| d.overdrawn(), |a| a.overdrawn());
+        assert_eq!(overdrawn(found), overdrawn(expected), "{context}");
+        let (expected, found) = (figures(expected), figures(found));
+        assert_eq!((found.0, found.1), (expected.0, expected.1), "{context}");
+        // The retry time and the reset. For an overdrawn log the next refill is only a safe bound.
+        let slack = Duration::from_micros(2) + quota.period() / 1_000_000_000;
+        assert!([0, 2].iter().all(|&which| expected.2[which].abs_diff(found.2[which]) <= slack), "{context}");
+    }
+    assert!(admitted > 10, "{} {quotas:?}: {admitted}", quotas[0].algorithm());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn random_verbs_get_the_local_answers() {
+    let (server, clock, mut rng) = (Server::redis(), ManualClock::new(), fastrand::Rng::with_seed(11));
+    let store = connected(patient(&server.url()).clock(clock.clone())).await;
+    let minute = |count, algorithm| Quota::per_minute(count).with_algorithm(algorithm);
+    for quotas in [
+        [minute(20, Algorithm::TokenBucket), Quota::per_second(1).burst(7), Quota::per_hour(600).burst(30)],
+        [Quota::per_minute(20).queue(19), Quota::per_second(1).queue(6), Quota::per_hour(600).queue(29)],
+        [20, 7, 50].map(|count| minute(count, Algorithm::FixedWindow)),
+        [20, 7, 50].map(|count| minute(count, Algorithm::SlidingWindow)),
+        [20, 7, 50].map(|count| minute(count, Algorithm::SlidingLog)),
+        [1_000_000_000_000, 5, 1_000].map(Quota::per_month),
+        [9, 3, 20].map(|places| Quota::concurrent(places, Duration::from_secs(60))),
+    ] {
+        for some in [&quotas[..1], &quotas[1..2], &quotas] {
+            clock.set(TODAY);
+            compare_verbs(&store, &clock, some, &mut rng).await;
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_month_turns_on_its_first_microsecond() {
+    let (server, clock) = (Server::redis(), ManualClock::new());
+    let store = connected(patient(&server.url()).clock(clock.clone())).await;
+    let limiter = limiter(&store, "1/month");
+    let mut start = Duration::ZERO;
+    for month in 0..132 * 12 {
+        let year = 1970 + month / 12;
+        let leap = u32::from(year % 4 == 0 && year != 2100);
+        let length = [31, 28 + leap, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31][month % 12] * Duration::from_secs(86_400);
+        if (2027..2033).contains(&year) || year >= 2099 {
+            clock.set(start);
+            assert_eq!(limiter.check("k").await.result().unwrap().reset_after(), length, "{year}, month {month}");
+            // A manual clock adds an hour.
+            let hours = server.query::<u64>(&format!("TTL {}", server.keys()[0])).div_ceil(3_600) - 1;
+            assert_eq!(hours, length.as_secs() / 3_600);
+            clock.set(start + length - Duration::from_micros(1));
+            assert_eq!(letters(&limiter, "k", 1).await, "D");
+        }
+        start += length;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_adjustable_bucket_is_exact_where_a_token_is_no_whole_microsecond() {
+    let (server, clock) = (Server::redis(), ManualClock::at(TODAY));
+    let store = connected(patient(&server.url()).clock(clock.clone())).await;
+    let limiter = SharedLimiter::builder(&store, "test", Quota::per_second(7)).adjustable().build().unwrap();
+    for _ in 0..20 {
+        assert_eq!(letters(&limiter, "k", 8).await, "AAAAAAAD");
+        clock.advance(Duration::from_secs(1));
+    }
+    let fast = limiter.with_quota(Quota::per_second(3_000_000)).unwrap();
+    assert_eq!(fast.check_n("k", 2_999_999).await.result().unwrap().remaining(), 1);
+    assert_eq!(letters(&fast, "k", 2).await, "AD");
+
+    // A limit of zero denies all, and leaves alone what the key owes.
+    let none = limiter.with_quota(Quota::per_second(0)).unwrap();
+    none.refund("k", 9).await.unwrap();
+    assert_eq!(letters(&none, "k", 1).await + &letters(&limiter, "k", 1).await, "DD");
+
+    let refusal = |limiter: &SharedLimiter, quota| limiter.with_quota(quota).unwrap_err().to_string();
+    assert!(refusal(&crate::limiter(&store, "1/s"), Quota::per_second(2)).contains("adjustable()"));
+    assert!(refusal(&limiter, Quota::per_month(2)).contains("token-bucket"));
+    let leasing = SharedLimiter::builder(&store, "test", Quota::per_second(7)).adjustable().lease(true);
+    assert!(leasing.build().unwrap_err().to_string().contains("no leases"));
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn the_largest_numbers_are_exact_to_the_token() {
     let (server, clock) = (Server::redis(), ManualClock::at(TODAY));

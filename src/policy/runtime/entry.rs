@@ -5,7 +5,7 @@ use crate::algorithm::Figures;
 use crate::clock::nanos;
 use crate::operation::Answer;
 use crate::policy::matching::{By, Key};
-use crate::{Algorithm, Claim, Denied, Reason, Receipt};
+use crate::{Algorithm, Allowed, Claim, Denied, Reason, Receipt};
 
 /// What is to be done to one key.
 ///
@@ -104,7 +104,7 @@ impl<'a> Entry<'a> {
     }
 
     /// Decides the cost in this process's tables, lockout included, and changes nothing.
-    pub(crate) fn peek_locally(&self) -> Answer {
+    pub(super) fn peek_locally(&self) -> Answer {
         let answer = self.limit_delay(self.claim().peek());
         match self.locked_for() {
             Some(left) => Err(locked_out(&answer, Reason::LockedOut, left)),
@@ -120,7 +120,7 @@ impl<'a> Entry<'a> {
 
     /// Starts the key's lockout in this process, if the rule has one and `denied` is too fast.
     /// Returns the denial with the wait that now holds.
-    pub(crate) fn lock_out_locally(&self, denied: Denied) -> Denied {
+    pub(super) fn lock_out_locally(&self, denied: Denied) -> Denied {
         let Some(lockout) = self.rule.lockout.as_ref().filter(|_| denied.reason() == Reason::TooFast) else {
             return denied;
         };
@@ -134,32 +134,54 @@ impl<'a> Entry<'a> {
         self.max_delay < u64::MAX && self.limit.quota.algorithm() == Algorithm::LeakyBucket
     }
 
-    /// Turns an admission whose delay is too long for the caller into a denial. It undoes nothing.
-    pub(crate) fn limit_delay(&self, answer: Answer) -> Answer {
-        match answer {
-            Ok(allowed) if allowed.standing.delay() > self.max_delay => {
-                let figures = allowed.standing.figures(allowed.standing.delay() - self.max_delay);
-                Err(Denied::stating(Reason::TooFast, Figures { remaining: 0, ..figures }))
-            }
-            answer => answer,
-        }
+    /// As [`limit_delay`], under the request's own limit.
+    pub(super) fn limit_delay(&self, answer: Answer) -> Answer {
+        limit_delay(answer, self.max_delay)
     }
 
     /// Applies a `Charge`, a `Refund` or a `Reset` to this process's tables.
-    pub(crate) fn update_locally(&mut self) {
-        let claim = self.claim();
-        match self.op {
-            Op::Take | Op::Probe | Op::Peek => {}
-            Op::Charge => self.answer = Some(claim.charge()),
-            Op::Refund(Some(Charged::Local(receipt))) => self.answer = Some(claim.refund(Some(receipt.mark()))),
-            Op::Refund(_) => self.answer = Some(claim.refund(None)),
-            Op::Reset => {
-                // The count goes first. The other way round, a request in between would start a new lockout.
+    pub(super) fn update_locally(&mut self) {
+        self.answer = self.op.apply(&self.claim());
+        // The count goes first. The other way round, a request in between would start a new lockout.
+        if let (Op::Reset, Some(lockout)) = (self.op, self.lockout_claim()) {
+            lockout.reset();
+        }
+    }
+
+    /// The one token of the key's lockout in this process, which is missing while that is in force.
+    pub(crate) fn lockout_claim(&self) -> Option<Claim<'a>> {
+        Some(self.rule.lockout.as_ref()?.table.limiter.claim(&self.key, 1))
+    }
+}
+
+impl Op {
+    /// Applies a `Charge`, a `Refund` or a `Reset` to the key of `claim`.
+    pub(crate) fn apply(self, claim: &Claim<'_>) -> Option<Answer> {
+        match self {
+            Self::Take | Self::Probe | Self::Peek => None,
+            Self::Charge => Some(claim.charge()),
+            Self::Refund(Some(Charged::Local(receipt))) => Some(claim.refund(Some(receipt.mark()))),
+            Self::Refund(_) => Some(claim.refund(None)),
+            Self::Reset => {
                 claim.reset();
-                self.rule.lockout.iter().for_each(|lockout| lockout.table.limiter.reset(&self.key));
+                None
             }
         }
     }
+}
+
+/// Turns an admission whose delay is above `max_delay` nanoseconds into a denial. It undoes nothing.
+pub(crate) fn limit_delay(answer: Answer, max_delay: u64) -> Answer {
+    match answer {
+        Ok(allowed) if allowed.standing.delay() > max_delay => Err(too_late(&allowed, max_delay)),
+        answer => answer,
+    }
+}
+
+/// The denial of a request that a queue would admit, but hold for more than `max_delay` nanoseconds.
+pub(crate) fn too_late(allowed: &Allowed, max_delay: u64) -> Denied {
+    let figures = allowed.standing.figures(allowed.standing.delay().saturating_sub(max_delay));
+    Denied::stating(Reason::TooFast, Figures { remaining: 0, ..figures })
 }
 
 /// The denial of a key whose lockout lasts `left` more nanoseconds, and whose limit gave `answer`.

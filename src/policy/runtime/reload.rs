@@ -31,6 +31,10 @@ pub enum Change {
     /// As `Kept`, but a new `max_keys`, `when_full` or log budget is not in force: a table keeps those
     /// that it was built with. Rename the rule or restart to apply them.
     KeptOldTable,
+    /// As `Kept`, for a rule in Redis whose new limit takes longer to refill. A key's expiry there is
+    /// put off by its next check. One that has no check before the old limit would have refilled it
+    /// starts full.
+    KeptUntilExpiry,
     /// The rule's buckets, or those of one of its plans, are full again, for the reason given.
     Fresh(String),
     /// The rule is new.
@@ -46,6 +50,9 @@ impl fmt::Display for Change {
             Self::KeptOldTable => f.write_str(
                 "keeps its state, and with it the old max_keys and when_full, and any log budget \
                  (rename the rule or restart to apply the new ones)",
+            ),
+            Self::KeptUntilExpiry => f.write_str(
+                "keeps its state, but Redis forgets a key that stays idle until the old limit would have refilled it",
             ),
             Self::Fresh(why) => write!(f, "starts fresh: {why}"),
             Self::Added => f.write_str("is new"),
@@ -161,11 +168,12 @@ fn inherit<'a>(rule: &ValidRule<'_>, old: Option<&'a ActiveRule>, storage: &Stor
         return fresh(heir, "adjustable");
     }
 
-    let mut reasons = Vec::new();
+    let (mut reasons, mut expires_early) = (Vec::new(), false);
     let with_tables = if old.adjustable { 1 } else { rule.plans.len() };
     for (new, kept) in rule.plans.iter().zip(&mut heir.tables).take(with_tables) {
         let Some(plan) = old.place_of(new.name.as_bytes()).map(|place| &old.plans[place]) else { continue };
         let (was, is) = (plan.limit.quota.algorithm(), new.quota.algorithm());
+        expires_early |= is_shared && refills_later(&new.quota, &plan.limit.quota, old.adjustable);
         let why = match try_limits(rule, new, plan.table.settings, plan.table.first_quota) {
             _ if was != is => format!("the algorithm changed from {was} to {is}"),
             // A shared store keeps the buckets under any new limit, whatever becomes of the table here.
@@ -183,8 +191,22 @@ fn inherit<'a>(rule: &ValidRule<'_>, old: Option<&'a ActiveRule>, storage: &Stor
     }
     if !reasons.is_empty() {
         heir.change = Change::Fresh(reasons.join(", and "));
+    } else if expires_early {
+        heir.change = Change::KeptUntilExpiry;
     }
     heir
+}
+
+/// Whether what a key has used under `old` takes longer to drain under `new`.
+fn refills_later(new: &Quota, old: &Quota, adjustable: bool) -> bool {
+    let [new_period, old_period] = [new, old].map(|quota| quota.period().as_nanos());
+    match new.algorithm() {
+        // An adjustable bucket keeps the time that it owes, whatever the rate.
+        Algorithm::TokenBucket | Algorithm::LeakyBucket => {
+            !adjustable && u128::from(new.count()) * old_period < u128::from(old.count()) * new_period
+        }
+        _ => new_period > old_period,
+    }
 }
 
 /// Whether a table that was built with `settings` and `first_quota` can go on under the limit of

@@ -102,6 +102,11 @@ impl<'a> Entry<'a> {
         self.limit.quota
     }
 
+    /// The longest that the caller can wait in a queue, in nanoseconds.
+    pub(crate) fn max_delay(&self) -> u64 {
+        self.max_delay
+    }
+
     pub(crate) fn lockout(&self) -> Option<Duration> {
         self.rule.lockout.as_ref().map(|lockout| lockout.duration)
     }

@@ -10,8 +10,9 @@ use crossbeam_utils::CachePadded;
 
 use crate::sync::{AtomicU64, fence};
 
-/// The size of a key's state, which this table copies and does not read.
-pub const STATE_WORDS: usize = 6;
+/// The size of a key's state and its limit's digest, which this table copies and does not read.
+/// loom tries every mix of old and new words, so it gets only one.
+pub const STATE_WORDS: usize = if cfg!(weirgate_loom) { 1 } else { 7 };
 /// The slots in which one key's entry can be.
 const WAYS: usize = 4;
 /// One step of the version, which is the upper half of `Slot::head` and odd during a write.
@@ -28,6 +29,8 @@ pub enum EntryKind {
     Lease,
     /// Some caller is fetching the next lease.
     Renewal,
+    /// This server has refunded or reset the key, so a denial that was asked for earlier is stale.
+    Cleared,
 }
 
 /// Times are nanoseconds of the store's clock.
@@ -95,7 +98,8 @@ impl LocalCache {
             kind: match slot.kind.load(Relaxed) {
                 0 => EntryKind::Denial,
                 1 => EntryKind::Lease,
-                _ => EntryKind::Renewal,
+                2 => EntryKind::Renewal,
+                _ => EntryKind::Cleared,
             },
             units: slot.units.load(Relaxed),
             made: slot.made.load(Relaxed),
@@ -145,7 +149,7 @@ impl LocalCache {
 
     /// As `replace`, leaving no entry.
     pub fn remove(&self, place: EntryRef) -> Option<u64> {
-        let blank = Entry { kind: EntryKind::Denial, units: 0, made: 0, until: 0, state: [0; STATE_WORDS] };
+        let blank = Entry { kind: EntryKind::Cleared, units: 0, made: 0, until: 0, state: [0; STATE_WORDS] };
         self.replace(place, 0, &blank)
     }
 

@@ -5,24 +5,27 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use tokio::task::JoinHandle;
 
+use super::place::HeldPlace;
 use crate::redis::cache::leases::Renewal;
 use crate::redis::script::wire::{self, Record, Records, Step};
 use crate::redis::store::StoreInner;
 use crate::redis::transport::call::Failure;
 use crate::redis::transport::router::Pending;
 
-pub(in crate::redis) struct StepCall {
+pub(super) struct StepCall {
     pub step: Step,
-    /// The place of the part that waits for the step's record.
+    /// The index of the part that waits for the step's record.
     pub part: Option<usize>,
     pub shadow: bool,
     /// The lease that the step fetches.
     pub renewal: Option<Renewal>,
+    /// The place in flight that the step takes.
+    pub place: Option<HeldPlace>,
 }
 
 impl From<Step> for StepCall {
     fn from(step: Step) -> Self {
-        Self { step, part: None, shadow: false, renewal: None }
+        Self { step, part: None, shadow: false, renewal: None, place: None }
     }
 }
 
@@ -31,66 +34,85 @@ impl From<Step> for StepCall {
 struct Group {
     /// For each step, its call's `part` and `shadow`.
     owners: SmallVec<[(Option<usize>, bool); 2]>,
-    /// With the place of their steps.
+    /// Each with the index of its step.
     renewals: Vec<(usize, Renewal)>,
+    places: Vec<(usize, HeldPlace)>,
 }
 
-/// Each part's record, and whether its group was charged.
-type Outcome = SmallVec<[(usize, Record, bool); 2]>;
+/// What Redis said about one part.
+pub(super) struct PartReply {
+    pub part: usize,
+    pub record: Record,
+    /// Whether its group was charged.
+    pub charged: bool,
+    pub place: Option<HeldPlace>,
+}
+
+type Outcome = SmallVec<[PartReply; 2]>;
 
 enum Flight {
     Awaited(Group, Pending),
-    /// It moves leased tokens, so it must end even if the caller's future is dropped.
+    /// It moves leased tokens or takes a place, so it must end even if the caller's future is dropped.
     Spawned(JoinHandle<Result<Outcome, Failure>>),
 }
 
 impl Group {
     /// Keeps the leases that were granted. They stay if the request is refused after all.
-    fn settle(self, records: Records) -> Outcome {
+    fn settle(mut self, records: Records) -> Outcome {
         let steps = self.owners.iter().zip(&records);
-        let charged = !steps.clone().any(|((_, shadow), record)| matches!(record, Record::Refused(_)) && !shadow);
-        for (place, renewal) in self.renewals {
-            if let (true, Record::Fits { units, before }) = (charged, records[place]) {
+        let charged = !steps
+            .clone()
+            .any(|((_, shadow), record)| matches!(record, Record::Refused(_) | Record::TooLate(_)) && !shadow);
+        for (step, renewal) in self.renewals {
+            if let (true, Record::Fits { units, before }) = (charged, records[step]) {
                 renewal.keep(units, before);
             }
         }
-        steps.filter_map(|((part, _), record)| Some(((*part)?, *record, charged))).collect()
+        let reply = |(step, (&(part, _), &record))| {
+            let place = self.places.extract_if(.., |(of, _)| *of == step).next().map(|(_, place)| place);
+            let place = place.filter(|_| charged).and_then(|place| place.taken(record));
+            Some(PartReply { part: part?, record, charged, place })
+        };
+        steps.enumerate().filter_map(reply).collect()
     }
 }
 
 impl StoreInner {
-    /// Sends calls as one group, or on Cluster as a group for each key, all at once. Hands each
-    /// record that comes in time to `receive`, with its part and whether its group was charged.
-    /// Returns why, if a group got no reply.
-    pub async fn run(
+    /// Sends calls as one group, or on a sharded Redis as a group for each key, all at once. Hands
+    /// each reply that comes in time to `receive`. Returns why, if a group got no reply.
+    pub(super) async fn run(
         self: &Arc<Self>,
         calls: impl IntoIterator<Item = StepCall>,
-        mut receive: impl FnMut(usize, Record, bool),
+        mut receive: impl FnMut(PartReply),
     ) -> Option<Failure> {
         let router = &self.router;
         router.ready().await;
         let mut flights = SmallVec::<[Flight; 1]>::new();
         let (mut group, mut steps) = (Group::default(), SmallVec::<[Step; 1]>::new());
         let mut calls = calls.into_iter().peekable();
-        while let Some(StepCall { step, part, shadow, renewal }) = calls.next() {
+        while let Some(StepCall { step, part, shadow, renewal, place }) = calls.next() {
             let goes_on = calls.peek().is_some_and(|next| !router.is_sharded() || next.step.key() == step.key());
             group.renewals.extend(renewal.map(|renewal| (steps.len(), renewal)));
+            group.places.extend(place.map(|place| (steps.len(), place)));
             group.owners.push((part, shadow));
             steps.push(step);
             if goes_on {
                 continue;
             }
             let (group, pending) = (std::mem::take(&mut group), router.send(wire::group(steps.drain(..))));
-            flights.push(if group.renewals.iter().any(|(_, renewal)| renewal.moves_tokens()) {
-                let (store, outstanding) = (self.clone(), self.leases.subscribe());
-                Flight::Spawned(router.runtime.spawn(async move {
-                    let outcome = store.router.receive(pending).await.map(|reply| group.settle(wire::records(&reply)));
-                    drop(outstanding);
-                    outcome
-                }))
-            } else {
-                Flight::Awaited(group, pending)
-            });
+            flights.push(
+                if !group.places.is_empty() || group.renewals.iter().any(|(_, renewal)| renewal.moves_tokens()) {
+                    let (store, outstanding) = (self.clone(), self.leases.subscribe());
+                    Flight::Spawned(router.runtime.spawn(async move {
+                        let outcome =
+                            store.router.receive(pending).await.map(|reply| group.settle(wire::records(&reply)));
+                        drop(outstanding);
+                        outcome
+                    }))
+                } else {
+                    Flight::Awaited(group, pending)
+                },
+            );
         }
         let mut failure = None;
         for flight in flights {
@@ -101,7 +123,7 @@ impl StoreInner {
                 Flight::Spawned(task) => task.await.unwrap_or(Err(Failure::Unavailable)),
             };
             match outcome {
-                Ok(records) => records.into_iter().for_each(|(part, record, charged)| receive(part, record, charged)),
+                Ok(records) => records.into_iter().for_each(&mut receive),
                 Err(cause) => failure = Some(cause),
             }
         }

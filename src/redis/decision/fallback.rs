@@ -1,25 +1,81 @@
-//! Keeping this server's tables for outages in step with Redis.
+//! Answers while Redis gives none, and the tables on this server that they come from.
 
-use crate::Claim;
+use super::part::Part;
+use crate::algorithm::KeyLimit;
 use crate::limiter::claim::check_distinct;
+use crate::policy::OnOutage;
+use crate::redis::answer::{Answer, Source};
+use crate::redis::script::quota::ScriptQuota;
+use crate::redis::script::state::KeyState;
+use crate::{Claim, Denied, Quota, Reason};
 
-/// Lowers what a key has left here to this server's share of the `remaining` that Redis reports, so
-/// that an outage starts from what this server has seen.
-///
-/// It never raises it. Replies can be handled out of order, and Redis does not know what an earlier
-/// outage admitted, so a client would be handed the same units twice.
-pub(super) fn follow(local: &Claim<'_>, remaining: u64, capacity: u64) {
-    // A charge fails when another thread has lowered the key meanwhile.
-    for _ in 0..3 {
-        let Ok(here) = local.costing(0).peek() else { return };
-        let share = (u128::from(remaining) * u128::from(here.capacity())).div_ceil(capacity.max(1).into()) as u64;
-        let excess = here.remaining().saturating_sub(share);
-        if excess == 0 {
+/// Nanoseconds after which a request that was denied for an outage should try again.
+const OUTAGE_RETRY: u64 = 1_000_000_000;
+
+pub(super) fn unavailable(shape: &ScriptQuota) -> Denied {
+    Denied::because(Reason::Unavailable, shape.capacity, OUTAGE_RETRY)
+}
+
+impl<'a> Part<'a> {
+    /// The claim on this server's table for outages, if they are met with one.
+    pub(super) fn fallback(&self) -> Option<&Claim<'a>> {
+        self.local.as_ref().filter(|_| self.on_outage == OnOutage::Local)
+    }
+
+    /// Answers a shared part by its outage setting. A local admission is still to be paid.
+    pub(super) fn answer_in_outage(&mut self) {
+        let Some(shape) = self.shared.map(|key| key.shape) else { return };
+        let (cost, idle) = (self.cost, KeyState::default());
+        let result = match self.on_outage {
+            _ if cost > shape.capacity => Err(idle.denied(&shape, cost, cost, 0)),
+            OnOutage::Local => match self.peek_locally() {
+                // Too large for this server's share, but not for the limit.
+                Some(Err(denied)) if denied.reason() == Reason::NeverFits => Err(unavailable(&shape)),
+                result => result.unwrap_or(Err(unavailable(&shape))),
+            },
+            OnOutage::Deny if cost > 0 => Err(unavailable(&shape)),
+            OnOutage::Allow | OnOutage::Deny => Ok(idle.peeked(&shape, 0)),
+        };
+        self.answer = Some(Answer::new(result, Source::Outage));
+    }
+
+    /// Lowers what the key has left here to this server's share of what Redis reports, so that an
+    /// outage starts from what this server has seen.
+    ///
+    /// It never raises it. Replies can be handled out of order, and Redis does not know what an
+    /// earlier outage admitted, so a client would be handed the same units twice.
+    pub(super) fn follow(&self, state: KeyState) {
+        let (Some(key), Some(local)) = (&self.shared, self.fallback()) else { return };
+        if self.is_lockout {
+            return follow_lockout(local, &key.shape, state);
+        }
+        let (remaining, overdrawn) = state.balance(&key.shape);
+        // A charge is denied when another thread has lowered the key meanwhile.
+        for _ in 0..3 {
+            let Ok(here) = local.costing(0).peek() else { return };
+            let share = |units: u64| {
+                let share =
+                    (u128::from(units) * u128::from(here.capacity())).div_ceil(key.shape.capacity.max(1).into());
+                u64::try_from(share).unwrap_or(u64::MAX)
+            };
+            let excess = here.remaining().saturating_sub(share(remaining));
+            let taken = if excess > 0 { check_distinct(&mut [local.costing(excess)]) } else { Ok(()) };
+            if taken.is_err_and(|refusal| refusal.denied().reason() == Reason::TooFast) {
+                continue;
+            }
+            if overdrawn > 0 {
+                let _ = local.costing(share(overdrawn).saturating_sub(here.overdrawn())).charge();
+            }
             return;
         }
-        match check_distinct(&mut [local.costing(excess)]) {
-            Err(refusal) if refusal.denied().reason() == crate::Reason::TooFast => {}
-            _ => return,
-        }
+    }
+}
+
+/// Locks the key out here for as long as it still is in Redis. A lockout in force here stays as it is.
+fn follow_lockout(local: &Claim<'_>, shape: &ScriptQuota, state: KeyState) {
+    if state.used > 0
+        && let Some(limit) = KeyLimit::of_usual_bucket(&Quota::new(1, state.peeked(shape, 0).reset_after()))
+    {
+        let _ = check_distinct(&mut [local.costing(1).under(limit)]);
     }
 }

@@ -1,31 +1,47 @@
 //! One limit's part in a request, and how it is charged on this server.
 
+use smallvec::SmallVec;
+
 use super::holds::{Hold, Holds};
+use super::place::HeldPlace;
+use crate::limiter::claim::{check_distinct, undo};
+use crate::policy::OnOutage;
+use crate::policy::commit::{Charged, Op, limit_delay};
 use crate::redis::answer::{Answer, Source};
 use crate::redis::cache::table::EntryRef;
 use crate::redis::script::key::SharedKey;
 use crate::redis::script::state::KeyState;
-use crate::{Algorithm, Allowed, Claim, Denied, Quota, limiter::claim};
+use crate::redis::script::wire::Ask;
+use crate::{Algorithm, Allowed, Claim, Denied, Quota};
 
 pub(in crate::redis) struct Part<'a> {
     /// `None` for a rule that stays local.
-    pub subject: Option<SharedKey<'a>>,
+    pub shared: Option<SharedKey<'a>>,
     /// The limit on this server: the only one of a local rule, and otherwise that for outages.
     pub local: Option<Claim<'a>>,
-    quota: &'a Quota,
+    quota: Quota,
+    pub op: Op,
     pub cost: u64,
+    pub on_outage: OnOutage,
     pub shadow: bool,
-    pub paid: Paid,
-    hold: Option<Hold<'a>>,
-    /// The answer is that of a peek, and the charge is still to be made.
-    pub peeked: bool,
+    /// The longest that the request may be held in a queue, in nanoseconds.
+    pub max_delay: u64,
+    /// Whether this is the lockout of the part that follows it.
+    pub is_lockout: bool,
     /// Stays `None` if another limit denies the request before this one is asked.
     pub answer: Option<Answer>,
+    /// The answer is that of a peek, and the charge is still to be made.
+    pub(super) peeked: bool,
+    pub(super) paid: Paid,
+    hold: Option<Hold<'a>>,
+    pub(super) place: Option<HeldPlace>,
+    /// The check has ended, so what was paid is its caller's.
+    handed_over: bool,
 }
 
-/// Each reading is the state that the charge left in Redis.
+/// Each state is the one that the charge left in Redis.
 #[derive(Clone, Copy)]
-pub(in crate::redis) enum Paid {
+pub(super) enum Paid {
     Nothing,
     Locally,
     FromLease(EntryRef, KeyState),
@@ -33,64 +49,137 @@ pub(in crate::redis) enum Paid {
 }
 
 impl<'a> Part<'a> {
-    pub fn new(subject: Option<SharedKey<'a>>, local: Option<Claim<'a>>, quota: &'a Quota, cost: u64) -> Self {
-        let paid = Paid::Nothing;
-        Self { subject, local, quota, cost, shadow: false, paid, hold: None, peeked: false, answer: None }
+    pub fn new(
+        shared: Option<SharedKey<'a>>,
+        local: Option<Claim<'a>>,
+        quota: Quota,
+        (op, cost): (Op, u64),
+        on_outage: OnOutage,
+    ) -> Self {
+        Self {
+            shared,
+            local,
+            quota,
+            op,
+            cost,
+            on_outage,
+            shadow: false,
+            max_delay: u64::MAX,
+            is_lockout: false,
+            answer: None,
+            peeked: false,
+            paid: Paid::Nothing,
+            hold: None,
+            place: None,
+            handed_over: false,
+        }
     }
 
-    pub fn refuses(&self) -> bool {
-        !self.shadow && self.answer.is_some_and(|answer| !answer.is_allowed())
+    /// Where an admitted check was charged.
+    pub fn charged(&self) -> Option<Charged> {
+        match self.paid {
+            Paid::Nothing => None,
+            Paid::Locally => Some(Charged::Local(self.local.as_ref()?.receipt())),
+            Paid::FromLease(_, after) | Paid::ToRedis(after) => {
+                Some(Charged::Shared(after.to_receipt(&self.shared?.shape)))
+            }
+        }
     }
 
-    pub fn is_queue(&self) -> bool {
+    pub(super) fn ask(&self) -> Ask {
+        Ask { cost: self.cost, shadow: self.shadow, max_delay: self.max_delay }
+    }
+
+    pub(super) fn is_denied(&self) -> bool {
+        self.answer.is_some_and(|answer| !answer.is_allowed())
+    }
+
+    pub(super) fn refuses(&self) -> bool {
+        !self.shadow && self.is_denied()
+    }
+
+    pub(super) fn is_queue(&self) -> bool {
         self.quota.algorithm() == Algorithm::LeakyBucket
     }
 
-    /// Whether a local rule, or the limit for outages, is yet to be charged.
-    pub fn owes_locally(&self) -> bool {
-        self.peeked && (self.subject.is_none() || self.answer.is_some_and(|answer| answer.source() == Source::Outage))
+    /// Whether a change is one for Redis. What an outage charged here is also given back here.
+    pub(super) fn is_in_redis(&self) -> bool {
+        self.shared.is_some() && !matches!(self.op, Op::Refund(Some(Charged::Local(_))))
     }
 
-    pub fn peek_locally(&mut self) -> Option<Result<Allowed, Denied>> {
+    /// Whether a peek has found room for a cost that is yet to be charged.
+    pub(super) fn is_due(&self) -> bool {
+        self.peeked && matches!(self.op, Op::Take) && !self.is_denied()
+    }
+
+    /// Whether a local rule, or the limit for outages, is yet to be charged.
+    pub(super) fn owes_locally(&self) -> bool {
+        self.is_due() && (self.shared.is_none() || self.answer.is_some_and(|answer| answer.source() == Source::Outage))
+    }
+
+    pub(super) fn peek_locally(&mut self) -> Option<Result<Allowed, Denied>> {
         self.peeked = self.local.is_some();
-        self.local.as_ref().map(Claim::peek)
+        Some(limit_delay(self.local.as_ref()?.peek(), self.max_delay))
     }
 
     /// Keeps the room that a local rule's peek has found, for as long as Redis takes to answer. A
     /// request that needs no Redis only leaves alone the room that others keep.
-    pub fn set_aside(&mut self, holds: &'a Holds, needs_redis: bool) {
+    pub(super) fn set_aside(&mut self, holds: &'a Holds, needs_redis: bool) {
         let (Some(claim), Some(Ok(peeked))) = (&self.local, self.answer.map(|answer| answer.result())) else { return };
         match self.quota.algorithm() {
             _ if self.shadow || self.cost == 0 => {}
             _ if !needs_redis && !holds.may_cover(claim.bucket()) => {}
             Algorithm::TokenBucket | Algorithm::LeakyBucket => {
-                match holds.take(claim.bucket(), self.quota, &peeked, self.cost) {
+                match holds.take(claim.bucket(), &self.quota, &peeked, self.cost) {
                     Ok(hold) => self.hold = Some(hold),
                     Err(denied) => self.answer = Some(Answer::new(Err(denied), Source::Redis)),
                 }
             }
-            // A window or a log takes a charge back in full.
-            _ if needs_redis => self.pay_locally(),
+            // The others take a charge back in full.
+            _ if needs_redis => pay_locally([self]),
             _ => {}
         }
     }
 
-    /// Turns a peek on this server into its charge.
-    pub fn pay_locally(&mut self) {
-        // The hold goes first, so that no other request finds this one counted twice.
-        (self.hold, self.peeked) = (None, false);
-        let (Some(claim), Some(peek)) = (&mut self.local, self.answer) else { return };
-        if claim::check_distinct(std::slice::from_mut(claim)).is_ok() {
-            self.paid = Paid::Locally;
+    /// Gives back what this part holds or has paid in this server's tables. Returns what it had
+    /// paid, of which the caller gives back the rest.
+    pub(super) fn take_back(&mut self) -> Paid {
+        self.hold = None;
+        self.place.take().into_iter().for_each(HeldPlace::hand_over);
+        if let Paid::Locally = self.paid {
+            undo(self.local.as_slice());
         }
-        self.answer = claim.answer().map(|result| Answer::new(result, peek.source()));
+        std::mem::replace(&mut self.paid, Paid::Nothing)
     }
 
-    /// Gives back what this part holds or has paid in this server's tables.
-    pub fn undo_locally(&mut self) {
-        self.hold = None;
-        if let Paid::Locally = self.paid {
-            claim::undo(self.local.as_slice());
+    pub(super) fn hand_over(&mut self) {
+        self.handed_over = true;
+        self.place.take().into_iter().for_each(HeldPlace::hand_over);
+    }
+}
+
+/// A check that is dropped yields no permit, so it gives its places in flight back by itself.
+impl Drop for Part<'_> {
+    fn drop(&mut self) {
+        if !self.handed_over && matches!((self.paid, self.quota.algorithm()), (Paid::Locally, Algorithm::Concurrent)) {
+            undo(self.local.as_slice());
         }
+    }
+}
+
+/// Turns peeks on this server into charges, all or nothing.
+pub(super) fn pay_locally<'p, 'a: 'p>(parts: impl IntoIterator<Item = &'p mut Part<'a>>) {
+    let mut parts: SmallVec<[_; 4]> = parts.into_iter().collect();
+    // A place in a queue is the hardest to take back, so it is charged last.
+    parts.sort_by_key(|part| part.is_queue());
+    // The holds go first, so that no other request finds this one counted twice.
+    parts.iter_mut().for_each(|part| (part.hold, part.peeked) = (None, false));
+    let mut claims: SmallVec<[_; 4]> = parts.iter_mut().filter_map(|part| part.local.take()).collect();
+    let paid = if check_distinct(&mut claims).is_ok() { Paid::Locally } else { Paid::Nothing };
+    for (part, claim) in parts.into_iter().zip(claims) {
+        if let (Some(result), Some(peek)) = (claim.answer(), part.answer) {
+            part.answer = Some(Answer::new(limit_delay(result, part.max_delay), peek.source()));
+        }
+        (part.paid, part.local) = (paid, Some(claim));
     }
 }

@@ -1,9 +1,9 @@
-//! The names of keys in Redis. They are a stored format: see `docs/redis.md`.
+//! The names of keys in Redis. They are a stored format: see `docs/redis-format.md`.
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ring::digest::{SHA256, digest};
 
-use super::state::{Kind, ScriptQuota};
+use super::quota::{Kind, ScriptQuota};
 use crate::Error;
 
 const VERSION: &str = "v1";
@@ -20,7 +20,8 @@ pub(in crate::redis) struct SharedKey<'a> {
     pub lease: bool,
     /// The bytes that the Redis key is made from.
     pub identity: &'a [u8],
-    /// What the key's notes go by. It differs between limits, and between quotas of one limit.
+    /// What the key goes by in this server's cache. It differs between limits, and between quotas
+    /// of one limit unless that is adjustable.
     pub id: u64,
 }
 
@@ -43,20 +44,24 @@ pub(in crate::redis) fn check_length(what: &str, text: &str) -> Result<(), Error
     }
 }
 
-/// The key under which the limit called `name` counts `identity`. Hashing keeps its length fixed,
+/// The key in Redis. Hashing keeps its length fixed,
 /// API keys out of Redis, and a client's braces out of Cluster's routing.
-pub(in crate::redis) fn key(stem: &str, name: &str, kind: Kind, identity: &[u8]) -> Vec<u8> {
+pub(in crate::redis) fn key(stem: &str, &SharedKey { name, shape, identity, .. }: &SharedKey<'_>) -> Vec<u8> {
     let mut key = Vec::with_capacity(stem.len() + name.len() + 4 + 2 * DIGEST_BYTES);
     key.extend_from_slice(stem.as_bytes());
     for text in utf8_percent_encode(name, ESCAPED) {
         key.extend_from_slice(text.as_bytes());
     }
-    key.extend_from_slice(match kind {
+    key.extend_from_slice(match shape.kind {
+        Kind::Bucket if shape.adjustable => b":at:",
+        Kind::Leaky if shape.adjustable => b":al:",
         Kind::Bucket => b":tb:",
         Kind::Leaky => b":lb:",
         Kind::Fixed => b":fw:",
         Kind::Sliding => b":sw:",
         Kind::Log => b":sl:",
+        Kind::Concurrent => b":cc:",
+        Kind::Lockout => b":lo:",
     });
     for byte in &digest(&SHA256, identity).as_ref()[..DIGEST_BYTES] {
         key.extend([byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]));

@@ -1,57 +1,9 @@
 //! Turns a key's state, as the script reports it, into an answer. The script decides; the times
 //! are worked out here, where integers are wide and the work is not Redis's.
 
-use crate::algorithm::Figures;
-use crate::{Algorithm, Allowed, Denied, Error, Quota};
-
-/// The largest count or capacity. The script adds a few of them and must stay below 2^52.
-const MAX_UNITS: u64 = 1_000_000_000_000_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(in crate::redis) enum Kind {
-    Bucket,
-    Leaky,
-    Fixed,
-    Sliding,
-    Log,
-}
-
-/// A quota in the script's terms.
-#[derive(Clone, Copy, Debug, Hash)]
-pub(in crate::redis) struct ScriptQuota {
-    pub kind: Kind,
-    pub count: u64,
-    /// In microseconds.
-    pub period: u64,
-    pub capacity: u64,
-}
-
-impl ScriptQuota {
-    /// Refuses a quota that the script cannot count exactly.
-    pub fn validate(quota: &Quota) -> Result<(), Error> {
-        quota.validate()?;
-        if quota.is_monthly() || quota.algorithm() == Algorithm::Concurrent {
-            Err(quota.refusal("Redis cannot hold calendar months or places in flight"))
-        } else if !quota.period_nanos().is_multiple_of(1_000) {
-            Err(quota.refusal("Redis keeps time in microseconds, so the period must be a whole number of them"))
-        } else if quota.count().max(quota.capacity()) > MAX_UNITS {
-            Err(quota.refusal(&format!("in Redis the largest count, burst or queue is {MAX_UNITS}")))
-        } else {
-            Ok(())
-        }
-    }
-
-    pub fn of(quota: &Quota) -> Self {
-        let kind = match quota.algorithm() {
-            Algorithm::TokenBucket => Kind::Bucket,
-            Algorithm::LeakyBucket => Kind::Leaky,
-            Algorithm::FixedWindow => Kind::Fixed,
-            Algorithm::SlidingWindow | Algorithm::Concurrent => Kind::Sliding,
-            Algorithm::SlidingLog => Kind::Log,
-        };
-        Self { kind, count: quota.count(), period: quota.period_nanos() / 1_000, capacity: quota.capacity() }
-    }
-}
+use super::quota::{Kind, ScriptQuota};
+use crate::algorithm::{Figures, Standing};
+use crate::{Allowed, Denied, calendar};
 
 /// One key's state at one moment. Times are in Unix microseconds.
 #[derive(Clone, Copy, Debug, Default)]
@@ -62,7 +14,8 @@ pub(in crate::redis) struct KeyState {
     /// Units in use; for a bucket, rounded up.
     pub used: u64,
     /// For a bucket, the part of the next token that is earned, over the period. For a sliding
-    /// window, the previous window's units. For a log, the time of its oldest entry.
+    /// window or a limit on concurrency, the previous window's units. For a fixed window, the
+    /// overdraft that falls into later windows. For a log, the time of its oldest entry.
     pub carry: u64,
     /// The time of a log's newest entry.
     pub newest: u64,
@@ -88,6 +41,9 @@ impl KeyState {
             self.newest = self.time;
         }
         self.used = self.used.saturating_add(units);
+        if shape.kind == Kind::Fixed && !shape.adjustable {
+            self.carry = (self.carry + units).min(self.used.saturating_sub(shape.count));
+        }
         self
     }
 
@@ -97,18 +53,33 @@ impl KeyState {
         Self { used: self.used.saturating_sub(units), ..self }
     }
 
+    /// Two words from which any server can give back the charge that left this state.
+    pub fn to_receipt(self, shape: &ScriptQuota) -> [u64; 2] {
+        match shape.kind {
+            // As of the last whole token, so that the carry needs no word.
+            Kind::Bucket | Kind::Leaky => [self.time.saturating_sub(self.carry / shape.count.max(1)), self.used],
+            _ => [self.time, self.used],
+        }
+    }
+
+    /// A receipt may come from outside, so its words are kept within what the script counts exactly.
+    pub fn from_receipt(words: [u64; 2]) -> Self {
+        let [time, used] = words.map(|word| word.min(1 << 52));
+        Self { time, used, ..Self::default() }
+    }
+
     /// The admission of `cost` that left this state, `age` nanoseconds ago. `held` of the units
     /// in use are still unspent in a lease.
     #[inline]
     pub fn allowed(&self, shape: &ScriptQuota, cost: u64, held: u64, age: u64) -> Allowed {
-        let mut figures = self.figures(shape, self.delay(shape, cost, self.used.saturating_sub(cost)), age);
+        let mut figures = self.figures(shape, self.delay(shape, cost, self.used.saturating_sub(cost)), 0, age);
         figures.remaining = (figures.remaining + held).min(shape.capacity);
         Allowed::from_figures(figures)
     }
 
     /// The admission that `cost` would get, with what remains before it.
     pub fn peeked(&self, shape: &ScriptQuota, cost: u64) -> Allowed {
-        Allowed::from_figures(self.figures(shape, self.delay(shape, cost, self.used), 0))
+        Allowed::from_figures(self.figures(shape, self.delay(shape, cost, self.used), 0, 0))
     }
 
     /// Nanoseconds that a request of `cost` is held for, with `ahead` units before it in the queue.
@@ -121,54 +92,63 @@ impl KeyState {
     #[inline]
     pub fn denied(&self, shape: &ScriptQuota, cost: u64, refused: u64, age: u64) -> Denied {
         let wait = if cost <= shape.capacity { self.wait_for(shape, cost, refused) } else { 0 };
-        Denied::from_figures(self.figures(shape, wait, age), cost)
+        Denied::from_figures(self.figures(shape, wait, refused, age), cost)
     }
 
     #[inline]
-    fn figures(&self, shape: &ScriptQuota, wait: u64, age: u64) -> Figures {
-        let remaining = self.remaining(shape);
+    fn figures(&self, shape: &ScriptQuota, wait: u64, refused: u64, age: u64) -> Figures {
+        let (remaining, overdrawn) = self.balance(shape);
         Figures {
             remaining,
+            overdrawn,
             capacity: shape.capacity,
-            overdrawn: self.used.saturating_sub(shape.capacity),
             wait: wait.saturating_sub(age),
-            refill: self.wait_for(shape, (remaining + 1).min(shape.capacity), 0).saturating_sub(age),
+            refill: self.wait_for(shape, (remaining + 1).min(shape.capacity), refused).saturating_sub(age),
             reset: self.wait_for(shape, shape.capacity, 0).saturating_sub(age),
         }
     }
 
-    /// Microseconds until the present window ends.
+    /// Nanoseconds until the present fixed window ends.
     pub fn window_left(&self, shape: &ScriptQuota) -> u64 {
-        shape.period - self.time % shape.period
+        let now = self.time.saturating_mul(1_000);
+        match shape.period * 1_000 {
+            0 => calendar::month_start(calendar::month_of(now) + 1) - now,
+            period => period - now % period,
+        }
     }
 
+    /// The state of a window as a local table has it, so that both work out their times alike.
     #[inline]
-    pub fn remaining(&self, shape: &ScriptQuota) -> u64 {
-        let faded = match shape.kind {
-            Kind::Sliding => (wide(self.carry) * wide(self.window_left(shape))).div_ceil(wide(shape.period)) as u64,
-            _ => 0,
-        };
-        shape.capacity.saturating_sub(self.used.saturating_add(faded))
+    fn window(&self, shape: &ScriptQuota) -> Option<Standing> {
+        let now = self.time.saturating_mul(1_000);
+        match shape.kind {
+            Kind::Bucket | Kind::Leaky | Kind::Lockout | Kind::Log => None,
+            // Use beyond the count that is no overdraft is from before the limit was lowered.
+            Kind::Fixed if self.carry == 0 => Some(Standing::fixed(&shape.window(), self.used, now, false)),
+            Kind::Fixed => Some(Standing::fixed(&shape.window(), shape.count + self.carry, now, true)),
+            Kind::Sliding | Kind::Concurrent => Some(Standing::sliding(&shape.window(), self.used, self.carry, now)),
+        }
+    }
+
+    /// The units that remain, and those in use beyond the capacity.
+    #[inline]
+    pub fn balance(&self, shape: &ScriptQuota) -> (u64, u64) {
+        match self.window(shape) {
+            Some(window) => (window.remaining(), window.overdrawn()),
+            None => (shape.capacity.saturating_sub(self.used), self.used.saturating_sub(shape.capacity)),
+        }
     }
 
     /// Nanoseconds until `units`, at most the capacity, fit.
     #[inline]
     fn wait_for(&self, shape: &ScriptQuota, units: u64, refused: u64) -> u64 {
-        let period = wide(shape.period);
-        let room = shape.capacity - units;
-        let excess = self.used.saturating_sub(room);
+        if let Some(window) = self.window(shape) {
+            // Rounded up, since the script's clock counts whole microseconds.
+            return self.nanos(window.retry(units).unwrap_or(0).div_ceil(1_000).into());
+        }
+        let (period, excess) = (wide(shape.period), self.used.saturating_sub(shape.capacity - units));
         let micros = match shape.kind {
-            _ if units == 0 => 0,
-            Kind::Sliding => {
-                // They fit when so little of a window is left that the fading count fits the room.
-                let (windows, fading, room) =
-                    if excess == 0 { (0, self.carry, room - self.used) } else { (1, self.used, room) };
-                let left_then = (wide(room) * period).checked_div(wide(fading)).map_or(period, |left| left.min(period));
-                (windows * period + wide(self.window_left(shape))).saturating_sub(left_then)
-            }
-            _ if excess == 0 => 0,
-            Kind::Bucket | Kind::Leaky => self.time_to_earn(shape, excess),
-            Kind::Fixed => wide(self.window_left(shape)),
+            _ if units == 0 || excess == 0 => 0,
             Kind::Log => {
                 // Three entries are known. For any other cost, the newest gives a time that is safe.
                 let entry = match excess {
@@ -178,6 +158,7 @@ impl KeyState {
                 };
                 (wide(entry) + period).saturating_sub(wide(self.time))
             }
+            _ => self.time_to_earn(shape, excess),
         };
         self.nanos(micros)
     }

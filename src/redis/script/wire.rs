@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 
 use smallvec::SmallVec;
 
-use super::state::{KeyState, Kind, ScriptQuota};
+use super::quota::{Kind, ScriptQuota};
+use super::state::KeyState;
 use crate::redis::transport::call::{Call, Script};
 
 pub(in crate::redis) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
@@ -16,28 +17,46 @@ pub(in crate::redis) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
 /// `SET ... XX` of a key that does not exist fails wherever a write would, and writes nothing.
 const PROBE: &str = "redis.call('TIME') redis.call('GET', KEYS[1]) redis.call('SET', KEYS[1], '', 'XX')";
 
-/// Four bytes, then eight doubles: `STEP` in the script.
-const STEP_SIZE: usize = 4 + 8 * 8;
+/// Five bytes, then eight doubles: `STEP` in the script.
+const STEP_SIZE: usize = 5 + 8 * 8;
 /// Seven doubles: `RECORD` in the script.
 const RECORD_SIZE: usize = 7 * 8;
 
 pub(in crate::redis) type Records = SmallVec<[Record; 1]>;
 
+/// A cost that is to be decided.
 #[derive(Clone, Copy)]
-pub(in crate::redis) enum Op {
-    /// Charges `cost`, and up to `extra` more for a lease. A shadow's refusal spares its group.
+pub(in crate::redis) struct Ask {
+    pub cost: u64,
+    /// Whether its refusal spares its group.
+    pub shadow: bool,
+    /// The longest that it may be held in a queue, in nanoseconds.
+    pub max_delay: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::redis) enum ScriptOp {
+    /// Charges the cost if it fits, and up to `extra` more for a lease.
     Take {
-        cost: u64,
+        ask: Ask,
         extra: u64,
-        shadow: bool,
     },
-    Peek {
-        cost: u64,
+    /// The cost has to fit for its group to be charged, but is not charged itself.
+    Condition(Ask),
+    Peek(Ask),
+    /// Charges units whether or not they fit.
+    Charge {
+        units: u64,
     },
     Refund {
         units: u64,
     },
-    /// Gives back units of the charge that left the state `after`, as far as that is safe.
+    /// Gives back units of the charge that left the state `after`, as far as that charge still counts.
+    Settle {
+        units: u64,
+        after: KeyState,
+    },
+    /// As `Settle`, but a place in a queue comes back only if nobody has lined up behind it.
     Undo {
         units: u64,
         after: KeyState,
@@ -55,30 +74,38 @@ pub(in crate::redis) struct Step {
 
 impl Step {
     /// `now` is in Unix microseconds; without it the script reads the server's clock.
-    pub fn new(key: Vec<u8>, shape: &ScriptQuota, op: Op, now: Option<u64>) -> Self {
-        let (code, units, [x, y, z]) = match op {
-            Op::Take { cost, extra, .. } => (0, cost, [extra, 0, 0]),
-            Op::Peek { cost } => (1, cost, [0; 3]),
-            Op::Refund { units } => (2, units, [0; 3]),
-            Op::Undo { units, after } => (3, units, [after.time, after.used, after.carry]),
-            Op::Reset => (4, 0, [0; 3]),
+    pub fn new(key: Vec<u8>, shape: &ScriptQuota, op: ScriptOp, now: Option<u64>) -> Self {
+        let is_queue = shape.kind == Kind::Leaky;
+        let decide = |code, ask: Ask, extra| {
+            let patience = if is_queue && ask.max_delay < u64::MAX { ask.max_delay / 1_000 + 1 } else { 0 };
+            (code, ask.shadow, ask.cost, [extra, patience, 0])
+        };
+        let (code, flag, units, [x, y, z]) = match op {
+            ScriptOp::Take { ask, extra } => decide(0, ask, extra),
+            ScriptOp::Condition(ask) => decide(1, ask, 0),
+            ScriptOp::Peek(ask) => decide(2, ask, 0),
+            ScriptOp::Charge { units } => (3, false, units, [0; 3]),
+            ScriptOp::Refund { units } => (4, false, units, [0; 3]),
+            ScriptOp::Settle { units, after } => (5, false, units, [after.time, after.used, after.carry]),
+            ScriptOp::Undo { units, after } => (5, is_queue, units, [after.time, after.used, after.carry]),
+            ScriptOp::Reset => (6, false, 0, [0; 3]),
         };
         let kind = match shape.kind {
-            Kind::Bucket | Kind::Leaky => 0,
+            Kind::Bucket | Kind::Leaky | Kind::Lockout => 0,
             Kind::Fixed => 1,
             Kind::Sliding => 2,
-            Kind::Log => 3,
+            Kind::Concurrent => 3,
+            Kind::Log => 4,
         };
-        let flag = matches!((op, shape.kind), (Op::Take { shadow: true, .. }, _) | (Op::Undo { .. }, Kind::Leaky));
         let mut packed = [0; STEP_SIZE];
-        packed[..3].copy_from_slice(&[code, kind, flag.into()]);
+        packed[..4].copy_from_slice(&[code, kind, shape.adjustable.into(), flag.into()]);
         // `units` alone can be too large to be exact, and then it is far above any capacity.
         let numbers = [shape.count, shape.period, shape.capacity, units, x, y, z].map(|n| n as f64);
         let numbers = std::iter::once(now.map_or(-1.0, |now| now as f64)).chain(numbers);
-        for (bytes, number) in packed[4..].chunks_exact_mut(8).zip(numbers) {
+        for (bytes, number) in packed[5..].chunks_exact_mut(8).zip(numbers) {
             bytes.copy_from_slice(&number.to_le_bytes());
         }
-        Self { key, packed, is_check: matches!(op, Op::Take { .. } | Op::Peek { .. }) }
+        Self { key, packed, is_check: matches!(op, ScriptOp::Take { .. } | ScriptOp::Condition(_) | ScriptOp::Peek(_)) }
     }
 
     pub fn key(&self) -> &[u8] {
@@ -90,7 +117,7 @@ impl Step {
 pub(in crate::redis) fn group(steps: impl IntoIterator<Item = Step>) -> Call {
     let (mut call, mut steps) = (Call { sheddable: true, ..Call::default() }, steps.into_iter().peekable());
     while let Some(Step { key, mut packed, is_check }) = steps.next() {
-        packed[3] = steps.peek().is_none().into();
+        packed[4] = steps.peek().is_none().into();
         call.keys.push(key);
         call.argument.extend_from_slice(&packed);
         call.sheddable &= is_check;
@@ -107,6 +134,8 @@ pub(in crate::redis) enum Record {
         before: KeyState,
     },
     Refused(KeyState),
+    /// The cost fits, but would be held in the queue for longer than the caller can wait.
+    TooLate(KeyState),
     /// The key holds something that the script did not write, and was left alone.
     Foreign,
 }
@@ -123,6 +152,7 @@ pub(in crate::redis) fn records(bytes: &[u8]) -> Records {
             let before = KeyState::from_words(std::array::from_fn(|index| number(index + 1) as u64));
             match number(0) {
                 -1.0 => Record::Refused(before),
+                -2.0 => Record::TooLate(before),
                 units @ 0.0.. => Record::Fits { units: units as u64, before },
                 _ => Record::Foreign,
             }

@@ -19,7 +19,7 @@ pub(in crate::redis) struct Script {
 pub(in crate::redis) struct Call {
     pub keys: SmallVec<[Vec<u8>; 1]>,
     pub argument: SmallVec<[u8; 96]>,
-    /// Whether it is dropped when this server has too many calls waiting.
+    /// Whether it is dropped, unsent, when too many calls are waiting or its caller has gone.
     pub sheddable: bool,
 }
 

@@ -99,7 +99,7 @@ impl<'a> Pipelines<'a> {
         // The keys of one script must share a slot.
         let per_script = if connector.target.layout.is_sharded() { 1 } else { SCRIPT_CALLS };
         for (verb, script) in [("EVALSHA", &*connector.script.digest), ("EVAL", connector.script.source)] {
-            calls.retain(|queued| !queued.caller.is_closed());
+            calls.retain(|queued| !(queued.call.sheddable && queued.caller.is_closed()));
             if calls.is_empty() {
                 return;
             }

@@ -33,9 +33,11 @@ pub trait Subject: Sized {
 }
 
 /// Defines a test of each scenario on `$subject`. The calling module must have this one in scope as `scenarios`.
+///
+/// Given a name as well, it defines one async function of that name, which runs them all in turn.
 macro_rules! test_scenarios {
-    ($subject:ty) => {
-        scenarios::test_scenarios!($subject:
+    ($subject:ty $(, $all:ident)?) => {
+        scenarios::test_scenarios!($subject $(, $all)?:
             costs::an_estimate_that_was_too_low_is_charged_into_debt
             costs::an_estimate_that_was_too_high_comes_back
             costs::a_request_without_a_cost_is_free_until_nothing_remains
@@ -68,6 +70,11 @@ macro_rules! test_scenarios {
             lookups::a_caller_that_cannot_settle_skips_those_rules
             lookups::a_delay_that_is_too_long_takes_no_turn
         );
+    };
+    ($subject:ty, $all:ident: $($module:ident::$name:ident)*) => {
+        async fn $all() {
+            $(Box::pin(scenarios::$module::$name::<$subject>()).await;)*
+        }
     };
     ($subject:ty: $($module:ident::$name:ident)*) => {$(
         #[tokio::test]

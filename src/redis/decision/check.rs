@@ -1,0 +1,231 @@
+//! Decides one request under one or more limits, all or nothing.
+//!
+//! What cannot be undone is charged last: this server's buckets, and on a sharded Redis the leaky queues.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::call::{PartReply, StepCall};
+use super::part::{Paid, Part, pay_locally};
+use super::place::HeldPlace;
+use crate::Reason;
+use crate::policy::commit::{Op, too_late};
+use crate::redis::answer::{Answer, Source};
+use crate::redis::cache::entry::CacheAnswer;
+use crate::redis::cache::table::EntryKind;
+use crate::redis::script::key::SharedKey;
+use crate::redis::script::quota::Kind;
+use crate::redis::script::state::KeyState;
+use crate::redis::script::wire::{Record, ScriptOp};
+use crate::redis::store::StoreInner;
+use crate::redis::transport::call::Failure;
+
+/// Who answered a check's shared parts.
+#[derive(Default)]
+pub(super) struct Consulted {
+    pub redis: bool,
+    pub outage: bool,
+    /// A call was not sent, because too many were waiting.
+    pub overloaded: bool,
+}
+
+fn refused(parts: &[Part<'_>]) -> bool {
+    parts.iter().any(Part::refuses)
+}
+
+/// The shared queue to charge next. The fullest goes first, as the likeliest to refuse after all.
+fn next_queue<'a, 'b>(parts: &'a mut [Part<'b>]) -> Option<&'a mut Part<'b>> {
+    let room = |part: &Part<'_>| Some(part.answer?.result().ok()?.remaining() / part.cost);
+    parts.iter_mut().filter(|part| part.is_due() && !part.owes_locally()).min_by_key(|part| (part.shadow, room(part)))
+}
+
+/// A key that is locked out is not charged, even where its rule is a shadow and the request goes on.
+fn heed_lockouts(parts: &mut [Part<'_>]) {
+    for index in 1..parts.len() {
+        if parts[index - 1].is_lockout && parts[index - 1].is_denied() {
+            parts[index].op = Op::Probe;
+        }
+    }
+}
+
+impl StoreInner {
+    /// If any enforced part refuses, none stays charged.
+    pub(super) async fn check<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>]) -> Consulted {
+        let mut consulted = Consulted::default();
+        self.decide(parts, &mut consulted).await;
+        if parts.iter().any(|part| part.is_lockout) {
+            Box::pin(self.start_lockouts(parts, &mut consulted)).await;
+        }
+        parts.iter_mut().for_each(Part::hand_over);
+        consulted
+    }
+
+    async fn decide<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>], consulted: &mut Consulted) {
+        // 1. What this server can answer, and room in its own buckets for as long as Redis takes.
+        self.decide_here(parts);
+        let needs_redis = parts.iter().any(|part| part.answer.is_none());
+        for index in 0..parts.len() {
+            if parts[index].owes_locally() && !refused(parts) {
+                parts[index].set_aside(&self.holds, needs_redis);
+            }
+        }
+        // 2. The rest, from Redis or by the outage setting.
+        while parts.iter().any(|part| part.answer.is_none()) && !refused(parts) {
+            self.ask_redis(parts, consulted).await;
+            if !refused(parts) {
+                for part in parts.iter_mut().filter(|part| part.answer.is_none()) {
+                    consulted.outage = true;
+                    part.answer_in_outage();
+                }
+            }
+            heed_lockouts(parts);
+            if !refused(parts)
+                && let Some(queue) = next_queue(parts)
+            {
+                (queue.peeked, queue.answer) = (false, None);
+            }
+        }
+        // 3. This server's tables. A shadow rule sees only what the others admit.
+        if !refused(parts) {
+            pay_locally(parts.iter_mut().filter(|part| part.owes_locally() && !part.shadow));
+        }
+        let refused = refused(parts);
+        for part in parts.iter_mut().filter(|part| part.owes_locally() && !refused) {
+            pay_locally([part]);
+        }
+        // 4. Whatever was paid for nothing goes back.
+        let mut calls = Vec::<StepCall>::new();
+        for part in parts.iter_mut().filter(|part| refused || part.is_denied() || !matches!(part.op, Op::Take)) {
+            let after = match part.take_back() {
+                Paid::Nothing | Paid::Locally => continue,
+                Paid::FromLease(lease, _) if self.cache.unspend(lease, part.cost) => continue,
+                Paid::FromLease(_, after) | Paid::ToRedis(after) => after,
+            };
+            let undo = ScriptOp::Undo { units: part.cost, after };
+            calls.extend(part.shared.iter().map(|key| self.step_for(key, undo).into()));
+        }
+        if !calls.is_empty() {
+            Box::pin(self.run(calls, drop)).await;
+        }
+    }
+
+    /// Local rules, cached denials and leases.
+    fn decide_here(&self, parts: &mut [Part<'_>]) {
+        // A cached denial may be from before a reset on another server, so it must not start a lockout.
+        let mut may_start_lockout = false;
+        for part in parts.iter_mut() {
+            part.answer = match &part.shared {
+                None => part.peek_locally().map(|result| Answer::new(result, Source::Redis)),
+                Some(_) if may_start_lockout => None,
+                Some(key) => match self.ask_cache(key, part.cost) {
+                    CacheAnswer::Denied(denied) => Some(Answer::new(Err(denied), Source::Cache)),
+                    CacheAnswer::Spent(allowed, lease, after) => {
+                        part.paid = Paid::FromLease(lease, after);
+                        Some(Answer::new(Ok(allowed), Source::Lease))
+                    }
+                    CacheAnswer::Nothing => None,
+                },
+            };
+            may_start_lockout = part.is_lockout && part.answer.is_none();
+        }
+        heed_lockouts(parts);
+    }
+
+    /// Asks about the parts that have no answer, in one round trip.
+    async fn ask_redis(self: &Arc<Self>, parts: &mut [Part<'_>], consulted: &mut Consulted) {
+        let asked = self.clock.read();
+        // Shards charge apart from each other, so a queue is only peeked at until it is asked alone.
+        let apart = self.router.is_sharded() && parts.iter().filter(|part| part.answer.is_none()).count() > 1;
+        let mut calls = SmallVec::<[StepCall; 1]>::new();
+        for (index, part) in parts.iter_mut().enumerate() {
+            let (Some(key), None) = (&part.shared, &part.answer) else { continue };
+            let (ask, pays) = (part.ask(), matches!(part.op, Op::Take) && part.cost > 0);
+            let renewal = (pays && key.lease).then(|| self.renew(key, ask.cost, asked)).flatten();
+            let (extra, leftover) = renewal.as_ref().map_or((0, None), |renewal| (renewal.extra, renewal.leftover));
+            calls.extend(leftover.map(|op| self.step_for(key, op).into()));
+            let place = (pays && key.shape.kind == Kind::Concurrent).then(|| HeldPlace::new(self, key));
+            part.peeked = pays && apart && part.is_queue();
+            let op = if pays && !part.peeked { ScriptOp::Take { ask, extra } } else { ScriptOp::Condition(ask) };
+            calls.push(StepCall {
+                step: self.step_for(key, op),
+                part: Some(index),
+                shadow: ask.shadow,
+                renewal,
+                place,
+            });
+        }
+
+        let accept = |reply: PartReply| {
+            consulted.redis = true;
+            self.accept(&mut parts[reply.part], reply, asked);
+        };
+        let failure = self.run(calls, accept).await;
+        consulted.overloaded |= failure == Some(Failure::Overloaded);
+        parts.iter_mut().filter(|part| part.answer.is_none()).for_each(|part| part.peeked = false);
+    }
+
+    /// Turns the reply to a check or a peek that was sent at `asked` into the part's answer.
+    pub(super) fn accept(&self, part: &mut Part<'_>, PartReply { record, charged, place, .. }: PartReply, asked: u64) {
+        let Some(key) = &part.shared else { return };
+        let (shape, cost) = (&key.shape, part.cost);
+        let (result, state) = match record {
+            Record::Fits { units: units @ 1.., before } if charged => {
+                let after = before.charged(shape, units);
+                (part.paid, part.place) = (self.payment(key, cost, units, after), place);
+                (Ok(after.allowed(shape, cost, units.saturating_sub(cost), 0)), after)
+            }
+            Record::Fits { before, .. } => (Ok(before.peeked(shape, cost)), before),
+            Record::Refused(state) => (Err(state.denied(shape, cost, cost, 0)), state),
+            Record::TooLate(state) => (Err(too_late(&state.peeked(shape, cost), part.max_delay)), state),
+            Record::Foreign => return self.report_foreign(key),
+        };
+        if !matches!(part.op, Op::Peek) && !self.was_cleared(key, asked) {
+            if let (Record::Refused(_), Err(denied)) = (record, &result) {
+                self.keep_denial(key, cost, state, denied, asked);
+            } else if let Some(fallback) = part.fallback().filter(|_| self.was_relieved(key, cost, asked)) {
+                fallback.reset();
+            }
+            part.follow(state);
+        }
+        part.peeked &= result.is_ok();
+        part.answer = Some(Answer::new(result, Source::Redis));
+    }
+
+    /// A cost that came with a batch goes back into its lease. Redis caps each undo at what the
+    /// charge still owes, so two undos of one charge could together give back too much.
+    fn payment(&self, key: &SharedKey<'_>, cost: u64, units: u64, after: KeyState) -> Paid {
+        match (units > cost).then(|| self.cache.find(key.id)).flatten() {
+            Some((entry, lease)) if entry.kind == EntryKind::Lease && entry.key_state().time == after.time => {
+                Paid::FromLease(lease, after.without(units - cost))
+            }
+            _ => Paid::ToRedis(after.without(units - cost.min(units))),
+        }
+    }
+
+    pub(super) fn report_foreign(&self, key: &SharedKey<'_>) {
+        let cause = "the key holds something that weirgate did not write; delete it, or choose another prefix";
+        self.router.connector.report(&String::from_utf8_lossy(&self.key_of(key)), &cause);
+    }
+
+    /// Starts the lockout of each rule that has denied the request as too fast, by taking the one
+    /// token of the part before it. A lockout that is in force denies that, so it is not extended.
+    async fn start_lockouts<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>], consulted: &mut Consulted) {
+        let refused = refused(parts);
+        for index in 1..parts.len() {
+            let [lockout, limit] = &mut parts[index - 1..=index] else { continue };
+            let too_fast = |answer: Answer| answer.result().is_err_and(|denied| denied.reason() == Reason::TooFast);
+            if lockout.is_lockout
+                && lockout.answer.is_some_and(|answer| answer.is_allowed())
+                && limit.answer.is_some_and(too_fast)
+                && !(refused && limit.shadow)
+            {
+                if lockout.answer.is_some_and(|answer| answer.source() == Source::Outage) {
+                    lockout.shared = None;
+                }
+                (lockout.op, lockout.peeked) = (Op::Take, false);
+                self.decide(std::slice::from_mut(lockout), consulted).await;
+            }
+        }
+    }
+}
