@@ -131,6 +131,11 @@ impl Denied {
         self.retry_nanos().map(Duration::from_nanos)
     }
 
+    /// The same denial for a request that may overdraw a bucket, and so has a retry time for any cost.
+    pub(crate) fn as_overdraft(&self, cost: u64) -> Self {
+        self.standing.time_to_earn(cost).map_or(*self, |wait| Self::from_figures(self.standing.figures(wait), 0))
+    }
+
     pub(crate) fn retry_nanos(&self) -> Option<u64> {
         self.standing.retry(self.cost)
     }

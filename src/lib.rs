@@ -60,7 +60,7 @@ pub use clock::{Clock, ManualClock};
 pub use engine::Stats;
 pub use error::{Error, ErrorKind};
 pub use hasher::KeyHasher;
-pub use limiter::{Builder, Claim, Limiter, Receipt, Refusal, Reservation, WithQuota, check_all, reserve_all};
+pub use limiter::{Builder, Claim, Limiter, Pacer, Receipt, Refusal, Reservation, WithQuota, check_all, reserve_all};
 pub use quota::{Algorithm, Quota};
 pub use when_full::WhenFull;
 

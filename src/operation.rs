@@ -19,6 +19,11 @@ pub(crate) enum Verb {
         cost: u64,
         lead: u64,
     },
+    /// Charges a cost above a bucket's capacity, if the bucket earns it within `patience` nanoseconds.
+    Overdraw {
+        cost: u64,
+        patience: u64,
+    },
     /// Charges a cost whether or not it fits.
     Charge(u64),
     Refund(u64),
@@ -50,6 +55,7 @@ pub(crate) fn step<M: Meter>(meter: &M, verb: Verb, state: u64, now: u64) -> (An
     let (cost, time) = match verb {
         Verb::Peek(cost @ 1..) | Verb::Take(cost @ 1..) => (cost, now),
         Verb::Reserve { cost: cost @ 1.., lead } => (cost, now.saturating_add(lead)),
+        Verb::Overdraw { cost, patience } => return overdraw(*meter, cost, patience, unchanged),
         _ => {
             let after = match verb {
                 Verb::Charge(cost @ 1..) => meter.charge(state, now, cost),
@@ -71,5 +77,19 @@ pub(crate) fn step<M: Meter>(meter: &M, verb: Verb, state: u64, now: u64) -> (An
             (Ok(Allowed { standing: meter.standing(state, after, time) }), receipt)
         }
         _ => (Err(Denied::new(standing, cost)), unchanged),
+    }
+}
+
+#[cold]
+fn overdraw<M: Meter>(meter: M, cost: u64, patience: u64, unchanged: Receipt) -> (Answer, Receipt) {
+    let Receipt { time: now, before: state, .. } = unchanged;
+    let standing = meter.standing(state, state, now);
+    match standing.time_to_earn(cost) {
+        Some(wait) if wait <= patience.min(meter.end().saturating_sub(now)) => {
+            let after = meter.charge(state, now, cost);
+            let receipt = Receipt { cost, time: now + wait, reserved: true, after, ..unchanged };
+            (Ok(Allowed::from_figures(meter.standing(state, after, now).figures(wait))), receipt)
+        }
+        _ => (Err(Denied::new(standing, cost).as_overdraft(cost)), unchanged),
     }
 }

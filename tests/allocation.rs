@@ -30,6 +30,38 @@ fn nothing_is_allocated_after_construction() {
 }
 
 #[test]
+fn a_quota_given_with_the_call_and_settling_allocate_nothing() {
+    let hour = Duration::from_secs(3_600);
+    let kinds: [&dyn Fn(u64) -> Quota; 4] = [
+        &Quota::per_hour,
+        &Quota::per_month,
+        &|count| Quota::per_hour(count).with_algorithm(Algorithm::SlidingWindow),
+        &|count| Quota::concurrent(count, hour),
+    ];
+    for quota in kinds {
+        let limiter = Limiter::builder(quota(1)).adjustable().max_keys(100).build().unwrap();
+        let lockouts = Limiter::lockout(hour).max_keys(10).build().unwrap();
+        let (_, used) = measure(|| {
+            for key in 0..500u64 {
+                let view = limiter.with_quota(quota(2 + key)).unwrap();
+                let (_, receipt) = view.check_with_receipt(&key, 1).unwrap();
+                assert!(check_all(&mut [view.claim(&key, 1), lockouts.condition(&key, 1)]).is_ok());
+                let _ = [view.settle(&key, receipt, key % 3), view.check(&key), lockouts.check(&key)];
+            }
+        });
+        assert_eq!(used.allocations, 0);
+    }
+}
+
+#[test]
+fn a_pacer_takes_under_two_kilobytes() {
+    let build = || weirgate::Pacer::new(Quota::per_second(1)).unwrap();
+    drop(build());
+    let (_pacer, used) = measure(build);
+    assert!(used.held < 2_048, "{used:?}");
+}
+
+#[test]
 fn a_key_takes_at_most_40_bytes_whatever_its_length() {
     drop(Limiter::<str>::new(Quota::per_hour(1)));
     for max_keys in [1_000, 1_023, 4_096, 100_000, 1_000_000] {

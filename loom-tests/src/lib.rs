@@ -7,6 +7,7 @@
 
 mod charges;
 mod joint;
+mod kinds;
 mod log;
 mod newcomers;
 mod quotas;

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use weirgate::{Algorithm, Limiter, ManualClock, Quota, WhenFull};
+use weirgate::{Algorithm, Builder, Limiter, ManualClock, Quota, WhenFull};
 
 pub const SLOTS: u64 = 4;
 
@@ -80,6 +80,14 @@ impl Rig {
         Self::build(quota, WhenFull::Evict, ManualClock::new())
     }
 
+    pub fn adjustable(quota: Quota) -> Self {
+        Self::finish(Limiter::builder(quota).adjustable().when_full(WhenFull::Deny), ManualClock::new())
+    }
+
+    pub fn lockouts(duration: Duration) -> Self {
+        Self::finish(Limiter::lockout(duration), ManualClock::new())
+    }
+
     /// Two limiters on one clock.
     pub fn pair(quotas: [Quota; 2]) -> [Self; 2] {
         let clock = ManualClock::new();
@@ -87,7 +95,11 @@ impl Rig {
     }
 
     fn build(quota: Quota, when_full: WhenFull, clock: ManualClock) -> Self {
-        let builder = Limiter::builder(quota).max_keys(1).when_full(when_full).clock(clock.clone());
+        Self::finish(Limiter::builder(quota).when_full(when_full), clock)
+    }
+
+    fn finish(builder: Builder<u64>, clock: ManualClock) -> Self {
+        let builder = builder.max_keys(1).clock(clock.clone());
         Self { limiter: builder.hasher(BuildHasherDefault::default()).build().unwrap(), clock }
     }
 

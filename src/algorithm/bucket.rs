@@ -295,9 +295,8 @@ impl Level {
         self.time_to_earn(self.queued)
     }
 
-    /// `cost` is at most the capacity.
     pub(super) fn wait_for(&self, cost: u64) -> u64 {
-        self.time_to_earn((self.debt + cost * self.token).saturating_sub(self.room))
+        self.time_to_earn(self.debt.saturating_add(cost.saturating_mul(self.token)).saturating_sub(self.room))
     }
 
     /// The exact inverse of the token clock: the first nanosecond at which it has risen by `ticks`.

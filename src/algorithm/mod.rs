@@ -36,7 +36,7 @@ pub(crate) const WORDS: usize = 7;
 ///
 /// It changes what a unit costs and how many fit. It never changes the floor, so keys under
 /// different limits can share a table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct KeyLimit {
     /// What one unit adds to a bucket's state. It is 1 for the other algorithms, and 0 for no limit.
     unit: u64,

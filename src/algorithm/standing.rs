@@ -93,6 +93,13 @@ impl Standing {
         (cost <= self.capacity()).then(|| self.wait_for(cost, |figures| figures.wait))
     }
 
+    /// The time until a bucket has earned `cost`, which may be above its capacity, and its queue is
+    /// empty. `None` for any other algorithm, and for a limit of zero.
+    pub(crate) fn time_to_earn(&self, cost: u64) -> Option<u64> {
+        let Self::Bucket(level) = self else { return None };
+        (level.capacity() > 0).then(|| level.wait_for(cost).max(level.delay()))
+    }
+
     pub(crate) fn refill(&self) -> u64 {
         self.wait_for((self.remaining() + 1).min(self.capacity()), |figures| figures.refill)
     }

@@ -1,16 +1,35 @@
 //! Where time comes from.
 
+mod counter;
 mod manual;
+mod pause;
+mod system;
 mod timeline;
+#[cfg(target_arch = "x86_64")]
 mod tsc;
 
 use std::{
-    sync::OnceLock,
-    time::{Duration, Instant},
+    sync::{Arc, OnceLock},
+    time::Duration,
 };
 
 pub use manual::ManualClock;
+use pause::Pauses;
 pub(crate) use timeline::Timeline;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use tsc::Tsc as InlineClock;
+
+/// Only x86-64 has a clock that is read without a call.
+#[cfg(not(target_arch = "x86_64"))]
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum InlineClock {}
+
+#[cfg(not(target_arch = "x86_64"))]
+impl InlineClock {
+    pub(crate) fn try_read(self) -> Option<u64> {
+        match self {}
+    }
+}
 
 /// The latest time that the core handles, in nanoseconds: the year 2262 in Unix time.
 pub(crate) const END_OF_TIME: u64 = u64::MAX >> 1;
@@ -30,10 +49,12 @@ pub struct Clock(Source);
 #[derive(Clone, Debug)]
 enum Source {
     #[cfg(target_arch = "x86_64")]
-    Tsc(tsc::Inline),
+    Tsc(tsc::Tsc),
     Counter(&'static quanta::Clock),
-    Monotonic(Instant),
+    Monotonic,
+    Coarse,
     Manual(ManualClock),
+    Pausable(Arc<(Clock, Pauses)>),
 }
 
 impl Clock {
@@ -43,37 +64,78 @@ impl Clock {
     /// without a steady counter this is the system's monotonic clock.
     pub fn tsc() -> Self {
         #[cfg(target_arch = "x86_64")]
-        if let Some(inline) = tsc::Inline::new() {
-            return Self(Source::Tsc(inline));
+        if let Some(tsc) = tsc::Tsc::new(counter::calibrated()) {
+            return Self(Source::Tsc(tsc));
         }
-        Self(Source::Counter(tsc::calibrated()))
+        Self(Source::Counter(counter::calibrated()))
     }
 
-    /// The system's monotonic clock, as [`Instant`] reads it.
+    /// The system's monotonic clock, as [`Instant`](std::time::Instant) reads it.
     pub fn monotonic() -> Self {
-        static START: OnceLock<Instant> = OnceLock::new();
-        Self(Source::Monotonic(*START.get_or_init(Instant::now)))
+        Self(Source::Monotonic)
     }
 
-    /// Nanoseconds since some moment. The processor may take the reading before earlier loads finish.
+    /// A clock that is cheaper to read, and advances in steps of 1 to 10 ms: the kernel's tick.
+    ///
+    /// It starts no thread. An admitted request is charged as if it had come at the last step, so
+    /// in any span of time a key can get as much as its limit allows in a span one step longer.
+    /// Denials stay exact, since each is confirmed on the precise clock, which makes them slower than on
+    /// the default clock. So nothing is denied that would fit, and a retry after `retry_after` passes.
+    ///
+    /// On other systems than Linux it is the [monotonic](Self::monotonic) clock.
+    pub fn coarse() -> Self {
+        Self(if cfg!(target_os = "linux") { Source::Coarse } else { Source::Monotonic })
+    }
+
+    /// This clock, less the time for which it is [paused](Self::pause).
+    pub(crate) fn pausable(self) -> Self {
+        Self(Source::Pausable(Arc::new((self, Pauses::default()))))
+    }
+
+    /// Stops a [pausable](Self::pausable) clock for `length` nanoseconds.
+    pub(crate) fn pause(&self, length: u64) {
+        if let Source::Pausable(pausable) = &self.0 {
+            pausable.1.pause(pausable.0.read_in_order(), length);
+        }
+    }
+
+    /// The nanoseconds for which this clock will still stand.
+    pub(crate) fn paused_for(&self) -> u64 {
+        let Source::Pausable(pausable) = &self.0 else { return 0 };
+        pausable.1.apply(pausable.0.read_in_order()).1
+    }
+
+    /// This clock as a value that is read without a call, if it is the TSC.
+    pub(crate) fn inline(&self) -> Option<InlineClock> {
+        match &self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Source::Tsc(tsc) => Some(*tsc),
+            _ => None,
+        }
+    }
+
+    /// Nanoseconds since some moment. The processor may take the reading before earlier loads finish,
+    /// and a [coarse](Self::is_coarse) clock is behind by up to a step.
     #[inline(always)]
     pub(crate) fn read(&self) -> u64 {
         #[cfg(target_arch = "x86_64")]
         if let Source::Tsc(tsc) = &self.0 {
             return tsc.read();
         }
-        self.read_in_order()
+        if self.is_coarse() { system::coarse() } else { self.read_in_order() }
     }
 
-    /// As [`read`](Self::read), but taken after earlier loads.
+    /// As [`read`](Self::read), but precise and taken after earlier loads.
     #[inline(never)]
     pub(crate) fn read_in_order(&self) -> u64 {
         match &self.0 {
             #[cfg(target_arch = "x86_64")]
             Source::Tsc(tsc) => tsc.read_in_order(),
             Source::Counter(clock) => clock.delta_as_nanos(0, clock.raw()),
-            Source::Monotonic(start) => nanos(start.elapsed()),
+            Source::Monotonic => system::monotonic(),
+            Source::Coarse => system::exact_for_coarse(),
             Source::Manual(clock) => clock.read(),
+            Source::Pausable(pausable) => pausable.1.apply(pausable.0.read_in_order()).0,
         }
     }
 
@@ -82,19 +144,29 @@ impl Clock {
     pub(crate) fn agrees_with(&self, other: &Self) -> bool {
         match (&self.0, &other.0) {
             (Source::Manual(this), Source::Manual(other)) => this.is(other),
+            (Source::Pausable(this), Source::Pausable(other)) => Arc::ptr_eq(this, other),
             (this, other) => std::mem::discriminant(this) == std::mem::discriminant(other),
         }
     }
 
     pub(crate) fn is_manual(&self) -> bool {
-        matches!(self.0, Source::Manual(_))
+        match &self.0 {
+            Source::Pausable(pausable) => pausable.0.is_manual(),
+            source => matches!(source, Source::Manual(_)),
+        }
+    }
+
+    /// Whether [`read`](Self::read) can be so far behind that it must not decide a denial.
+    #[inline(always)]
+    pub(crate) fn is_coarse(&self) -> bool {
+        matches!(self.0, Source::Coarse)
     }
 }
 
 impl Default for Clock {
     fn default() -> Self {
         static TRUSTED: OnceLock<bool> = OnceLock::new();
-        if *TRUSTED.get_or_init(tsc::kernel_trusts_it) { Self::tsc() } else { Self::monotonic() }
+        if *TRUSTED.get_or_init(counter::kernel_trusts_it) { Self::tsc() } else { Self::monotonic() }
     }
 }
 

@@ -49,6 +49,7 @@ impl Engine {
             && let now = self.read_clock::<M>()
             && let Some(meter) = self.storage.settings().try_load::<M>()
             && let Some((answer, _)) = quick(&meter.under(limit), found, Verb::Take(cost), When::Since(now))
+            && (answer.is_ok() || !self.timeline.clock.is_coarse())
         {
             return answer;
         }
@@ -70,7 +71,9 @@ impl Engine {
                 table.prefetch(hash);
                 (*place, len) = (hash, len + 1);
             }
-            let time = *time.get_or_insert_with(|| self.timeline.roughly_now());
+            let time = *time.get_or_insert_with(|| {
+                if self.timeline.clock.is_coarse() { self.timeline.now() } else { self.timeline.roughly_now() }
+            });
             self.prefetch_overflow(&chunk[..len]);
             let is_bucket = self.algorithm == Algorithm::TokenBucket;
             let bucket = is_bucket.then(|| self.storage.settings().try_load::<Bucket<false>>()).flatten();
@@ -169,7 +172,12 @@ impl Engine {
             let when = if let When::Since(_) = when { When::Since(self.timeline.roughly_now()) } else { when };
             with_meter!(self.algorithm, M => quick(&self.storage.settings().try_load::<M>()?.under(limit), found, verb, when), log => None)
         };
-        self.storage.table().find(hash).and_then(attempt).unwrap_or_else(|| self.apply(hash, verb, when, limit))
+        self.storage
+            .table()
+            .find(hash)
+            .and_then(attempt)
+            .filter(|(answer, _)| answer.is_ok() || !self.timeline.clock.is_coarse())
+            .unwrap_or_else(|| self.apply(hash, verb, when, limit))
     }
 
     #[cold]

@@ -64,8 +64,8 @@ impl<K: Hash + ?Sized, S: BuildHasher> Builder<K, S> {
     /// The most bytes that a sliding log spends on timestamps beyond each key's first four, at 16
     /// bytes each. The default is 64 MiB.
     ///
-    /// Past it, a key's oldest timestamp is merged into the next. That can deny early but never
-    /// admits too much, and is counted in [`Stats::log_merges`](crate::Stats::log_merges).
+    /// Past it, timestamps that lie close together are merged. That never admits too much, and no
+    /// request counts as much as a third of a period too long. It is counted in [`Stats::log_merges`](crate::Stats::log_merges).
     pub fn log_budget(mut self, bytes: usize) -> Self {
         self.plan.log_budget = bytes;
         self

@@ -6,7 +6,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::reservation::Hold;
+use super::hold::Hold;
 use crate::{
     Allowed, Denied, Reason, Reservation,
     algorithm::{KeyLimit, Receipt},
@@ -166,6 +166,10 @@ pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reser
             let verb = Verb::Reserve { cost, lead: if claim.engine.counts_places() { 0 } else { lead } };
             let (answer, receipt) = claim.engine.apply(claim.hash, verb, When::At(claim.now), claim.limit);
             (claim.answer, claim.receipt) = (Some(answer), receipt);
+            if claim.is_condition {
+                // It is charged nothing, but is waited for like the others.
+                claim.receipt = Receipt { time: claim.now.saturating_add(lead), reserved: lead > 0, ..receipt };
+            }
             let Err(denied) = answer else { continue };
             let is_final = denied.reason() == Reason::TableFull || !claim.engine.lasts(claim.now, lead);
             undo(&claims[..index]);
@@ -174,7 +178,7 @@ pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reser
             }
             continue 'attempt;
         }
-        let holds = claims.iter().map(|claim| Hold::new(claim.engine, claim.hash, claim.limit, claim.receipt));
+        let holds = claims.iter().map(|claim| claim.hold(claim.receipt));
         return Ok(Reservation::new(holds.collect(), lead));
     }
 }
@@ -292,6 +296,17 @@ impl<'a> Claim<'a> {
     /// Forgets the key's debt.
     pub(crate) fn reset(&self) {
         let _ = self.apply(Verb::Reset);
+    }
+
+    /// Reserves a cost that is above a bucket's capacity, for the time at which all of it is earned.
+    pub(super) fn overdraw(&self, max_wait: Duration) -> Result<Reservation, Denied> {
+        let verb = Verb::Overdraw { cost: self.asked, patience: nanos(max_wait) };
+        let (answer, receipt) = self.engine.apply(self.hash, verb, When::Now, self.limit);
+        Ok(Reservation::new(vec![self.hold(receipt)], answer?.standing.delay()))
+    }
+
+    fn hold(&self, receipt: Receipt) -> Hold {
+        Hold { engine: Arc::clone(self.engine), hash: self.hash, limit: self.limit, receipt }
     }
 
     fn apply(&self, verb: Verb) -> Answer {

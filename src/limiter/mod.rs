@@ -2,10 +2,14 @@
 
 mod builder;
 pub(crate) mod claim;
+mod hold;
+mod pacer;
 #[cfg(all(test, not(weirgate_loom)))]
 pub(crate) mod pause_tests;
 mod receipt;
 mod reservation;
+#[cfg(feature = "tokio")]
+mod wait_list;
 mod with_quota;
 
 use std::{
@@ -18,6 +22,7 @@ use std::{
 
 pub use builder::Builder;
 pub use claim::{Claim, Refusal, check_all, reserve_all};
+pub use pacer::Pacer;
 pub use receipt::Receipt;
 pub use reservation::Reservation;
 pub use with_quota::WithQuota;
@@ -44,7 +49,7 @@ use crate::{
 /// ```
 ///
 /// Keys are hashed and never stored. Checks take no lock, allocate nothing and need no clean-up,
-/// unless the algorithm is the sliding log. For one limit over everything, use `()` as the key.
+/// unless the algorithm is the sliding log. For one limit on outbound calls, see [`Pacer`].
 pub struct Limiter<K: ?Sized, S = KeyHasher> {
     engine: Arc<Engine>,
     hasher: S,
@@ -208,7 +213,7 @@ impl<K: Hash + ?Sized, S: BuildHasher> Limiter<K, S> {
     }
 
     /// Reserves `cost` now, and gives a future that ends at its turn. Dropping the future before
-    /// then [cancels](Reservation::cancel) the reservation.
+    /// then hands the turn to another task, or gives it back: see [`Reservation::wait_async`].
     ///
     /// # Errors
     /// At once, where [`reserve`](Self::reserve) fails.
@@ -219,11 +224,7 @@ impl<K: Hash + ?Sized, S: BuildHasher> Limiter<K, S> {
         cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<(), Denied>> + Send + use<K, S> {
-        let turn = self.reserve(key, cost, max_wait).map(Reservation::wait_async);
-        async move {
-            turn?.await;
-            Ok(())
-        }
+        reservation::wait_for(self.reserve(key, cost, max_wait))
     }
 }
 

@@ -1,15 +1,8 @@
-//! A place in line, and the ways to wait for it.
+//! A reserved turn, and the ways to wait for it.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, time::Duration};
 
-use crate::{
-    algorithm::{KeyLimit, Receipt},
-    engine::Engine,
-    operation::{Verb, When},
-};
-
-/// How often a waiter looks at a manual clock, which can move at any moment.
-const MANUAL_POLL: Duration = Duration::from_millis(1);
+use super::hold::{Hold, give_back, next_sleep};
 
 /// Units that are charged for a time to come. Go ahead after [`delay`](Self::delay), or
 /// [`wait`](Self::wait) for it.
@@ -21,31 +14,14 @@ pub struct Reservation {
     delay: u64,
 }
 
-/// One limiter's part of a reservation.
-pub(crate) struct Hold {
-    engine: Arc<Engine>,
-    hash: u64,
-    limit: KeyLimit,
-    receipt: Receipt,
-}
-
-impl Hold {
-    pub(crate) fn new(engine: &Arc<Engine>, hash: u64, limit: KeyLimit, receipt: Receipt) -> Self {
-        Self { engine: Arc::clone(engine), hash, limit, receipt }
-    }
-
-    /// How long to sleep before looking again, or `None` once the turn has come.
-    fn next_sleep(&self) -> Option<Duration> {
-        let timeline = &self.engine.timeline;
-        let left = Duration::from_nanos(self.receipt.time.saturating_sub(timeline.now()));
-        let sleep = if timeline.clock.is_manual() { left.min(MANUAL_POLL) } else { left };
-        (self.receipt.reserved && !left.is_zero()).then_some(sleep)
-    }
-}
-
 impl Reservation {
-    pub(crate) fn new(holds: Vec<Hold>, delay: u64) -> Self {
+    pub(super) fn new(holds: Vec<Hold>, delay: u64) -> Self {
         Self { holds, delay }
+    }
+
+    /// The same reservation, whose clock stands still for `paused` nanoseconds.
+    pub(super) fn later_by(self, paused: u64) -> Self {
+        Self { delay: self.delay.saturating_add(paused), ..self }
     }
 
     /// The time from when the reservation was made until its turn.
@@ -55,50 +31,58 @@ impl Reservation {
 
     /// Gives the units back, as far as that is safe.
     ///
-    /// The last reservation in a key's line comes back whole. One with others behind it stays
-    /// spent, because they have been told their times. One that had no delay comes back less what
-    /// the bucket has refilled since.
-    pub fn cancel(mut self) {
-        self.give_back();
+    /// A key's last reservation comes back whole. One with others behind it stays spent, because
+    /// they have been told their times. One that had no delay comes back less what the bucket has
+    /// refilled since.
+    pub fn cancel(self) {
+        give_back(&self.holds);
     }
 
     /// Blocks the thread until the turn comes.
     pub fn wait(self) {
-        while let Some(sleep) = self.next_sleep() {
+        while let Some(sleep) = next_sleep(&self.holds) {
             std::thread::sleep(sleep);
         }
     }
 
-    /// Ends when the turn comes. Dropping the future before it ends [cancels](Self::cancel) the reservation.
+    /// Ends when the turn comes, or at an earlier turn that another task has abandoned.
+    ///
+    /// Dropping the future before it ends abandons the turn. It then goes to the task that has the
+    /// last turn for the same keys. With no task behind, it is [cancelled](Self::cancel).
     #[cfg(feature = "tokio")]
     pub fn wait_async(self) -> impl Future<Output = ()> + Send {
-        struct CancelOnDrop(Reservation);
+        struct CancelOnDrop(Vec<Hold>);
 
         impl Drop for CancelOnDrop {
             fn drop(&mut self) {
-                self.0.give_back();
+                give_back(&self.0);
             }
         }
 
-        let mut waiting = CancelOnDrop(self);
+        let turn = super::wait_list::Waiter::join(self.holds).map_err(CancelOnDrop);
         async move {
-            let CancelOnDrop(reservation) = &mut waiting;
-            while let Some(sleep) = reservation.next_sleep() {
-                tokio::time::sleep(sleep).await;
+            match turn {
+                Ok(waiter) => waiter.wait().await,
+                Err(mut own) => {
+                    while let Some(sleep) = next_sleep(&own.0) {
+                        tokio::time::sleep(sleep).await;
+                    }
+                    own.0.clear();
+                }
             }
-            reservation.holds.clear();
-            drop(waiting);
         }
     }
+}
 
-    fn next_sleep(&self) -> Option<Duration> {
-        self.holds.iter().filter_map(Hold::next_sleep).max()
-    }
-
-    fn give_back(&mut self) {
-        for hold in self.holds.drain(..).filter(|hold| hold.receipt.cost > 0) {
-            let _ = hold.engine.apply(hold.hash, Verb::Undo(hold.receipt), When::Now, hold.limit);
-        }
+/// Joins the waiting tasks at once, and gives a future that ends at the turn or with the denial.
+#[cfg(feature = "tokio")]
+pub(super) fn wait_for(
+    reserved: Result<Reservation, crate::Denied>,
+) -> impl Future<Output = Result<(), crate::Denied>> + Send {
+    let turn = reserved.map(Reservation::wait_async);
+    async move {
+        turn?.await;
+        Ok(())
     }
 }
 

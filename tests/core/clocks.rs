@@ -77,6 +77,27 @@ fn real_clocks_keep_pace_with_the_system() {
 }
 
 #[test]
+fn a_coarse_clock_admits_each_retry_and_at_most_a_step_more_than_the_limit() {
+    for quota in every_algorithm(1, Duration::from_micros(1_300)) {
+        let limiter = Limiter::<u64>::builder(quota).clock(Clock::coarse()).max_keys(1).build().unwrap();
+        let ways: [&dyn Fn() -> Result<Allowed, Denied>; 3] =
+            [&|| limiter.check(&0), &|| Ok(weirgate::check_all(&mut [limiter.claim(&0, 1)])?), &|| {
+                let mut last = None;
+                limiter.check_batch([&0], |_, answer| last = Some(answer));
+                last.unwrap()
+            }];
+        for check in ways.into_iter().cycle().take(30) {
+            let Err(denied) = check() else { continue };
+            let retry = Instant::now() + denied.retry_after().unwrap();
+            while Instant::now() < retry {}
+            assert!(check().is_ok(), "{quota:?}: {denied:?}");
+        }
+        // One for the capacity, one for a window's edge, and a step of 10 ms.
+        assert!(30 <= 2 + (limiter.elapsed() + seconds(0.01)).as_micros() / 1_300, "{quota:?}");
+    }
+}
+
+#[test]
 fn windows_on_a_real_clock_end_on_unix_time() {
     let left_of_the_year =
         || 365.0 * 86_400.0 - SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64() % (365.0 * 86_400.0);

@@ -5,11 +5,15 @@ mod clocks;
 mod exactness;
 mod filling;
 mod joint;
+mod kinds;
+mod logs;
 mod model;
 mod operations;
+mod pacing;
 mod quotas;
 mod room;
 mod threads;
+mod usage;
 mod verbs;
 
 use std::time::Duration;

@@ -82,6 +82,10 @@ impl Log {
         self.entries.capacity() * size_of::<Entry>()
     }
 
+    pub(super) fn bytes_in_use(&self) -> usize {
+        self.entries.len() * size_of::<Entry>()
+    }
+
     /// Whether an entry at `time` would need more room.
     pub(super) fn is_full_for(&self, time: u64) -> bool {
         self.entries.len() == self.entries.capacity() && self.entries.back().is_some_and(|last| last.time < time)
@@ -97,9 +101,34 @@ impl Log {
         self.entries.shrink_to(bytes / size_of::<Entry>());
     }
 
-    /// Counts the oldest entry's units at the next entry's time, which can only deny more.
-    pub(super) fn merge_oldest(&mut self) {
-        self.entries.pop_front();
+    /// Makes room in a full log for an entry at `time`, and tells how many entries that merged.
+    ///
+    /// Merging counts an entry's units at the next entry's time, which can only deny more. To bound
+    /// the error, time is cut into three slices a period for every four entries of room, and only
+    /// entries of one slice are merged. A period touches fewer slices than there are entries, so two
+    /// always share one. The room is a power of two, so finer slices lie within coarser ones, and
+    /// no unit ever counts as much as a third of a period too long.
+    pub(super) fn merge(&mut self, limit: &Limit, time: u64) -> usize {
+        let len = self.entries.len();
+        let slice = |time: u64| u128::from(time) * (len / 4 * 3) as u128 / u128::from(limit.period);
+        // A long log merges several at once, so that its pass is paid for by as many requests.
+        let (most, mut merged) = (len.div_ceil(16), 0);
+        for index in 0..len {
+            let entry = self.entries[index];
+            if merged < most && self.entries.get(index + 1).is_some_and(|next| slice(next.time) == slice(entry.time)) {
+                merged += 1;
+            } else {
+                self.entries[index - merged] = entry;
+            }
+        }
+        self.entries.truncate(len - merged);
+        match self.entries.back_mut() {
+            _ if merged > 0 => return merged,
+            Some(last) if slice(last.time) == slice(time) => last.time = time,
+            // Reservations reach more than a period ahead.
+            _ => drop(self.entries.pop_front()),
+        }
+        1
     }
 
     /// Adds `cost` at `time`, or at the last entry's time if that is later. Debt saturates.

@@ -133,21 +133,21 @@ impl Logs {
         let index = stripe.hashes.iter().position(|known| *known == hash);
         let mut unknown = Log::default();
         let mut log = index.map_or(&mut unknown, |index| &mut stripe.logs[index]);
-        log.trim(&limit, now);
+        self.trim(log, &limit, now);
 
         let mut receipt = Receipt { time: now, ..Receipt::default() };
         match verb {
             Verb::Reserve { cost, lead } => {
                 receipt = Receipt { cost, time: now.saturating_add(lead), reserved: lead > 0, ..receipt };
             }
-            Verb::Take(cost) | Verb::Charge(cost) => receipt.cost = cost,
+            Verb::Take(cost) | Verb::Charge(cost) | Verb::Overdraw { cost, .. } => receipt.cost = cost,
             Verb::Refund(cost) => log.refund(cost),
             Verb::Reset => log.clear(),
             Verb::Undo(earlier) => log.take_back(earlier.time, earlier.cost),
             Verb::Settle { cost, mark } => log.take_back(mark - 1, cost),
             Verb::Peek(_) => {}
         }
-        if let Verb::Peek(cost) | Verb::Take(cost) | Verb::Reserve { cost, .. } = verb {
+        if let Verb::Peek(cost) | Verb::Take(cost) | Verb::Reserve { cost, .. } | Verb::Overdraw { cost, .. } = verb {
             let wait = if cost > limit.count { u64::MAX } else { log.wait_for(&limit, receipt.time, cost) };
             if wait > 0 {
                 return (Err(Denied::from_figures(log.figures(&limit, receipt.time, wait), cost)), Receipt::default());
@@ -161,8 +161,7 @@ impl Logs {
                 };
             }
             if log.is_full_for(receipt.time) && !self.grow(log, &limit, now) {
-                log.merge_oldest();
-                count(Event::LogMerged);
+                (0..log.merge(&limit, receipt.time)).for_each(|_| count(Event::LogMerged));
             }
             log.record(receipt.time, receipt.cost);
             // The mark for settling. It is one above the time, since zero is no mark.
@@ -202,21 +201,22 @@ impl Logs {
         };
         stripe.hashes[index] = hash;
         let log = &mut stripe.logs[index];
-        self.empty(log);
+        log.clear();
+        self.trim(log, limit, now);
         Ok(log)
     }
 
-    /// Clears `log` and returns its room to the budget.
-    fn empty(&self, log: &mut Log) {
-        log.clear();
-        let held = log.bytes();
-        if held > FREE_BYTES {
-            log.shrink_to(FREE_BYTES);
+    /// Drops expired entries. A log that is then a quarter full or less returns room to the budget.
+    fn trim(&self, log: &mut Log, limit: &Limit, now: u64) {
+        log.trim(limit, now);
+        let (held, used) = (log.bytes(), log.bytes_in_use());
+        if held > FREE_BYTES && used <= held / 4 {
+            log.shrink_to((2 * used).next_power_of_two().max(FREE_BYTES));
             self.unspent.fetch_add(held - log.bytes(), Ordering::Relaxed);
         }
     }
 
-    /// Doubles the room of `log`, if the budget allows once some expired logs have given theirs back.
+    /// Doubles the room of `log`, if the budget allows once some others have given back what they do not use.
     fn grow(&self, log: &mut Log, limit: &Limit, now: u64) -> bool {
         let more = log.bytes();
         let spend = || self.unspent.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(more));
@@ -239,7 +239,7 @@ impl Logs {
             let next = self.cursor.fetch_add(1, Ordering::Relaxed) % self.stripes.len();
             if let Ok(mut stripe) = self.stripes[next].try_lock() {
                 stripe.latest = stripe.latest.max(now);
-                stripe.logs.iter_mut().filter(|log| log.expiry(limit) <= now).for_each(|log| self.empty(log));
+                stripe.logs.iter_mut().for_each(|log| self.trim(log, limit, now));
             }
         }
     }

@@ -1,0 +1,8 @@
+//! Any sequence of operations under quotas given with the call gives what the exact model gives.
+
+#![no_main]
+
+#[path = "../../tests/core/usage.rs"]
+mod usage;
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| usage::run(usage::Kind::Adjustable, data));
