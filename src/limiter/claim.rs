@@ -325,6 +325,13 @@ impl<'a> Claim<'a> {
         (Arc::as_ptr(self.engine).addr(), self.hash)
     }
 
+    /// Charges the claim alone by the limiter's fast path, which keeps no receipt.
+    #[cfg(feature = "policy")]
+    #[inline(always)]
+    pub(crate) fn check(&self) -> Answer {
+        self.engine.check(self.hash, self.asked, self.limit)
+    }
+
     /// Starts to load the key's line.
     #[inline(always)]
     pub(crate) fn prefetch(&self) {

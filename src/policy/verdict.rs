@@ -9,7 +9,8 @@ use crate::{Allowed, Denied, Quota, Reason};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Name {
     bytes: [u8; Self::LONGEST],
-    length: u8,
+    /// A whole word, so that a name is copied in aligned words.
+    length: usize,
 }
 
 impl Name {
@@ -28,11 +29,11 @@ impl Name {
         }
         let mut bytes = [0; Self::LONGEST];
         bytes[..text.len()].copy_from_slice(text.as_bytes());
-        Ok(Self { bytes, length: text.len() as u8 })
+        Ok(Self { bytes, length: text.len() })
     }
 
     pub(crate) fn as_str(&self) -> &str {
-        str::from_utf8(&self.bytes[..usize::from(self.length)]).expect("names are ASCII")
+        str::from_utf8(&self.bytes[..self.length]).expect("names are ASCII")
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::networks::{Networks, untranslated};
+use super::networks::{Networks, embedded_ipv4};
 
 /// The `[client]` settings of a policy.
 #[derive(Clone, Debug)]
@@ -84,11 +84,36 @@ impl Client {
     /// ```
     #[inline]
     pub fn group(&self, ip: IpAddr) -> IpAddr {
-        match untranslated(ip) {
-            IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() & (u128::MAX << (128 - self.ipv6_prefix))).into(),
-            IpAddr::V4(ip) => Ipv4Addr::from_bits(ip.to_bits() & self.ipv4_mask).into(),
+        match self.address(&ip) {
+            Address::V4(bits) => Ipv4Addr::from_bits(bits).into(),
+            Address::V6(bits) => Ipv6Addr::from_bits(bits).into(),
         }
     }
+
+    /// [`group`](Self::group), as a number.
+    #[inline(always)]
+    pub(crate) fn address(&self, ip: &IpAddr) -> Address {
+        match ip {
+            IpAddr::V4(ip) => Address::V4(ip.to_bits() & self.ipv4_mask),
+            IpAddr::V6(ip) => self.ipv6_address(ip),
+        }
+    }
+
+    #[inline(never)]
+    fn ipv6_address(&self, ip: &Ipv6Addr) -> Address {
+        match embedded_ipv4(ip) {
+            Some(ip) => Address::V4(ip.to_bits() & self.ipv4_mask),
+            None => Address::V6(ip.to_bits() & (u128::MAX << (128 - self.ipv6_prefix))),
+        }
+    }
+}
+
+/// A client's address, cut to its prefix. An `IpAddr` is unaligned bytes, and handling one in the
+/// loop over rules compiles to some 200 instructions more.
+#[derive(Clone, Copy)]
+pub(crate) enum Address {
+    V4(u32),
+    V6(u128),
 }
 
 /// The settings of a policy that has no `[client]` table.

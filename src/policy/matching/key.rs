@@ -1,17 +1,51 @@
 //! The key of a request's bucket under one rule.
 
 use std::hash::{BuildHasher, Hasher};
-use std::net::IpAddr;
 
 use super::by::By;
+use super::client::Address;
 use crate::policy::request::Request;
 
-/// Borrows the facts that `by` picks from.
+/// The parts that a rule's keys have: its `by`, in a form that is quick to test.
+#[derive(Clone, Debug)]
+pub(crate) struct KeyParts {
+    /// A bit for each kind of part.
+    kinds: u8,
+    /// Sorted.
+    headers: Vec<String>,
+}
+
+const IP: u8 = 1;
+const USER: u8 = 2;
+const ENDPOINT: u8 = 4;
+const HEADERS: u8 = 8;
+
+impl KeyParts {
+    /// `by` is sorted.
+    pub(crate) fn new(by: &[By]) -> Self {
+        let mut parts = Self { kinds: 0, headers: Vec::new() };
+        for part in by {
+            parts.kinds |= match part {
+                By::Ip => IP,
+                By::User => USER,
+                By::Endpoint => ENDPOINT,
+                By::Header(name) => {
+                    parts.headers.push(name.clone());
+                    HEADERS
+                }
+            };
+        }
+        parts
+    }
+
+    pub(crate) const ADDRESS: &'static Self = &Self { kinds: IP, headers: Vec::new() };
+}
+
+/// Borrows the facts that `parts` picks from.
 pub(crate) struct Key<'a> {
-    pub(crate) by: &'a [By],
+    pub(crate) parts: &'a KeyParts,
     pub(crate) request: &'a Request<'a>,
-    /// Grouped.
-    pub(crate) address: Option<IpAddr>,
+    pub(crate) address: &'a Option<Address>,
     /// In upper case.
     pub(crate) method: &'a [u8],
     /// The matching pattern, or the clean path.
@@ -19,7 +53,7 @@ pub(crate) struct Key<'a> {
 }
 
 enum Part<'a> {
-    Address(IpAddr),
+    Address(Address),
     Text(&'a [u8]),
 }
 
@@ -33,24 +67,19 @@ impl<'a> Part<'a> {
 impl Key<'_> {
     /// Visits the parts in order, or stops with `None` at one that the request lacks.
     #[inline(always)]
-    fn parts(&self, mut visit: impl FnMut(Part<'_>)) -> Option<()> {
-        // `by` is sorted. A test for each kind in turn is predicted better than one jump on the kind.
-        let mut by = self.by;
-        if let [By::Ip, rest @ ..] = by {
-            visit(Part::Address(self.address?));
-            by = rest;
+    fn visit(&self, kinds: u8, mut visit: impl FnMut(Part<'_>)) -> Option<()> {
+        if kinds & IP != 0 {
+            visit(Part::Address((*self.address)?));
         }
-        if let [By::User, rest @ ..] = by {
+        if kinds & USER != 0 {
             visit(Part::filled(self.request.user)?);
-            by = rest;
         }
-        if let [By::Endpoint, rest @ ..] = by {
+        if kinds & ENDPOINT != 0 {
             visit(Part::Text(self.method));
             visit(Part::filled(self.endpoint)?);
-            by = rest;
         }
-        for by in by {
-            if let By::Header(name) = by {
+        if kinds & HEADERS != 0 {
+            for name in &self.parts.headers {
                 visit(Part::filled(self.request.header(name))?);
             }
         }
@@ -61,17 +90,30 @@ impl Key<'_> {
     #[inline(always)]
     pub(crate) fn hash(&self, seed: &ahash::RandomState) -> Option<u64> {
         // The limiter hashes its keys, so one that fits needs no hash of its own.
-        if let ([By::Ip], Some(IpAddr::V4(ip))) = (self.by, self.address) {
-            return Some(ip.to_bits().into());
+        match (self.parts.kinds, self.address) {
+            (IP, Some(Address::V4(bits))) => Some((*bits).into()),
+            (USER, _) => self.hash_parts(USER, seed),
+            _ => self.hash_any(seed),
         }
+    }
+
+    /// Inlined into the loop over rules, the parts of this would be worked out ahead for every request.
+    #[inline(never)]
+    fn hash_any(&self, seed: &ahash::RandomState) -> Option<u64> {
+        self.hash_parts(self.parts.kinds, seed)
+    }
+
+    #[inline(always)]
+    fn hash_parts(&self, kinds: u8, seed: &ahash::RandomState) -> Option<u64> {
         let mut hasher = seed.build_hasher();
-        self.parts(
+        self.visit(
+            kinds,
             #[inline(always)]
             |part| match part {
-                Part::Address(IpAddr::V4(ip)) => hasher.write_u32(ip.to_bits()),
-                Part::Address(IpAddr::V6(ip)) => {
+                Part::Address(Address::V4(bits)) => hasher.write_u32(bits),
+                Part::Address(Address::V6(bits)) => {
                     hasher.write_u64(u64::MAX);
-                    hasher.write_u128(ip.to_bits());
+                    hasher.write_u128(bits);
                 }
                 // ahash mixes in the length of each write, so parts cannot run into each other.
                 Part::Text(text) => hasher.write(text),
@@ -89,9 +131,9 @@ impl Key<'_> {
             out(&(bytes.len() as u64).to_be_bytes());
             out(bytes);
         };
-        self.parts(|part| match part {
-            Part::Address(IpAddr::V4(ip)) => write(&ip.octets()),
-            Part::Address(IpAddr::V6(ip)) => write(&ip.octets()),
+        self.visit(self.parts.kinds, |part| match part {
+            Part::Address(Address::V4(bits)) => write(&bits.to_be_bytes()),
+            Part::Address(Address::V6(bits)) => write(&bits.to_be_bytes()),
             Part::Text(text) => write(text),
         });
     }
@@ -105,9 +147,9 @@ mod tests {
     fn the_stored_form_is_fixed() {
         let request = Request::new().user("al").headers(&[("K", "v")]);
         let key = Key {
-            by: &[By::Ip, By::User, By::Endpoint, By::Header("k".into())],
+            parts: &KeyParts::new(&[By::Ip, By::User, By::Endpoint, By::Header("k".into())]),
             request: &request,
-            address: Some([192, 0, 2, 1].into()),
+            address: &Some(Address::V4(0xc000_0201)),
             method: b"GET",
             endpoint: b"/{}",
         };

@@ -1,6 +1,6 @@
 //! Sets of networks.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 
 use ipnet::{IpNet, Ipv4Net};
@@ -44,21 +44,20 @@ impl Networks {
 
     /// As [`contains`](Self::contains), but an IPv4 client is also found behind a NAT64 translator.
     /// For the sets that restrict a client, which another spelling must not escape.
-    #[inline]
-    pub(crate) fn catches(&self, ip: IpAddr) -> bool {
-        self.contains(ip) || (ip.is_ipv6() && self.contains(untranslated(ip)))
+    #[inline(never)]
+    pub(crate) fn catches(&self, ip: &Option<IpAddr>) -> bool {
+        let embedded = if let Some(IpAddr::V6(ip)) = ip { embedded_ipv4(ip) } else { None };
+        ip.iter().copied().chain(embedded.map(IpAddr::V4)).any(|ip| self.contains(ip))
     }
 }
 
-/// The IPv4 address that `ip` is mapped or translated from, or else `ip`.
-#[inline(always)]
-pub(crate) fn untranslated(ip: IpAddr) -> IpAddr {
-    /// The first 96 bits of an address behind a NAT64 translator (RFC 6052).
+/// The IPv4 address that `ip` is mapped or translated from.
+#[inline]
+pub(crate) fn embedded_ipv4(ip: &Ipv6Addr) -> Option<Ipv4Addr> {
+    /// The first 96 bits of a mapped address, and of one behind a NAT64 translator (RFC 6052).
+    const MAPPED: u128 = 0xffff;
     const TRANSLATED: u128 = 0x0064_ff9b << 64;
-    match ip.to_canonical() {
-        IpAddr::V6(ip) if ip.to_bits() >> 32 == TRANSLATED => Ipv4Addr::from_bits(ip.to_bits() as u32).into(),
-        ip => ip,
-    }
+    matches!(ip.to_bits() >> 32, MAPPED | TRANSLATED).then(|| Ipv4Addr::from_bits(ip.to_bits() as u32))
 }
 
 /// Reads one address or one network. A network of IPv4-mapped addresses becomes an IPv4 one.

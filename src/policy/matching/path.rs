@@ -79,16 +79,14 @@ pub(crate) fn fold_case(text: &mut Buffer) {
 /// The part of `target` before its query, if that plainly needs no cleaning.
 #[inline]
 fn plain(target: &[u8]) -> Option<&[u8]> {
-    const SLASH: u8 = 1;
-    const DOT_OR_SLASH: u8 = 2;
-    const STOP: u8 = 4;
+    const DOT_OR_SLASH: u8 = 1;
+    const STOP: u8 = 2;
     const CLASS: [u8; 256] = {
         let mut classes = [STOP; 256];
         let mut byte = b'!';
         while byte <= b'~' {
             classes[byte as usize] = match byte {
-                b'/' => SLASH | DOT_OR_SLASH,
-                b'.' => DOT_OR_SLASH,
+                b'/' | b'.' => DOT_OR_SLASH,
                 b'?' | b'#' | b'%' | b';' | b'\\' => STOP,
                 _ => 0,
             };
@@ -97,11 +95,17 @@ fn plain(target: &[u8]) -> Option<&[u8]> {
         classes
     };
 
+    /// The classes that cannot follow each byte.
+    const FORBIDS: [u8; 256] = {
+        let mut forbids = [STOP; 256];
+        forbids[b'/' as usize] = STOP | DOT_OR_SLASH;
+        forbids
+    };
+
     let mut forbidden = STOP;
     let end = target.iter().position(|&byte| {
-        let class = CLASS[usize::from(byte)];
-        let stop = class & forbidden != 0;
-        forbidden = STOP | ((class & SLASH) * DOT_OR_SLASH);
+        let stop = CLASS[usize::from(byte)] & forbidden != 0;
+        forbidden = FORBIDS[usize::from(byte)];
         stop
     });
     let (path, rest) = target.split_at(end.unwrap_or(target.len()));

@@ -16,14 +16,13 @@ impl Clients {
     }
 
     /// Whether the request is from one of them, for a set that favours its clients.
-    #[inline]
     pub(crate) fn contains(&self, request: &Request<'_>) -> bool {
         request.ip.is_some_and(|ip| self.networks.contains(ip)) || self.has_user(request)
     }
 
     /// The same for a set that restricts its clients. See [`Networks::catches`].
     pub(crate) fn catches(&self, request: &Request<'_>) -> bool {
-        request.ip.is_some_and(|ip| self.networks.catches(ip)) || self.has_user(request)
+        self.networks.catches(&request.ip) || self.has_user(request)
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use super::rules::Rules;
 use crate::Limiter;
 use crate::operation::Answer;
-use crate::policy::matching::{By, Client, Key};
+use crate::policy::matching::{By, Client, Key, KeyParts};
 use crate::policy::request::Request;
 
 /// Checks the buckets of the policy's first rule, which is by address. It counts nothing, and does
@@ -28,8 +28,9 @@ impl AddressLimiter {
 
     #[inline(always)]
     pub(crate) fn check(&self, address: IpAddr) -> Answer {
-        let address = Some(self.client.group(address));
-        let key = Key { by: &[By::Ip], request: &Request::new(), address, method: &[], endpoint: &[] };
+        let address = Some(self.client.address(&address));
+        let key =
+            Key { parts: KeyParts::ADDRESS, request: &Request::new(), address: &address, method: &[], endpoint: &[] };
         self.limiter.check(&key.hash(&self.seed).expect("the key has its address"))
     }
 }

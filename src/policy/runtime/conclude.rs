@@ -18,16 +18,6 @@ use crate::{Allowed, Denied, Quota, Reason};
 /// moment, and the only certain time, the end of its `hold`, is minutes away.
 const CONCURRENT_RETRY: u64 = 1_000_000_000;
 
-/// An enforced rule's admission.
-#[derive(Clone, Copy)]
-pub(super) struct Admission<'a> {
-    pub(super) rule: &'a ActiveRule,
-    pub(super) quota: &'a Quota,
-    pub(super) allowed: &'a Allowed,
-    /// What one more such request takes, relative to the other rules.
-    pub(super) weight: u64,
-}
-
 impl ActiveRule {
     /// The verdict in which this rule decides.
     #[inline(always)]
@@ -37,27 +27,28 @@ impl ActiveRule {
     }
 }
 
-/// The verdict of the rule with room for the fewest further requests, with the longest delay of any.
+/// Finds the admission that decides: the one with room for the fewest further requests.
 ///
-/// Answers are large, so they are read where they lie and only the tightest is copied.
+/// Each comes with its weight: what one more such request takes there, relative to the other rules.
+/// Answers are large, so they are read where they lie.
 #[inline(always)]
-pub(super) fn tightest<'a>(mut admissions: impl Iterator<Item = Admission<'a>>) -> Verdict {
-    let Some(mut tightest) = admissions.next() else { return Verdict::UNLIMITED };
-    let (mut least, mut delay) = (tightest.allowed.remaining(), tightest.allowed.standing.delay());
-    for next in admissions {
-        delay = delay.max(next.allowed.standing.delay());
-        // Compares remaining / weight without dividing. A rule of weight zero has endless room.
-        let remaining = next.allowed.remaining();
-        let is_tighter =
-            u128::from(remaining) * u128::from(tightest.weight) < u128::from(least) * u128::from(next.weight);
-        if is_tighter || (tightest.weight == 0 && next.weight > 0) {
-            (tightest, least) = (next, remaining);
+pub(super) fn tightest<'a, T>(mut admissions: impl Iterator<Item = (T, &'a Allowed, u64)>) -> Option<(T, &'a Allowed)> {
+    // The room is remaining / weight, kept as a fraction. A rule of weight zero has endless room.
+    let room = |allowed: &Allowed, weight| if weight == 0 { (1, 0) } else { (allowed.remaining(), weight) };
+    let (first, allowed, weight) = admissions.next()?;
+    let (mut tightest, mut least) = ((first, allowed), room(allowed, weight));
+    for (next, allowed, weight) in admissions {
+        let remaining = allowed.remaining();
+        if u128::from(remaining) * u128::from(least.1) < u128::from(least.0) * u128::from(weight) {
+            (tightest, least) = ((next, allowed), (remaining, weight));
         }
     }
-    match delay {
-        0 => tightest.rule.decides(tightest.quota, Ok(*tightest.allowed)),
-        _ => tightest.rule.decides(tightest.quota, Ok(tightest.allowed.with_delay(delay))),
-    }
+    Some(tightest)
+}
+
+/// The deciding admission with the longest delay of `all`.
+pub(super) fn delayed<'a>(deciding: &Allowed, all: impl Iterator<Item = &'a Allowed>) -> Allowed {
+    deciding.with_delay(all.map(|allowed| allowed.standing.delay()).max().unwrap_or(0))
 }
 
 /// The verdict on a check or a peek. `planned` is what planning knew of it.
@@ -73,14 +64,18 @@ pub(super) fn verdict(planned: Verdict, entries: &mut [Entry<'_>]) -> Verdict {
     }
     let entries = &*entries;
     let enforced = entries.iter().filter(|entry| !entry.rule.shadow);
-    let denials = enforced.clone().filter_map(|entry| Some((entry, entry.answer?.err()?)));
+    let denials = enforced.clone().filter_map(|entry| Some((entry, entry.answer.as_ref()?.as_ref().err()?)));
     let mut verdict = match denials.min_by_key(|(_, denied)| Reverse(denied.retry_nanos().unwrap_or(u64::MAX))) {
-        Some((entry, denied)) => entry.rule.decides(&entry.limit.quota, Err(denied)),
-        None => tightest(enforced.filter_map(|entry| {
-            let (rule, allowed) = (entry.rule, entry.answer.as_ref()?.as_ref().ok()?);
-            let weight = if rule.unit.is_some() { entry.cost } else { rule.cost };
-            Some(Admission { rule, quota: &entry.limit.quota, allowed, weight })
-        })),
+        Some((entry, denied)) => entry.rule.decides(&entry.limit.quota, Err(*denied)),
+        None => {
+            let admissions = enforced.filter_map(|entry| {
+                let weight = if entry.rule.unit.is_some() { entry.cost } else { entry.rule.cost };
+                Some((entry, entry.answer.as_ref()?.as_ref().ok()?, weight))
+            });
+            tightest(admissions.clone()).map_or(Verdict::UNLIMITED, |(entry, allowed)| {
+                entry.rule.decides(&entry.limit.quota, Ok(delayed(allowed, admissions.map(|(_, allowed, _)| allowed))))
+            })
+        }
     };
     verdict.skipped = planned.skipped;
     verdict.outage = entries.iter().any(|entry| entry.outage);

@@ -1,5 +1,7 @@
 //! One rule's part in a verb, as a local table and a shared store both answer it.
 
+use std::borrow::Cow;
+
 use super::rules::{ActiveRule, Limit, Plan};
 use crate::algorithm::Figures;
 use crate::clock::nanos;
@@ -39,7 +41,8 @@ pub(crate) struct Entry<'a> {
     pub(super) rule: &'a ActiveRule,
     /// Whose table holds the key.
     pub(super) plan: &'a Plan,
-    pub(super) limit: Limit,
+    /// Owned only if it was given with the request.
+    pub(super) limit: Cow<'a, Limit>,
     /// The key's hash in this process's tables.
     pub(super) key: u64,
     /// Stands for the bucket in a permit. Zero if the rule needs no settling.

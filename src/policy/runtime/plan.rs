@@ -1,12 +1,16 @@
 //! Turns a verb and a request into entries. Every mistake of the request is found here, before
 //! anything is charged.
 
+use std::borrow::Cow;
+
+use smallvec::{Array, SmallVec};
+
 use super::entry::{Charged, Entry, Op, write_identity};
 use super::rules::{ActiveRule, Limit, Rules};
 use crate::policy::config::TableSettings;
 use crate::policy::counts::{Outcome, Tally};
 use crate::policy::error::{Error, ErrorKind, quoted, suggest};
-use crate::policy::matching::{By, Key};
+use crate::policy::matching::{By, Key, KeyParts};
 use crate::policy::permit::{SHARED_STORE, Settlement, Stub, extend_fingerprint, fingerprint};
 use crate::policy::request::{Request, named};
 use crate::policy::verdict::Verdict;
@@ -23,24 +27,27 @@ pub(crate) enum Verb<'a> {
 }
 
 impl Rules {
-    /// Gives `push` an entry for each rule that `verb` has work for.
+    /// Adds an entry for each rule that `verb` has work for, and shows it to `added` with its key.
     ///
     /// Returns what is known of the verdict so far, which is all of it if there is no entry. For a
     /// check, it also counts the outcomes that no entry will tell.
-    pub(super) fn plan<'a>(
+    pub(super) fn plan<'a, A: Array<Item = Entry<'a>>>(
         &'a self,
         verb: Verb<'_>,
         request: &Request<'_>,
-        mut push: impl FnMut(Entry<'a>, &Key<'_>),
+        entries: &mut SmallVec<A>,
+        mut added: impl FnMut(&mut Entry<'a>, &Key<'_>),
     ) -> Result<Verdict, Error> {
-        self.validate(request)?;
+        if request.has_names() {
+            self.validate(request)?;
+        }
         let count = |tally: &Tally, outcome| {
             if let Verb::Check = verb {
                 tally.add(outcome);
             }
         };
         match verb {
-            Verb::Reset => return self.plan_reset(request, push),
+            Verb::Reset => return self.plan_reset(request, entries, added),
             Verb::Settle(settlement) => self.validate_settlement(settlement)?,
             Verb::Check | Verb::Peek if self.blocks(request) => {
                 count(&self.unmatched, Outcome::Blocked);
@@ -65,9 +72,13 @@ impl Rules {
                     return count(&rule.tally, Outcome::Skipped);
                 }
                 applied = true;
-                match self.entry(rule, request, key, hash).and_then(|entry| assign(entry, verb)) {
-                    Ok(Some(entry)) => push(entry, key),
-                    Ok(None) => {}
+                let has_work = self.add_entry(rule, request, key, hash, entries).and_then(|entry| {
+                    added(entry, key);
+                    assign(entry, verb)
+                });
+                match has_work {
+                    Ok(true) => {}
+                    Ok(false) => entries.truncate(entries.len() - 1),
                     Err(error) => mistake = Some(error),
                 }
             });
@@ -78,10 +89,11 @@ impl Rules {
         })
     }
 
-    fn plan_reset<'a>(
+    fn plan_reset<'a, A: Array<Item = Entry<'a>>>(
         &'a self,
         request: &Request<'_>,
-        mut push: impl FnMut(Entry<'a>, &Key<'_>),
+        entries: &mut SmallVec<A>,
+        mut added: impl FnMut(&mut Entry<'a>, &Key<'_>),
     ) -> Result<Verdict, Error> {
         let names = request.rules.ok_or_else(|| ErrorKind::BadRequest.error("a reset must name its rules"))?;
         self.with_facts(request, |facts| {
@@ -89,14 +101,16 @@ impl Rules {
                 let rule = self.rule(name)?;
                 let key = facts.key_under(rule);
                 let hash = key.hash(&self.seed).ok_or_else(|| self.missing_key(rule, &key))?;
-                push(Entry { op: Op::Reset, cost: 0, ..self.entry(rule, request, &key, hash)? }, &key);
+                let entry = self.add_entry(rule, request, &key, hash, entries)?;
+                (entry.op, entry.cost) = (Op::Reset, 0);
+                added(entry, &key);
             }
             Ok(Verdict::UNLIMITED)
         })
     }
 
     fn missing_key(&self, rule: &ActiveRule, key: &Key<'_>) -> Error {
-        let lacks = |by: &&[By]| Key { by, ..*key }.hash(&self.seed).is_none();
+        let lacks = |by: &&[By]| Key { parts: &KeyParts::new(by), ..*key }.hash(&self.seed).is_none();
         let lacking = rule.by.chunks(1).filter(lacks).map(|by| match &by[0] {
             By::Endpoint => "endpoint (a method, and a path that the rule matches)".to_owned(),
             by => by.to_string(),
@@ -105,20 +119,18 @@ impl Rules {
         ErrorKind::MissingKey.error(format!("the request lacks the {lacking} that the rule {:?} is by", rule.name))
     }
 
-    /// The entry of a check under `rule`.
-    fn entry<'a>(
+    /// Adds the entry of a check under `rule`. Entries are large, so each is written once, in its place.
+    #[inline(never)]
+    fn add_entry<'a, 'e, A: Array<Item = Entry<'a>>>(
         &self,
         rule: &'a ActiveRule,
         request: &Request<'_>,
         key: &Key<'_>,
         hash: u64,
-    ) -> Result<Entry<'a>, Error> {
+        entries: &'e mut SmallVec<A>,
+    ) -> Result<&'e mut Entry<'a>, Error> {
         let plan = rule.plan(request.plan);
-        let limit = match rule.adjustable && !request.limits.is_empty() {
-            true => named(request.limits, rule.name.as_str()).map(|quota| self.given_limit(rule, quota)).transpose()?,
-            false => None,
-        };
-        let limit = limit.unwrap_or_else(|| *rule.overrides.get(request.user).unwrap_or(&plan.limit));
+        let limit = rule.overrides.get(request.user).unwrap_or(&plan.limit);
         let (op, cost) = match rule.unit.as_deref().map(|unit| named(request.costs, unit)) {
             Some(None | Some(0)) => (Op::Probe, 1),
             Some(Some(cost)) => (Op::Take, cost.saturating_mul(rule.cost)),
@@ -130,10 +142,11 @@ impl Rules {
             stable = fingerprint(rule.name.as_str().bytes().chain([0]).chain(limit.quota.algorithm().name().bytes()));
             write_identity(rule, plan, key, |bytes| stable = bytes.iter().copied().fold(stable, extend_fingerprint));
         }
-        Ok(Entry {
+        let place = entries.len();
+        entries.push(Entry {
             rule,
             plan,
-            limit,
+            limit: Cow::Borrowed(limit),
             key: hash,
             fingerprint: stable,
             max_delay: request.max_delay,
@@ -144,7 +157,14 @@ impl Rules {
             answer: None,
             charged: None,
             outage: false,
-        })
+        });
+        let entry = &mut entries[place];
+        if !request.limits.is_empty()
+            && let Some(quota) = named(request.limits, rule.name.as_str())
+        {
+            entry.limit = Cow::Owned(self.given_limit(rule, quota)?);
+        }
+        Ok(entry)
     }
 
     fn given_limit(&self, rule: &ActiveRule, quota: &Quota) -> Result<Limit, Error> {
@@ -202,17 +222,18 @@ fn each_once<T>(list: &[(&str, T)], check: impl Fn(&str, &T) -> Result<(), Error
     })
 }
 
-/// Turns the entry of a check into that of `verb`, if `verb` has work for its rule.
-fn assign<'a>(mut entry: Entry<'a>, verb: Verb<'_>) -> Result<Option<Entry<'a>>, Error> {
+/// Turns the entry of a check into that of `verb`, and tells whether `verb` has work for its rule.
+#[inline]
+fn assign(entry: &mut Entry<'_>, verb: Verb<'_>) -> Result<bool, Error> {
     let work = match verb {
-        Verb::Check | Verb::Reset => return Ok(Some(entry)),
+        Verb::Check | Verb::Reset => return Ok(true),
         Verb::Peek => Some((Op::Peek, entry.cost)),
         Verb::Refund => (!entry.rule.needs_settling() && entry.cost > 0).then_some((Op::Refund(None), entry.cost)),
-        Verb::Settle(settlement) => settle(&entry, settlement)?,
+        Verb::Settle(settlement) => settle(entry, settlement)?,
     };
-    let Some(work) = work else { return Ok(None) };
+    let Some(work) = work else { return Ok(false) };
     (entry.op, entry.cost) = work;
-    Ok(Some(entry))
+    Ok(true)
 }
 
 /// The operation and cost that settle the check whose entry is `checked`.

@@ -10,7 +10,7 @@ use crate::algorithm::KeyLimit;
 use crate::policy::config::{Config, TableSettings, ValidConfig, ValidLimit, ValidRule, ensure_room};
 use crate::policy::counts::Tally;
 use crate::policy::error::{Error, ErrorKind};
-use crate::policy::matching::{By, Clients, Pattern};
+use crate::policy::matching::{By, Clients, KeyParts, Pattern};
 use crate::policy::verdict::Name;
 use crate::{Algorithm, ManualClock, Quota};
 
@@ -260,6 +260,7 @@ fn activate(
         name: rule.name,
         index,
         by: rule.by.clone(),
+        key_parts: KeyParts::new(&rule.by),
         methods: rule.methods.clone(),
         networks: (!rule.networks.is_empty()).then(|| rule.networks.clone()),
         endpoints: rule.patterns.iter().map(Pattern::identity).collect(),

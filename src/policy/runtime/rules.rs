@@ -8,7 +8,7 @@ use super::table::{Shortages, Storage, Table};
 use crate::algorithm::KeyLimit;
 use crate::policy::config::{OnOutage, Scope};
 use crate::policy::counts::Tally;
-use crate::policy::matching::{By, Methods, Networks};
+use crate::policy::matching::{By, KeyParts, Methods, Networks};
 use crate::policy::verdict::{Name, Verdict};
 use crate::{Algorithm, Quota};
 
@@ -47,6 +47,7 @@ pub(crate) struct ActiveRule {
     /// Its place in [`Rules::rules`].
     pub(crate) index: usize,
     pub(crate) by: Vec<By>,
+    pub(crate) key_parts: KeyParts,
     pub(crate) methods: Methods,
     pub(crate) networks: Option<Networks>,
     /// What each pattern stands as in a key.
@@ -145,6 +146,6 @@ impl ActiveRule {
 
     /// Whether a check does no more than take the request's cost from the plan's table.
     pub(crate) fn is_plain(&self) -> bool {
-        !(self.shadow || self.adjustable || self.lockout.is_some() || self.needs_settling())
+        !(self.adjustable || self.lockout.is_some() || self.needs_settling())
     }
 }

@@ -1,12 +1,10 @@
 //! Which rules apply to a request, and under which keys. Nothing is charged or counted here.
 
-use std::net::IpAddr;
-
 use smallvec::SmallVec;
 
 use super::rules::{ActiveRule, Rules};
 use crate::policy::matching::path::{self, Buffer, Path, Reading, Sent};
-use crate::policy::matching::{Key, Route};
+use crate::policy::matching::{Address, Key, Route};
 use crate::policy::request::Request;
 
 /// How many matching rules a check holds without allocating.
@@ -19,8 +17,7 @@ type Hits = SmallVec<[(u32, u32); INLINE]>;
 pub(super) struct Facts<'a> {
     request: &'a Request<'a>,
     pub(super) exempt: bool,
-    /// Grouped.
-    address: Option<IpAddr>,
+    address: Option<Address>,
     /// In upper case.
     method: &'a [u8],
     clean_path: &'a [u8],
@@ -30,7 +27,7 @@ pub(super) struct Facts<'a> {
 impl Facts<'_> {
     #[inline(always)]
     fn key<'a>(&'a self, rule: &'a ActiveRule, endpoint: &'a [u8]) -> Key<'a> {
-        Key { by: &rule.by, request: self.request, address: self.address, method: self.method, endpoint }
+        Key { parts: &rule.key_parts, request: self.request, address: &self.address, method: self.method, endpoint }
     }
 
     /// The request's key under `rule`, whether or not the rule applies to it.
@@ -72,26 +69,36 @@ impl Rules {
                 (exempt, clean_path) = (exempt | self.route(path, &mut hits), path.clean);
             }
         }
-        let address = request.ip.map(|ip| scope.client.group(ip));
+        let address = request.ip.as_ref().map(|ip| scope.client.address(ip));
         then(&Facts { request, exempt, address, method, clean_path, hits: &hits })
     }
 
     /// Visits each rule that applies, exemptions aside, with its key and the key's hash.
     #[inline(always)]
     pub(super) fn select<'a>(&'a self, facts: &Facts<'_>, mut visit: impl FnMut(&'a ActiveRule, &Key<'_>, u64)) {
-        let everywhere = self.everywhere.iter().map(|&i| (&self.rules[i], facts.clean_path));
-        let routed = facts.hits.iter().map(|&(rule, pattern)| {
+        for &rule in &self.everywhere {
+            self.try_rule(&self.rules[rule], facts, facts.clean_path, &mut visit);
+        }
+        for &(rule, pattern) in facts.hits {
             let rule = &self.rules[rule as usize];
-            (rule, &*rule.endpoints[pattern as usize])
-        });
-        for (rule, endpoint) in everywhere.chain(routed) {
-            if (rule.methods.is_empty() || rule.methods.contains(facts.method))
-                && rule.networks.as_ref().is_none_or(|networks| facts.request.ip.is_some_and(|ip| networks.catches(ip)))
-                && let key = facts.key(rule, endpoint)
-                && let Some(hash) = key.hash(&self.seed)
-            {
-                visit(rule, &key, hash);
-            }
+            self.try_rule(rule, facts, &rule.endpoints[pattern as usize], &mut visit);
+        }
+    }
+
+    #[inline(always)]
+    fn try_rule<'a>(
+        &self,
+        rule: &'a ActiveRule,
+        facts: &Facts<'_>,
+        endpoint: &[u8],
+        visit: &mut impl FnMut(&'a ActiveRule, &Key<'_>, u64),
+    ) {
+        if (rule.methods.is_empty() || rule.methods.contains(facts.method))
+            && rule.networks.as_ref().is_none_or(|networks| networks.catches(&facts.request.ip))
+            && let key = facts.key(rule, endpoint)
+            && let Some(hash) = key.hash(&self.seed)
+        {
+            visit(rule, &key, hash);
         }
     }
 

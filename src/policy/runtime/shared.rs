@@ -44,14 +44,13 @@ impl Identities {
 
 impl<'a> Commit<'a> {
     pub(crate) fn new(rules: &'a Rules, verb: Verb<'_>, request: &Request<'_>) -> Result<Self, Error> {
-        let (mut entries, mut bytes) = (SmallVec::new(), Vec::with_capacity(256));
-        let planned = rules.plan(verb, request, |mut entry, key| {
+        let (mut entries, mut bytes) = (SmallVec::<[_; 4]>::new(), Vec::with_capacity(256));
+        let planned = rules.plan(verb, request, &mut entries, |entry, key| {
             let start = bytes.len();
             if entry.is_shared {
                 write_identity(entry.rule, entry.plan, key, |part| bytes.extend_from_slice(part));
             }
             entry.identity = (start, bytes.len());
-            entries.push(entry);
         })?;
         Ok(Self { entries, identities: Identities(bytes), rules, planned })
     }
