@@ -16,8 +16,8 @@ fn entry(mark: u64) -> Entry {
 /// A cache in which key 1 has a lease of `tokens`.
 fn leased(tokens: u64) -> Shared {
     let cache = LocalCache::new(1);
-    let place = cache.put(1, &entry(1), tokens).unwrap();
-    (Arc::new(cache), place)
+    let found = cache.put(1, &entry(1), tokens).unwrap();
+    (Arc::new(cache), found)
 }
 
 /// The mark of the key's entry, or 0 if it has none.
@@ -29,7 +29,7 @@ fn read(cache: &LocalCache, id: u64) -> u64 {
 }
 
 fn balance(cache: &LocalCache) -> u64 {
-    cache.find(1).map_or(0, |(_, place)| place.tokens())
+    cache.find(1).map_or(0, |(_, found)| found.tokens())
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn a_reader_never_gets_the_entry_of_the_key_that_took_its_slot() {
     model(2, || {
         let [_, seen] = race(
             &leased(0),
-            [|(cache, place)| cache.replace(*place, 5, &entry(5)).unwrap(), |(cache, _)| read(cache, 1)],
+            [|(cache, found)| cache.replace(*found, 5, &entry(5)).unwrap(), |(cache, _)| read(cache, 1)],
         );
         assert!(seen <= 1);
     });
@@ -71,8 +71,8 @@ fn racing_writers_leave_one_whole_entry() {
 #[test]
 fn a_token_is_spent_or_returned_but_not_both() {
     model(3, || {
-        let spend: fn(&Shared) -> u64 = |(cache, place)| cache.spend(*place, 2).map_or(0, |_| 2);
-        let taken = race(&leased(3), [spend, spend, |(cache, place)| cache.remove(*place).unwrap()]);
+        let spend: fn(&Shared) -> u64 = |(cache, found)| cache.spend(*found, 2).map_or(0, |_| 2);
+        let taken = race(&leased(3), [spend, spend, |(cache, found)| cache.remove(*found).unwrap()]);
         assert_eq!(taken.iter().sum::<u64>(), 3);
     });
 }
@@ -80,7 +80,7 @@ fn a_token_is_spent_or_returned_but_not_both() {
 #[test]
 fn a_lease_is_returned_once() {
     model(3, || {
-        let remove: fn(&Shared) -> Option<u64> = |(cache, place)| cache.remove(*place);
+        let remove: fn(&Shared) -> Option<u64> = |(cache, found)| cache.remove(*found);
         let mut returned = race(&leased(3), [remove, remove]);
         returned.sort();
         assert_eq!(returned, [None, Some(3)]);
@@ -93,7 +93,7 @@ fn tokens_that_are_put_back_are_kept_or_refused() {
         let shared = leased(0);
         let [back, _] = race(
             &shared,
-            [|(cache, place)| cache.unspend(*place, 4), |(cache, _)| cache.put(1, &entry(2), 0).is_some()],
+            [|(cache, found)| cache.unspend(*found, 4), |(cache, _)| cache.put(1, &entry(2), 0).is_some()],
         );
         assert_eq!(balance(&shared.0), if back { 4 } else { 0 });
     });
@@ -103,7 +103,7 @@ fn tokens_that_are_put_back_are_kept_or_refused() {
 fn a_balance_never_runs_over_into_the_version() {
     model(3, || {
         let shared = leased(MAX_TOKENS - 3);
-        let unspend: fn(&Shared) -> bool = |(cache, place)| cache.unspend(*place, 2);
+        let unspend: fn(&Shared) -> bool = |(cache, found)| cache.unspend(*found, 2);
         assert_eq!(crate::rig::count(race(&shared, [unspend, unspend])), 1);
         assert_eq!(balance(&shared.0), MAX_TOKENS - 1);
     });

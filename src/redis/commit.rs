@@ -36,8 +36,8 @@ impl StoreInner {
 
     fn limit_part<'a>(&self, entry: &Entry<'a>, identities: &'a Identities) -> Part<'a> {
         let shared = (!entry.is_local()).then(|| {
-            let shape = ScriptQuota::of(&entry.quota(), entry.is_adjustable());
-            self.shared_key(entry.name(), shape, entry.is_leased(), identities.of(entry))
+            let limit = ScriptQuota::of(&entry.quota(), entry.is_adjustable());
+            self.shared_key(entry.name(), limit, entry.is_leased(), identities.of(entry))
         });
         let on_outage = entry.on_outage().unwrap_or(self.on_outage);
         let mut part = Part::new(shared, Some(entry.claim()), entry.quota(), (entry.op, entry.cost), on_outage);

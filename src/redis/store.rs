@@ -121,12 +121,12 @@ impl fmt::Debug for Store {
 }
 
 impl StoreInner {
-    pub fn step(&self, key: Vec<u8>, shape: &ScriptQuota, op: ScriptOp) -> Step {
-        Step::new(key, shape, op, self.clock.is_manual().then(|| self.clock.read() / 1_000))
+    pub fn step(&self, key: Vec<u8>, limit: &ScriptQuota, op: ScriptOp) -> Step {
+        Step::new(key, limit, op, self.clock.is_manual().then(|| self.clock.read() / 1_000))
     }
 
     pub fn step_for(&self, key: &SharedKey<'_>, op: ScriptOp) -> Step {
-        self.step(self.key_of(key), &key.shape, op)
+        self.step(self.key_of(key), &key.limit, op)
     }
 
     pub fn key_of(&self, key: &SharedKey<'_>) -> Vec<u8> {
@@ -135,22 +135,25 @@ impl StoreInner {
 
     /// The key `identity` of the limit called `name`.
     #[inline]
-    pub fn shared_key<'a>(&self, name: &'a str, shape: ScriptQuota, lease: bool, identity: &'a [u8]) -> SharedKey<'a> {
-        let id = self.seed.hash_one((self.salt(name, shape, lease), identity));
-        SharedKey { name, shape, lease, identity, id }
+    pub fn shared_key<'a>(&self, name: &'a str, limit: ScriptQuota, lease: bool, identity: &'a [u8]) -> SharedKey<'a> {
+        let id = self.seed.hash_one((self.salt(name, limit, lease), identity));
+        SharedKey { name, limit, lease, identity, id }
     }
 
     /// Sets a limit's entries in the cache apart from those of the store's other limits.
     #[inline]
-    pub fn salt(&self, name: &str, shape: ScriptQuota, lease: bool) -> u64 {
-        self.seed.hash_one((name, shape.kind, (!shape.adjustable).then_some(shape), lease))
+    pub fn salt(&self, name: &str, limit: ScriptQuota, lease: bool) -> u64 {
+        self.seed.hash_one((name, limit.kind, (!limit.adjustable).then_some(limit), lease))
     }
 
     pub fn unavailable(&self) -> Error {
         let cause = self.router.connector.last_fault();
         Error::of(
             crate::ErrorKind::Unavailable,
-            format!("Redis is unavailable: {}", cause.as_deref().unwrap_or("it has not answered yet")),
+            format!(
+                "Redis is unavailable: {}",
+                cause.as_deref().unwrap_or("it has not answered yet, or too many calls are waiting")
+            ),
         )
     }
 
@@ -246,6 +249,7 @@ impl StoreBuilder {
     ///
     /// Further checks get the outage setting's answer at once. So does one that has waited for a
     /// second, or for two deadlines if that is longer. [`StoreStats::overload_answers`] counts both.
+    /// Settlements, refunds and resets wait for as long as it takes, up to twice this many.
     pub fn max_pending(mut self, checks: usize) -> Self {
         self.max_pending = checks;
         self

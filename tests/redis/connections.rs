@@ -183,7 +183,8 @@ async fn a_missing_permission_is_named_and_is_not_taken_for_foreign_data() {
         let server = Server::start(program, &(user("blind", "-get") + &user("listless", "-lindex")));
         // The default user may do anything, so this also shows that a user with no password logs in.
         let url = |name: &str| format!("redis://{name}:@127.0.0.1:{}", server.port);
-        assert_unusable(&url("blind"), if program == REDIS { "can't run this command" } else { "'get'" }).await;
+        // Servers say "can't run this command", or "no permissions to run the 'get' command".
+        assert_unusable(&url("blind"), "run th").await;
 
         let store = connected(patient(&url("listless"))).await;
         let quota = Quota::per_day(1).with_algorithm(Algorithm::SlidingLog);

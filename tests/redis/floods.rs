@@ -73,7 +73,7 @@ async fn past_the_bound_checks_are_answered_at_once_and_counted_as_overload() {
         let reason = [Reason::TooFast, Reason::Unavailable][index];
         assert_eq!((letter(refused), refused.result().unwrap_err().reason()), ('d', reason));
         let (refund, ()) = tokio::join!(limiter.refund("drained", 1), async { server.process.signal("CONT") });
-        refund.expect("a correction is never shed");
+        refund.expect("checks leave room for a correction");
 
         let answers = waiting.join_all().await.concat();
         let shed = answers.iter().filter(|answer| answer.source() == Source::Outage).count() as u64;

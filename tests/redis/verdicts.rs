@@ -263,6 +263,30 @@ async fn the_largest_numbers_are_exact_to_the_token() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn no_cost_makes_the_script_fail() {
+    let server = Server::redis();
+    let store = connected(patient(&server.url())).await;
+    let quotas = |count| {
+        let others = [Quota::per_month(count), Quota::concurrent(count, Duration::from_secs(3_600))];
+        Algorithm::ALL.iter().map(move |&algorithm| Quota::per_day(count).with_algorithm(algorithm)).chain(others)
+    };
+    for (index, quota) in quotas(0).chain(quotas(3)).enumerate() {
+        let builder = |name: &str| SharedLimiter::builder(&store, &format!("{name}{index}"), quota).max_keys(10);
+        for limiter in [builder("plain"), builder("adjustable").adjustable()].map(|builder| builder.build().unwrap()) {
+            for _ in 0..3 {
+                limiter.charge("k", u64::MAX).await.unwrap();
+                limiter.refund("k", 1).await.unwrap();
+            }
+            for cost in [1, u64::MAX] {
+                assert_eq!(letter(limiter.check_n("k", cost).await), 'D', "{limiter:?}");
+            }
+            limiter.refund("k", u64::MAX).await.unwrap();
+            assert_eq!(limiter.peek("k", 0).await.result().unwrap().remaining(), quota.capacity(), "{limiter:?}");
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn time_that_goes_back_mints_nothing() {
     let (server, clock) = (Server::redis(), ManualClock::new());
     let store = connected(patient(&server.url()).clock(clock.clone())).await;

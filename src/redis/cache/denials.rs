@@ -28,7 +28,7 @@ impl StoreInner {
         let cleared = Entry { kind: EntryKind::Cleared, units: 0, made, until: made, state: [0; STATE_WORDS] };
         match self.cache.find(key.id) {
             Some((entry, _)) if !lease_too && matches!(entry.kind, EntryKind::Lease | EntryKind::Renewal) => {}
-            Some((_, place)) => drop(self.cache.replace(place, key.id, &cleared)),
+            Some((_, found)) => drop(self.cache.replace(found, key.id, &cleared)),
             None => drop(self.cache.put(key.id, &cleared, 0)),
         }
     }
@@ -42,13 +42,13 @@ impl StoreInner {
     /// Whether Redis, by admitting `cost` when it was `asked`, shows that the key was refunded or
     /// reset elsewhere: it had denied as much until well after now. Drops that denial if so.
     pub fn was_relieved(&self, key: &SharedKey<'_>, cost: u64, asked: u64) -> bool {
-        let Some((entry, place)) = self.cache.find(key.id) else { return false };
+        let Some((entry, found)) = self.cache.find(key.id) else { return false };
         if !self.denies(&entry, key, cost) || asked < entry.made {
             return false;
         }
         // Counted from before that call was sent, with a second to spare.
         let age = (self.clock.read() + 2 * DENIAL_LIFE).saturating_sub(entry.until);
-        let denied = entry.key_state().denied(&key.shape, cost, entry.units, age);
-        denied.retry_nanos().is_some_and(|retry| retry > 0) && self.cache.remove(place).is_some()
+        let denied = entry.key_state().denied(&key.limit, cost, entry.units, age);
+        denied.retry_nanos().is_some_and(|retry| retry > 0) && self.cache.remove(found).is_some()
     }
 }

@@ -32,7 +32,7 @@ impl StoreInner {
     /// Tells apart the limits of an adjustable key, which all have one entry.
     #[inline]
     pub(super) fn limit_digest(&self, key: &SharedKey<'_>) -> u64 {
-        if key.shape.adjustable { self.seed.hash_one(key.shape) } else { 0 }
+        if key.limit.adjustable { self.seed.hash_one(key.limit) } else { 0 }
     }
 
     /// Whether `entry` is a denial, however old, of no more than `cost` under the key's present limit.
@@ -44,18 +44,18 @@ impl StoreInner {
     /// Answers `cost` from a cached denial, or pays it from a lease.
     #[inline]
     pub fn ask_cache(&self, key: &SharedKey<'_>, cost: u64) -> CacheAnswer {
-        let Some((entry, place)) = self.cache.find(key.id) else { return CacheAnswer::Nothing };
+        let Some((entry, found)) = self.cache.find(key.id) else { return CacheAnswer::Nothing };
         let now = self.clock.read();
         let (state, age) = (entry.key_state(), now.saturating_sub(entry.made));
         if now >= entry.until {
             CacheAnswer::Nothing
         } else if self.denies(&entry, key, cost) {
-            CacheAnswer::Denied(state.denied(&key.shape, cost, entry.units, age))
+            CacheAnswer::Denied(state.denied(&key.limit, cost, entry.units, age))
         } else if entry.kind == EntryKind::Lease
-            && let Some(left) = self.cache.spend(place, cost)
+            && let Some(left) = self.cache.spend(found, cost)
         {
             let after = state.without(entry.units.saturating_sub(cost));
-            CacheAnswer::Spent(state.allowed(&key.shape, cost, left, age), place, after)
+            CacheAnswer::Spent(state.allowed(&key.limit, cost, left, age), found, after)
         } else {
             CacheAnswer::Nothing
         }

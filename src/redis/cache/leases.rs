@@ -23,7 +23,7 @@ pub(in crate::redis) struct Renewal {
     pub leftover: Option<ScriptOp>,
     store: Arc<StoreInner>,
     id: u64,
-    shape: ScriptQuota,
+    limit: ScriptQuota,
     /// Empty unless `extra` may have to go back.
     key: Vec<u8>,
     cost: u64,
@@ -35,23 +35,23 @@ pub(in crate::redis) struct Renewal {
 impl StoreInner {
     /// Takes on the fetching of the key's next lease. `None` if another caller is at it, in which
     /// case this one pays Redis for its own cost and waits for nobody.
-    pub fn renew(self: &Arc<Self>, subject: &SharedKey<'_>, cost: u64, now: u64) -> Option<Renewal> {
-        let SharedKey { id, shape, .. } = *subject;
+    pub fn renew(self: &Arc<Self>, shared: &SharedKey<'_>, cost: u64, now: u64) -> Option<Renewal> {
+        let SharedKey { id, limit, .. } = *shared;
         let renewal = |extra, leftover, mark| {
-            let key = if extra > 0 { self.key_of(subject) } else { Vec::new() };
-            Some(Renewal { extra, leftover, store: self.clone(), id, shape, key, cost, asked: now, mark })
+            let key = if extra > 0 { self.key_of(shared) } else { Vec::new() };
+            Some(Renewal { extra, leftover, store: self.clone(), id, limit, key, cost, asked: now, mark })
         };
-        let (last, place) = match self.cache.find(id) {
-            Some((entry, place)) if entry.kind == EntryKind::Lease => (entry, place),
+        let (last, found) = match self.cache.find(id) {
+            Some((entry, found)) if entry.kind == EntryKind::Lease => (entry, found),
             Some((entry, _)) if entry.kind == EntryKind::Renewal && now < entry.until => return None,
             _ => return renewal(0, None, None),
         };
-        if now < last.until && place.tokens() >= cost {
+        if now < last.until && found.tokens() >= cost {
             return None;
         }
         let until = now + 2 * self.router.connector.deadline.as_nanos() as u64;
         let mark = Entry { kind: EntryKind::Renewal, until, ..last };
-        let left = self.cache.replace(place, id, &mark)?;
+        let left = self.cache.replace(found, id, &mark)?;
 
         // At most double what the last lease spent: a short burst must not take a long lease.
         let spent = last.units.saturating_sub(left);
@@ -75,14 +75,14 @@ impl Renewal {
     /// Keeps the `units` that Redis granted in the state `before`, and sees that whatever is not
     /// spent in time goes back.
     pub fn keep(mut self, units: u64, before: KeyState) {
-        let (store, shape, key) = (self.store.clone(), self.shape, std::mem::take(&mut self.key));
-        let (tokens, after) = (units.saturating_sub(self.cost), before.charged(&shape, units));
+        let (store, limit, key) = (self.store.clone(), self.limit, std::mem::take(&mut self.key));
+        let (tokens, after) = (units.saturating_sub(self.cost), before.charged(&limit, units));
         let mut life = LEASE_LIFE.as_nanos() as u64;
-        if shape.kind == Kind::Fixed {
-            life = life.min(after.window_left(&shape));
+        if limit.kind == Kind::Fixed {
+            life = life.min(after.window_left(&limit));
         }
         let (made, until) = (store.clock.read(), self.asked + life);
-        let place = store.cache.put(
+        let found = store.cache.put(
             self.id,
             &Entry { kind: EntryKind::Lease, units, made, until, state: Entry::words(after, 0) },
             tokens,
@@ -94,13 +94,13 @@ impl Renewal {
         let outstanding = store.leases.subscribe();
         self.store.router.runtime.spawn(async move {
             let mut units = tokens;
-            if let Some(place) = place {
+            if let Some(found) = found {
                 tokio::time::sleep(LEASE_LIFE).await;
-                units = store.cache.remove(place).unwrap_or(0);
+                units = store.cache.remove(found).unwrap_or(0);
             }
             if units > 0 {
                 let _ =
-                    store.router.call(wire::group([store.step(key, &shape, ScriptOp::Undo { units, after })])).await;
+                    store.router.call(wire::group([store.step(key, &limit, ScriptOp::Undo { units, after })])).await;
             }
             drop(outstanding);
         });
@@ -111,10 +111,10 @@ impl Renewal {
 impl Drop for Renewal {
     fn drop(&mut self) {
         if let Some((mark, until)) = self.mark
-            && let Some((entry, place)) = self.store.cache.find(self.id)
+            && let Some((entry, found)) = self.store.cache.find(self.id)
             && (entry.kind, entry.until) == (EntryKind::Renewal, mark.until)
         {
-            self.store.cache.replace(place, self.id, &Entry { kind: EntryKind::Lease, until, ..mark });
+            self.store.cache.replace(found, self.id, &Entry { kind: EntryKind::Lease, until, ..mark });
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What this server knows about busy keys: recent denials, and leased tokens.
 //!
 //! It is a cache of fixed size in which nobody waits. Each slot is a sequence lock whose version
-//! shares a word with the lease's balance, so one CAS both validates a reading and spends from it.
+//! shares a word with the lease's balance, so one CAS both validates what was read and spends from it.
 //! Whoever meets a slot that is being written does without it and asks Redis.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -113,34 +113,34 @@ impl LocalCache {
         (whole && owner == id).then_some((entry, EntryRef { index, head: again }))
     }
 
-    /// Changes the balance of the entry at `place`, if it is still there. Returns the old balance.
+    /// Changes the balance of the entry at `found`, if it is still there. Returns the old balance.
     #[inline]
-    fn adjust(&self, place: EntryRef, change: impl Fn(u64) -> Option<u64>) -> Option<u64> {
-        let version = place.head & !MAX_TOKENS;
+    fn adjust(&self, found: EntryRef, change: impl Fn(u64) -> Option<u64>) -> Option<u64> {
+        let version = found.head & !MAX_TOKENS;
         let update = |head: u64| match head & !MAX_TOKENS == version {
             true => Some(version | change(head & MAX_TOKENS)?),
             false => None,
         };
         // The balance publishes nothing, and a CAS continues the release sequence of `write`.
-        Some(self.slots[place.index].head.fetch_update(Relaxed, Relaxed, update).ok()? & MAX_TOKENS)
+        Some(self.slots[found.index].head.fetch_update(Relaxed, Relaxed, update).ok()? & MAX_TOKENS)
     }
 
     /// Takes `cost` from a lease, and returns what is left.
     #[inline]
-    pub fn spend(&self, place: EntryRef, cost: u64) -> Option<u64> {
-        Some(self.adjust(place, |tokens| tokens.checked_sub(cost))? - cost)
+    pub fn spend(&self, found: EntryRef, cost: u64) -> Option<u64> {
+        Some(self.adjust(found, |tokens| tokens.checked_sub(cost))? - cost)
     }
 
     /// Puts back what `spend` took. Returns whether the lease was still there, and had room.
-    pub fn unspend(&self, place: EntryRef, cost: u64) -> bool {
-        self.adjust(place, |tokens| tokens.checked_add(cost).filter(|&sum| sum <= MAX_TOKENS)).is_some()
+    pub fn unspend(&self, found: EntryRef, cost: u64) -> bool {
+        self.adjust(found, |tokens| tokens.checked_add(cost).filter(|&sum| sum <= MAX_TOKENS)).is_some()
     }
 
-    /// Puts `entry` in the place of the one read at `place`, if that is still there. Returns the
+    /// Puts `entry` in the place of the one read at `found`, if that is still there. Returns the
     /// tokens that it had left, which are now the caller's.
-    pub fn replace(&self, place: EntryRef, id: u64, entry: &Entry) -> Option<u64> {
-        let slot = &self.slots[place.index];
-        let lock = |head: u64| (head >> 32 == place.head >> 32).then_some(head.wrapping_add(WRITING));
+    pub fn replace(&self, found: EntryRef, id: u64, entry: &Entry) -> Option<u64> {
+        let slot = &self.slots[found.index];
+        let lock = |head: u64| (head >> 32 == found.head >> 32).then_some(head.wrapping_add(WRITING));
         // Acquire pairs with the Release store that ended the last `write`.
         let head = slot.head.fetch_update(Acquire, Relaxed, lock).ok()?;
         slot.write(head, id, entry, 0);
@@ -148,9 +148,9 @@ impl LocalCache {
     }
 
     /// As `replace`, leaving no entry.
-    pub fn remove(&self, place: EntryRef) -> Option<u64> {
+    pub fn remove(&self, found: EntryRef) -> Option<u64> {
         let blank = Entry { kind: EntryKind::Cleared, units: 0, made: 0, until: 0, state: [0; STATE_WORDS] };
-        self.replace(place, 0, &blank)
+        self.replace(found, 0, &blank)
     }
 
     /// Keeps an entry, in place of the key's own or the one that ends first. It never overwrites
@@ -213,8 +213,8 @@ mod tests {
     #[test]
     fn tokens_that_do_not_fit_the_balance_are_refused_and_leave_the_slot_usable() {
         let cache = LocalCache::new(WAYS);
-        let place = cache.put(1, &lease(6_000_000_000, 1), 3_000_000_000).unwrap();
-        assert!(!cache.unspend(place, 3_000_000_000));
+        let found = cache.put(1, &lease(6_000_000_000, 1), 3_000_000_000).unwrap();
+        assert!(!cache.unspend(found, 3_000_000_000));
         assert_eq!(cache.remove(cache.find(1).unwrap().1), Some(3_000_000_000));
     }
 
@@ -225,15 +225,15 @@ mod tests {
             let (mut rng, mut balance) = (fastrand::Rng::with_seed(seed), 0i64);
             for _ in 0..100_000 {
                 let id = rng.u64(1..=6);
-                let Some((entry, place)) = cache.find(id) else {
+                let Some((entry, found)) = cache.find(id) else {
                     let units = 100 * id + rng.u64(..100);
                     balance += cache.put(id, &lease(units, 1), 20).map_or(0, |_| 20);
                     continue;
                 };
                 assert_eq!((entry.units / 100, entry.state), (id, [entry.units; STATE_WORDS]));
                 if rng.u8(..20) == 0 {
-                    balance -= cache.remove(place).unwrap_or(0) as i64;
-                } else if cache.spend(place, 3).is_some() && !(rng.bool() && cache.unspend(place, 3)) {
+                    balance -= cache.remove(found).unwrap_or(0) as i64;
+                } else if cache.spend(found, 3).is_some() && !(rng.bool() && cache.unspend(found, 3)) {
                     balance -= 3;
                 }
             }

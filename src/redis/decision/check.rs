@@ -144,7 +144,7 @@ impl StoreInner {
             let renewal = (pays && key.lease).then(|| self.renew(key, ask.cost, asked)).flatten();
             let (extra, leftover) = renewal.as_ref().map_or((0, None), |renewal| (renewal.extra, renewal.leftover));
             calls.extend(leftover.map(|op| self.step_for(key, op).into()));
-            let place = (pays && key.shape.kind == Kind::Concurrent).then(|| HeldPlace::new(self, key));
+            let place = (pays && key.limit.kind == Kind::Concurrent).then(|| HeldPlace::new(self, key));
             part.peeked = pays && apart && part.is_queue();
             let op = if pays && !part.peeked { ScriptOp::Take { ask, extra } } else { ScriptOp::Condition(ask) };
             calls.push(StepCall {
@@ -168,16 +168,16 @@ impl StoreInner {
     /// Turns the reply to a check or a peek that was sent at `asked` into the part's answer.
     pub(super) fn accept(&self, part: &mut Part<'_>, PartReply { record, charged, place, .. }: PartReply, asked: u64) {
         let Some(key) = &part.shared else { return };
-        let (shape, cost) = (&key.shape, part.cost);
+        let (limit, cost) = (&key.limit, part.cost);
         let (result, state) = match record {
             Record::Fits { units: units @ 1.., before } if charged => {
-                let after = before.charged(shape, units);
+                let after = before.charged(limit, units);
                 (part.paid, part.place) = (self.payment(key, cost, units, after), place);
-                (Ok(after.allowed(shape, cost, units.saturating_sub(cost), 0)), after)
+                (Ok(after.allowed(limit, cost, units.saturating_sub(cost), 0)), after)
             }
-            Record::Fits { before, .. } => (Ok(before.peeked(shape, cost)), before),
-            Record::Refused(state) => (Err(state.denied(shape, cost, cost, 0)), state),
-            Record::TooLate(state) => (Err(too_late(&state.peeked(shape, cost), part.max_delay)), state),
+            Record::Fits { before, .. } => (Ok(before.peeked(limit, cost)), before),
+            Record::Refused(state) => (Err(state.denied(limit, cost, cost, 0)), state),
+            Record::TooLate(state) => (Err(too_late(&state.peeked(limit, cost), part.max_delay)), state),
             Record::Foreign => return self.report_foreign(key),
         };
         if !matches!(part.op, Op::Peek) && !self.was_cleared(key, asked) {

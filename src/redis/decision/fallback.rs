@@ -12,8 +12,8 @@ use crate::{Claim, Denied, Quota, Reason};
 /// Nanoseconds after which a request that was denied for an outage should try again.
 const OUTAGE_RETRY: u64 = 1_000_000_000;
 
-pub(super) fn unavailable(shape: &ScriptQuota) -> Denied {
-    Denied::because(Reason::Unavailable, shape.capacity, OUTAGE_RETRY)
+pub(super) fn unavailable(limit: &ScriptQuota) -> Denied {
+    Denied::because(Reason::Unavailable, limit.capacity, OUTAGE_RETRY)
 }
 
 impl<'a> Part<'a> {
@@ -24,17 +24,17 @@ impl<'a> Part<'a> {
 
     /// Answers a shared part by its outage setting. A local admission is still to be paid.
     pub(super) fn answer_in_outage(&mut self) {
-        let Some(shape) = self.shared.map(|key| key.shape) else { return };
+        let Some(limit) = self.shared.map(|key| key.limit) else { return };
         let (cost, idle) = (self.cost, KeyState::default());
         let result = match self.on_outage {
-            _ if cost > shape.capacity => Err(idle.denied(&shape, cost, cost, 0)),
+            _ if cost > limit.capacity => Err(idle.denied(&limit, cost, cost, 0)),
             OnOutage::Local => match self.peek_locally() {
                 // Too large for this server's share, but not for the limit.
-                Some(Err(denied)) if denied.reason() == Reason::NeverFits => Err(unavailable(&shape)),
-                result => result.unwrap_or(Err(unavailable(&shape))),
+                Some(Err(denied)) if denied.reason() == Reason::NeverFits => Err(unavailable(&limit)),
+                result => result.unwrap_or(Err(unavailable(&limit))),
             },
-            OnOutage::Deny if cost > 0 => Err(unavailable(&shape)),
-            OnOutage::Allow | OnOutage::Deny => Ok(idle.peeked(&shape, 0)),
+            OnOutage::Deny if cost > 0 => Err(unavailable(&limit)),
+            OnOutage::Allow | OnOutage::Deny => Ok(idle.peeked(&limit, 0)),
         };
         self.answer = Some(Answer::new(result, Source::Outage));
     }
@@ -47,15 +47,15 @@ impl<'a> Part<'a> {
     pub(super) fn follow(&self, state: KeyState) {
         let (Some(key), Some(local)) = (&self.shared, self.fallback()) else { return };
         if self.is_lockout {
-            return follow_lockout(local, &key.shape, state);
+            return follow_lockout(local, &key.limit, state);
         }
-        let (remaining, overdrawn) = state.balance(&key.shape);
+        let (remaining, overdrawn) = state.balance(&key.limit);
         // A charge is denied when another thread has lowered the key meanwhile.
         for _ in 0..3 {
             let Ok(here) = local.costing(0).peek() else { return };
             let share = |units: u64| {
                 let share =
-                    (u128::from(units) * u128::from(here.capacity())).div_ceil(key.shape.capacity.max(1).into());
+                    (u128::from(units) * u128::from(here.capacity())).div_ceil(key.limit.capacity.max(1).into());
                 u64::try_from(share).unwrap_or(u64::MAX)
             };
             let excess = here.remaining().saturating_sub(share(remaining));
@@ -72,9 +72,9 @@ impl<'a> Part<'a> {
 }
 
 /// Locks the key out here for as long as it still is in Redis. A lockout in force here stays as it is.
-fn follow_lockout(local: &Claim<'_>, shape: &ScriptQuota, state: KeyState) {
+fn follow_lockout(local: &Claim<'_>, limit: &ScriptQuota, state: KeyState) {
     if state.used > 0
-        && let Some(limit) = KeyLimit::of_usual_bucket(&Quota::new(1, state.peeked(shape, 0).reset_after()))
+        && let Some(limit) = KeyLimit::of_usual_bucket(&Quota::new(1, state.peeked(limit, 0).reset_after()))
     {
         let _ = check_distinct(&mut [local.costing(1).under(limit)]);
     }

@@ -81,7 +81,7 @@ impl<'a> Part<'a> {
             Paid::Nothing => None,
             Paid::Locally => Some(Charged::Local(self.local.as_ref()?.receipt())),
             Paid::FromLease(_, after) | Paid::ToRedis(after) => {
-                Some(Charged::Shared(after.to_receipt(&self.shared?.shape)))
+                Some(Charged::Shared(after.to_receipt(&self.shared?.limit)))
             }
         }
     }

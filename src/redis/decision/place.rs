@@ -13,20 +13,20 @@ use crate::redis::store::StoreInner;
 pub(super) struct HeldPlace {
     store: Arc<StoreInner>,
     key: Vec<u8>,
-    shape: ScriptQuota,
+    limit: ScriptQuota,
     undo: Option<ScriptOp>,
 }
 
 impl HeldPlace {
     /// It holds nothing until Redis has replied.
     pub fn new(store: &Arc<StoreInner>, key: &SharedKey<'_>) -> Self {
-        Self { store: store.clone(), key: store.key_of(key), shape: key.shape, undo: None }
+        Self { store: store.clone(), key: store.key_of(key), limit: key.limit, undo: None }
     }
 
     /// The place, if `record` grants it.
     pub fn taken(mut self, record: Record) -> Option<Self> {
         let Record::Fits { units, before } = record else { return None };
-        self.undo = Some(ScriptOp::Undo { units, after: KeyState::charged(before, &self.shape, units) });
+        self.undo = Some(ScriptOp::Undo { units, after: KeyState::charged(before, &self.limit, units) });
         Some(self)
     }
 
@@ -39,7 +39,7 @@ impl HeldPlace {
 impl Drop for HeldPlace {
     fn drop(&mut self) {
         let Some(undo) = self.undo else { return };
-        let call = wire::group([self.store.step(std::mem::take(&mut self.key), &self.shape, undo)]);
+        let call = wire::group([self.store.step(std::mem::take(&mut self.key), &self.limit, undo)]);
         let (router, outstanding) = (self.store.router.clone(), self.store.leases.subscribe());
         self.store.router.runtime.spawn(async move {
             let _ = router.call(call).await;

@@ -48,7 +48,7 @@ impl StoreInner {
             };
             // Redis may have run it all the same.
             self.forget(&key, matches!(part.op, Op::Reset));
-            part.answer = Some(Answer::new(Err(unavailable(&key.shape)), Source::Outage));
+            part.answer = Some(Answer::new(Err(unavailable(&key.limit)), Source::Outage));
             failed = true;
         }
         if failed {
@@ -80,13 +80,13 @@ impl StoreInner {
     fn accept_update(&self, part: &mut Part<'_>, reply: &PartReply) {
         let Some(key) = &part.shared else { return };
         let Record::Fits { units, before } = reply.record else { return self.report_foreign(key) };
-        let after = before.charged(&key.shape, units);
+        let after = before.charged(&key.limit, units);
         self.forget(key, matches!(part.op, Op::Reset));
         // Following Redis only ever lowers the table for outages, so what comes back is applied first.
         if let Some(fallback) = part.fallback().filter(|_| !matches!(part.op, Op::Charge)) {
             part.op.apply(fallback);
         }
         part.follow(after);
-        part.answer = Some(Answer::new(Ok(after.peeked(&key.shape, 0)), Source::Redis));
+        part.answer = Some(Answer::new(Ok(after.peeked(&key.limit, 0)), Source::Redis));
     }
 }

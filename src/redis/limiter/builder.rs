@@ -76,8 +76,8 @@ impl SharedLimiterBuilder {
         let Self { store, name, quota, lease, adjustable, on_outage, max_keys } = self;
         key::check_length("the name of a shared limiter", &name)?;
         let outage_quota = store.0.outage_quota(&quota)?;
-        let shape = ScriptQuota::of(&quota, adjustable);
-        let no_leases = match shape.kind {
+        let limit = ScriptQuota::of(&quota, adjustable);
+        let no_leases = match limit.kind {
             Kind::Leaky => Some("a leaky bucket gives each request its own turn"),
             Kind::Concurrent => Some("a limit on concurrency counts each place until it is given back"),
             _ => adjustable.then_some("an adjustable limiter may give each check another quota"),
@@ -95,8 +95,8 @@ impl SharedLimiterBuilder {
             local = local.adjustable();
         }
         let local = (adjustable || on_outage == OnOutage::Local).then(|| local.build()).transpose()?;
-        let salt = store.0.salt(&name, shape, lease);
+        let salt = store.0.salt(&name, limit, lease);
         let inner = Arc::new(Inner { store, name, lease, on_outage, salt, local, waiters: Default::default() });
-        Ok(SharedLimiter { inner, quota, shape, local_limit: KeyLimit::NONE })
+        Ok(SharedLimiter { inner, quota, limit, local_limit: KeyLimit::NONE })
     }
 }

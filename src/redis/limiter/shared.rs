@@ -22,7 +22,7 @@ use crate::{Allowed, Error, ErrorKind, Limiter, Quota};
 pub struct SharedLimiter {
     pub(super) inner: Arc<Inner>,
     pub(super) quota: Quota,
-    pub(super) shape: ScriptQuota,
+    pub(super) limit: ScriptQuota,
     /// This server's share of `quota`, where that is not the quota of the table for outages.
     pub(super) local_limit: KeyLimit,
 }
@@ -163,13 +163,13 @@ impl SharedLimiter {
     /// If the limiter is not [adjustable](super::SharedLimiterBuilder::adjustable), as for
     /// [`Limiter::with_quota`], or if Redis cannot hold `quota`.
     pub fn with_quota(&self, quota: Quota) -> Result<Self, Error> {
-        let Some(local) = self.inner.local.as_ref().filter(|_| self.shape.adjustable) else {
+        let Some(local) = self.inner.local.as_ref().filter(|_| self.limit.adjustable) else {
             return Err(
                 quota.error(ErrorKind::Mismatch, "the limiter takes no other quota; build it with adjustable()")
             );
         };
         let local_limit = local.key_limit(&self.inner.store.0.outage_quota(&quota)?)?;
-        Ok(Self { inner: self.inner.clone(), quota, shape: ScriptQuota::of(&quota, true), local_limit })
+        Ok(Self { inner: self.inner.clone(), quota, limit: ScriptQuota::of(&quota, true), local_limit })
     }
 
     /// The quota of each key.
@@ -180,7 +180,7 @@ impl SharedLimiter {
     #[inline]
     fn key<'a>(&'a self, identity: &'a [u8]) -> SharedKey<'a> {
         let Inner { store, name, lease, salt, .. } = &*self.inner;
-        SharedKey { name, shape: self.shape, lease: *lease, identity, id: store.0.seed.hash_one((*salt, identity)) }
+        SharedKey { name, limit: self.limit, lease: *lease, identity, id: store.0.seed.hash_one((*salt, identity)) }
     }
 
     async fn apply(&self, key: SharedKey<'_>, op: Op, cost: u64, max_delay: u64) -> (Answer, Option<Charged>) {

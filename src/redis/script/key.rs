@@ -16,7 +16,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'
 #[derive(Clone, Copy)]
 pub(in crate::redis) struct SharedKey<'a> {
     pub name: &'a str,
-    pub shape: ScriptQuota,
+    pub limit: ScriptQuota,
     pub lease: bool,
     /// The bytes that the Redis key is made from.
     pub identity: &'a [u8],
@@ -46,15 +46,15 @@ pub(in crate::redis) fn check_length(what: &str, text: &str) -> Result<(), Error
 
 /// The key in Redis. Hashing keeps its length fixed,
 /// API keys out of Redis, and a client's braces out of Cluster's routing.
-pub(in crate::redis) fn key(stem: &str, &SharedKey { name, shape, identity, .. }: &SharedKey<'_>) -> Vec<u8> {
+pub(in crate::redis) fn key(stem: &str, &SharedKey { name, limit, identity, .. }: &SharedKey<'_>) -> Vec<u8> {
     let mut key = Vec::with_capacity(stem.len() + name.len() + 4 + 2 * DIGEST_BYTES);
     key.extend_from_slice(stem.as_bytes());
     for text in utf8_percent_encode(name, ESCAPED) {
         key.extend_from_slice(text.as_bytes());
     }
-    key.extend_from_slice(match shape.kind {
-        Kind::Bucket if shape.adjustable => b":at:",
-        Kind::Leaky if shape.adjustable => b":al:",
+    key.extend_from_slice(match limit.kind {
+        Kind::Bucket if limit.adjustable => b":at:",
+        Kind::Leaky if limit.adjustable => b":al:",
         Kind::Bucket => b":tb:",
         Kind::Leaky => b":lb:",
         Kind::Fixed => b":fw:",

@@ -35,14 +35,14 @@ impl KeyState {
     }
 
     /// The state once `units` are charged.
-    pub fn charged(mut self, shape: &ScriptQuota, units: u64) -> Self {
-        if shape.kind == Kind::Log && units > 0 {
+    pub fn charged(mut self, limit: &ScriptQuota, units: u64) -> Self {
+        if limit.kind == Kind::Log && units > 0 {
             self.carry = if self.used == 0 { self.time } else { self.carry };
             self.newest = self.time;
         }
         self.used = self.used.saturating_add(units);
-        if shape.kind == Kind::Fixed && !shape.adjustable {
-            self.carry = (self.carry + units).min(self.used.saturating_sub(shape.count));
+        if limit.kind == Kind::Fixed && !limit.adjustable {
+            self.carry = (self.carry + units).min(self.used.saturating_sub(limit.count));
         }
         self
     }
@@ -54,10 +54,10 @@ impl KeyState {
     }
 
     /// Two words from which any server can give back the charge that left this state.
-    pub fn to_receipt(self, shape: &ScriptQuota) -> [u64; 2] {
-        match shape.kind {
+    pub fn to_receipt(self, limit: &ScriptQuota) -> [u64; 2] {
+        match limit.kind {
             // As of the last whole token, so that the carry needs no word.
-            Kind::Bucket | Kind::Leaky => [self.time.saturating_sub(self.carry / shape.count.max(1)), self.used],
+            Kind::Bucket | Kind::Leaky => [self.time.saturating_sub(self.carry / limit.count.max(1)), self.used],
             _ => [self.time, self.used],
         }
     }
@@ -71,47 +71,47 @@ impl KeyState {
     /// The admission of `cost` that left this state, `age` nanoseconds ago. `held` of the units
     /// in use are still unspent in a lease.
     #[inline]
-    pub fn allowed(&self, shape: &ScriptQuota, cost: u64, held: u64, age: u64) -> Allowed {
-        let mut figures = self.figures(shape, self.delay(shape, cost, self.used.saturating_sub(cost)), 0, age);
-        figures.remaining = (figures.remaining + held).min(shape.capacity);
+    pub fn allowed(&self, limit: &ScriptQuota, cost: u64, held: u64, age: u64) -> Allowed {
+        let mut figures = self.figures(limit, self.delay(limit, cost, self.used.saturating_sub(cost)), 0, age);
+        figures.remaining = (figures.remaining + held).min(limit.capacity);
         Allowed::from_figures(figures)
     }
 
     /// The admission that `cost` would get, with what remains before it.
-    pub fn peeked(&self, shape: &ScriptQuota, cost: u64) -> Allowed {
-        Allowed::from_figures(self.figures(shape, self.delay(shape, cost, self.used), 0, 0))
+    pub fn peeked(&self, limit: &ScriptQuota, cost: u64) -> Allowed {
+        Allowed::from_figures(self.figures(limit, self.delay(limit, cost, self.used), 0, 0))
     }
 
     /// Nanoseconds that a request of `cost` is held for, with `ahead` units before it in the queue.
     #[inline]
-    fn delay(&self, shape: &ScriptQuota, cost: u64, ahead: u64) -> u64 {
-        if shape.kind == Kind::Leaky && cost > 0 { self.nanos(self.time_to_earn(shape, ahead)) } else { 0 }
+    fn delay(&self, limit: &ScriptQuota, cost: u64, ahead: u64) -> u64 {
+        if limit.kind == Kind::Leaky && cost > 0 { self.nanos(self.time_to_earn(limit, ahead)) } else { 0 }
     }
 
     /// The denial of `cost` in this state, which refused `refused` units `age` nanoseconds ago.
     #[inline]
-    pub fn denied(&self, shape: &ScriptQuota, cost: u64, refused: u64, age: u64) -> Denied {
-        let wait = if cost <= shape.capacity { self.wait_for(shape, cost, refused) } else { 0 };
-        Denied::from_figures(self.figures(shape, wait, refused, age), cost)
+    pub fn denied(&self, limit: &ScriptQuota, cost: u64, refused: u64, age: u64) -> Denied {
+        let wait = if cost <= limit.capacity { self.wait_for(limit, cost, refused) } else { 0 };
+        Denied::from_figures(self.figures(limit, wait, refused, age), cost)
     }
 
     #[inline]
-    fn figures(&self, shape: &ScriptQuota, wait: u64, refused: u64, age: u64) -> Figures {
-        let (remaining, overdrawn) = self.balance(shape);
+    fn figures(&self, limit: &ScriptQuota, wait: u64, refused: u64, age: u64) -> Figures {
+        let (remaining, overdrawn) = self.balance(limit);
         Figures {
             remaining,
             overdrawn,
-            capacity: shape.capacity,
+            capacity: limit.capacity,
             wait: wait.saturating_sub(age),
-            refill: self.wait_for(shape, (remaining + 1).min(shape.capacity), refused).saturating_sub(age),
-            reset: self.wait_for(shape, shape.capacity, 0).saturating_sub(age),
+            refill: self.wait_for(limit, (remaining + 1).min(limit.capacity), refused).saturating_sub(age),
+            reset: self.wait_for(limit, limit.capacity, 0).saturating_sub(age),
         }
     }
 
     /// Nanoseconds until the present fixed window ends.
-    pub fn window_left(&self, shape: &ScriptQuota) -> u64 {
+    pub fn window_left(&self, limit: &ScriptQuota) -> u64 {
         let now = self.time.saturating_mul(1_000);
-        match shape.period * 1_000 {
+        match limit.period * 1_000 {
             0 => calendar::month_start(calendar::month_of(now) + 1) - now,
             period => period - now % period,
         }
@@ -119,35 +119,35 @@ impl KeyState {
 
     /// The state of a window as a local table has it, so that both work out their times alike.
     #[inline]
-    fn window(&self, shape: &ScriptQuota) -> Option<Standing> {
+    fn window(&self, limit: &ScriptQuota) -> Option<Standing> {
         let now = self.time.saturating_mul(1_000);
-        match shape.kind {
+        match limit.kind {
             Kind::Bucket | Kind::Leaky | Kind::Lockout | Kind::Log => None,
             // Use beyond the count that is no overdraft is from before the limit was lowered.
-            Kind::Fixed if self.carry == 0 => Some(Standing::fixed(&shape.window(), self.used, now, false)),
-            Kind::Fixed => Some(Standing::fixed(&shape.window(), shape.count + self.carry, now, true)),
-            Kind::Sliding | Kind::Concurrent => Some(Standing::sliding(&shape.window(), self.used, self.carry, now)),
+            Kind::Fixed if self.carry == 0 => Some(Standing::fixed(&limit.window(), self.used, now, false)),
+            Kind::Fixed => Some(Standing::fixed(&limit.window(), limit.count + self.carry, now, true)),
+            Kind::Sliding | Kind::Concurrent => Some(Standing::sliding(&limit.window(), self.used, self.carry, now)),
         }
     }
 
     /// The units that remain, and those in use beyond the capacity.
     #[inline]
-    pub fn balance(&self, shape: &ScriptQuota) -> (u64, u64) {
-        match self.window(shape) {
+    pub fn balance(&self, limit: &ScriptQuota) -> (u64, u64) {
+        match self.window(limit) {
             Some(window) => (window.remaining(), window.overdrawn()),
-            None => (shape.capacity.saturating_sub(self.used), self.used.saturating_sub(shape.capacity)),
+            None => (limit.capacity.saturating_sub(self.used), self.used.saturating_sub(limit.capacity)),
         }
     }
 
     /// Nanoseconds until `units`, at most the capacity, fit.
     #[inline]
-    fn wait_for(&self, shape: &ScriptQuota, units: u64, refused: u64) -> u64 {
-        if let Some(window) = self.window(shape) {
+    fn wait_for(&self, limit: &ScriptQuota, units: u64, refused: u64) -> u64 {
+        if let Some(window) = self.window(limit) {
             // Rounded up, since the script's clock counts whole microseconds.
             return self.nanos(window.retry(units).unwrap_or(0).div_ceil(1_000).into());
         }
-        let (period, excess) = (wide(shape.period), self.used.saturating_sub(shape.capacity - units));
-        let micros = match shape.kind {
+        let (period, excess) = (wide(limit.period), self.used.saturating_sub(limit.capacity - units));
+        let micros = match limit.kind {
             _ if units == 0 || excess == 0 => 0,
             Kind::Log => {
                 // Three entries are known. For any other cost, the newest gives a time that is safe.
@@ -158,15 +158,15 @@ impl KeyState {
                 };
                 (wide(entry) + period).saturating_sub(wide(self.time))
             }
-            _ => self.time_to_earn(shape, excess),
+            _ => self.time_to_earn(limit, excess),
         };
         self.nanos(micros)
     }
 
     /// Microseconds until a bucket has earned `tokens`.
     #[inline]
-    fn time_to_earn(&self, shape: &ScriptQuota, tokens: u64) -> u128 {
-        (wide(tokens) * wide(shape.period)).saturating_sub(wide(self.carry)).div_ceil(wide(shape.count.max(1)))
+    fn time_to_earn(&self, limit: &ScriptQuota, tokens: u64) -> u128 {
+        (wide(tokens) * wide(limit.period)).saturating_sub(wide(self.carry)).div_ceil(wide(limit.count.max(1)))
     }
 
     /// A wait from `time`, as one from the server's present.

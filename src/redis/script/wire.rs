@@ -74,8 +74,8 @@ pub(in crate::redis) struct Step {
 
 impl Step {
     /// `now` is in Unix microseconds; without it the script reads the server's clock.
-    pub fn new(key: Vec<u8>, shape: &ScriptQuota, op: ScriptOp, now: Option<u64>) -> Self {
-        let is_queue = shape.kind == Kind::Leaky;
+    pub fn new(key: Vec<u8>, limit: &ScriptQuota, op: ScriptOp, now: Option<u64>) -> Self {
+        let is_queue = limit.kind == Kind::Leaky;
         let decide = |code, ask: Ask, extra| {
             let patience = if is_queue && ask.max_delay < u64::MAX { ask.max_delay / 1_000 + 1 } else { 0 };
             (code, ask.shadow, ask.cost, [extra, patience, 0])
@@ -90,7 +90,7 @@ impl Step {
             ScriptOp::Undo { units, after } => (5, is_queue, units, [after.time, after.used, after.carry]),
             ScriptOp::Reset => (6, false, 0, [0; 3]),
         };
-        let kind = match shape.kind {
+        let kind = match limit.kind {
             Kind::Bucket | Kind::Leaky | Kind::Lockout => 0,
             Kind::Fixed => 1,
             Kind::Sliding => 2,
@@ -98,9 +98,9 @@ impl Step {
             Kind::Log => 4,
         };
         let mut packed = [0; STEP_SIZE];
-        packed[..4].copy_from_slice(&[code, kind, shape.adjustable.into(), flag.into()]);
+        packed[..4].copy_from_slice(&[code, kind, limit.adjustable.into(), flag.into()]);
         // `units` alone can be too large to be exact, and then it is far above any capacity.
-        let numbers = [shape.count, shape.period, shape.capacity, units, x, y, z].map(|n| n as f64);
+        let numbers = [limit.count, limit.period, limit.capacity, units, x, y, z].map(|n| n as f64);
         let numbers = std::iter::once(now.map_or(-1.0, |now| now as f64)).chain(numbers);
         for (bytes, number) in packed[5..].chunks_exact_mut(8).zip(numbers) {
             bytes.copy_from_slice(&number.to_le_bytes());

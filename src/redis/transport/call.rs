@@ -19,7 +19,8 @@ pub(in crate::redis) struct Script {
 pub(in crate::redis) struct Call {
     pub keys: SmallVec<[Vec<u8>; 1]>,
     pub argument: SmallVec<[u8; 96]>,
-    /// Whether it is dropped, unsent, when too many calls are waiting or its caller has gone.
+    /// Whether it is the first to be dropped, unsent, when too many calls are waiting. It is also
+    /// dropped when it has waited too long, or its caller has gone.
     pub sheddable: bool,
 }
 

@@ -77,7 +77,9 @@ impl Node {
         if breaker.is_open() {
             return Err(Failure::Unavailable);
         }
-        if pending.fetch_add(1, Relaxed) >= breaker.connector.max_pending && call.sheddable {
+        // Checks cannot fill the queue so far that a correction finds no room.
+        let room = breaker.connector.max_pending.saturating_mul(if call.sheddable { 1 } else { 2 });
+        if pending.fetch_add(1, Relaxed) >= room {
             pending.fetch_sub(1, Relaxed);
             breaker.connector.report_overload(&breaker.address);
             return Err(Failure::Overloaded);
