@@ -40,6 +40,7 @@ need() {
         case $program in
             cargo-*) cargo install -q --debug --locked --root .tools/cargo "$program" ;;
             faketime) from_debian faketime || from_conda libfaketime ;;
+            python3) from_debian python3-venv || from_conda python ;;
             promtool) from_debian promtool prometheus || from_conda prometheus ;;
             etcd) from_conda etcd ;;
             kube-apiserver) from_conda kubernetes-server ;;
@@ -50,5 +51,17 @@ need() {
             echo "cannot install $program: put it on PATH, or install micromamba to fetch it from conda-forge" >&2
             return 1
         fi
+    done
+}
+
+# Installs the Python packages of these requirements files into .tools/venv.
+need_python() {
+    if [[ ! -x .tools/venv/bin/pip ]]; then
+        need python3
+        python3 -m venv --clear .tools/venv || { from_debian python3-venv && python3 -m venv --clear .tools/venv; }
+    fi
+    local file
+    for file in "$@"; do
+        .tools/venv/bin/pip install -q --disable-pip-version-check -r "$file"
     done
 }

@@ -21,6 +21,7 @@
 //! | `metrics` | a policy's counts for Prometheus |
 //! | `redis` | one limit across many servers |
 //! | `cli` | the `weirgate` binary |
+//! | `grpc` | that binary, with Envoy's rate-limit service |
 
 #![warn(missing_docs, missing_debug_implementations)]
 

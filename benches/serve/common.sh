@@ -6,7 +6,7 @@ here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 PATH=$PATH:/usr/sbin
 
 if [ -z "${WEIRGATE:-}" ]; then
-    cargo build --release --features cli --manifest-path "$here/../../Cargo.toml"
+    cargo build --release --features "${features:-cli}" --manifest-path "$here/../../Cargo.toml"
     WEIRGATE=${CARGO_TARGET_DIR:-$here/../../target}/release/weirgate
 fi
 

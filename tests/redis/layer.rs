@@ -13,6 +13,17 @@ use crate::servers::Server;
 use crate::support::free_port;
 use crate::{connected, patient, policy};
 
+#[path = "../http/settling/scenarios.rs"]
+mod scenarios;
+
+scenarios::tests!(two_layers);
+
+async fn two_layers(rules: &str) -> (Server, [RateLimitLayer; 2]) {
+    let server = Server::redis();
+    let layers = fleet(&server, rules).await.map(RateLimitLayer::new);
+    (server, layers)
+}
+
 const TWO_A_DAY: &str = "rule = [{ name = 'r', by = ['ip'], limit = '2/day' }]";
 
 /// Sends `request` from 192.0.2.1 to a service that answers `hello`.
@@ -104,6 +115,17 @@ async fn outage_answers_are_marked_and_a_denial_for_one_is_503() {
     assert_eq!(outline(&refused, ["retry-after", "content-type"]).1, ["1", "application/problem+json"]);
     let call = send(&deny, Request::post("/a.B/C").header("content-type", "application/grpc")).await;
     assert_eq!(outline(&call, ["grpc-status"]), (200, ["14"]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_hooks_can_tell_an_outage_from_a_limit() {
+    let store = patient(&format!("redis://127.0.0.1:{}", free_port())).on_outage(OnOutage::Deny).build().unwrap();
+    let layer = RateLimitLayer::new(policy(&store, TWO_A_DAY))
+        .degrade(async |limited| (limited.status() == 429).then(|| Response::new("less")))
+        .error_body(|_, _| Response::new(String::from("sorry")));
+    let refused = get(&layer).await;
+    assert_eq!(outline(&refused, ["weirgate-reason", "retry-after"]), (503, ["unavailable", "1"]));
+    assert_eq!(refused.body(), "sorry");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -76,6 +76,7 @@ impl Pod {
 }
 
 #[test]
+#[cfg_attr(not(feature = "grpc"), ignore = "the manifests need the feature grpc")]
 fn two_replicas_run_by_their_manifests_share_a_limit_follow_the_config_map_and_stop() {
     let volume = TempDir::new().unwrap();
     fs::write(volume.path().join("policy.toml"), POLICY).unwrap();

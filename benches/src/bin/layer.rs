@@ -7,6 +7,9 @@
 //! Requests are made, answered and dropped on one thread, with no socket. Each round times the bare
 //! service and both limiters, one after another; a figure is the median over the rounds of a
 //! limiter's time less the bare one's. An argument keeps only the rows whose name contains it.
+//!
+//! For callgrind, a second argument of `bare`, `weirgate` or `governor` sends 100,000 requests to
+//! that subject alone, and times nothing.
 
 use std::convert::Infallible;
 use std::hint::black_box;
@@ -36,7 +39,7 @@ struct Row {
     ours: LimitHeaders,
     their_headers: bool,
     admitted: bool,
-    /// A policy of one rule, which can be reloaded and keeps counts, in place of a lone quota.
+    /// A policy of one rule, which can be reloaded and keeps counts, in place of a single quota.
     as_policy: bool,
 }
 
@@ -121,6 +124,9 @@ fn measure(name: &str, mut subjects: [Subject; 3]) {
 
 fn main() {
     let filter = std::env::args().nth(1).unwrap_or_default();
+    let alone = std::env::args().nth(2).map(|subject| {
+        ["bare", "weirgate", "governor"].iter().position(|name| *name == subject).expect("bare, weirgate or governor")
+    });
     // The two that tower_governor's `use_headers` puts on an allowed response.
     let same = LimitHeaders::X_LIMIT | LimitHeaders::X_REMAINING;
     let row = |name, ours, their_headers, admitted| Row { name, ours, their_headers, admitted, as_policy: false };
@@ -129,6 +135,7 @@ fn main() {
         row("no headers", LimitHeaders::NONE, false, true),
         row("our five headers, their two", LimitHeaders::ALL, true, true),
         Row { as_policy: true, ..row("a policy, the same two headers", same, true, true) },
+        Row { as_policy: true, ..row("a policy, no headers", LimitHeaders::NONE, false, true) },
         row("denied, the same headers", same | LimitHeaders::X_RESET, true, false),
     ];
 
@@ -138,8 +145,13 @@ fn main() {
     for (place, in_router) in [("service", false), ("router", true)] {
         for row in &rows {
             let name = format!("{place}: {}", row.name);
-            if name.contains(&filter) {
-                measure(&name, subjects(row, in_router));
+            if !name.contains(&filter) {
+                continue;
+            }
+            let mut subjects = subjects(row, in_router);
+            match alone {
+                Some(at) => (0..100_000 / REQUESTS).for_each(|_| _ = subjects[at]()),
+                None => measure(&name, subjects),
             }
         }
     }

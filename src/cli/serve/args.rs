@@ -34,6 +34,10 @@ pub struct Args {
     #[arg(long, env = "WEIRGATE_ADMIN_LISTEN", value_name = "HOST:PORT", value_parser = socket_address)]
     pub(super) admin_listen: Option<SocketAddr>,
 
+    /// Where to serve Envoy's rate-limit service and gRPC health checks; needs the cargo feature `grpc`
+    #[arg(long, env = "WEIRGATE_GRPC_LISTEN", value_name = "HOST:PORT", value_parser = socket_address)]
+    pub(super) grpc_listen: Option<SocketAddr>,
+
     /// Threads that answer requests [default: one for each core]
     #[arg(long, env = "WEIRGATE_WORKERS", value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=1024))]

@@ -4,12 +4,14 @@
 //!
 //! | Module | Subject |
 //! |---|---|
-//! | `http` | the routes for proxies, services and operators |
+//! | `http`, `grpc` | the routes for proxies, services and operators; Envoy's rate-limit service |
 //! | `listener`, `reload` | accepting connections; following the policy file |
 //! | `server` | what every protocol shares: the decision, trust, limits and metrics |
 //! | `args`, `redis`, `process` | flags; the log, signals and the system's limits |
 
 mod args;
+#[cfg(feature = "grpc")]
+mod grpc;
 mod http;
 mod listener;
 mod process;
@@ -62,7 +64,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 async fn serve(args: Args, log: &Log) -> anyhow::Result<()> {
     // First, so that a SIGHUP during a long start does not kill the process.
     let (hangups, mut stops) = signals::listen()?;
-    let store = args.redis.store()?;
+    if args.grpc_listen.is_some() && !cfg!(feature = "grpc") {
+        anyhow::bail!(
+            "--grpc-listen needs the cargo feature `grpc`, which this build lacks; build with --features grpc"
+        );
+    }
+    let store = args.redis.store(args.grpc_listen.is_some())?;
     let settings = Settings {
         max_connections: resources::afford_connections(args.max_connections as usize),
         log_denials: args.log_denials,
@@ -90,14 +97,21 @@ async fn serve(args: Args, log: &Log) -> anyhow::Result<()> {
     if !address.ip().is_loopback() && !server.snapshot().client().has_trusted_proxies() {
         warn!("only loopback peers may ask for checks; name others in [client] trusted_proxies");
     }
+    #[cfg(feature = "grpc")]
+    let grpc_listener = args.grpc_listen.map(grpc::bind).transpose()?;
     server.set_ready(true);
     info!(%address, policy = &*args.policy.to_string_lossy(), "listening");
     tokio::spawn(file.follow(server.clone(), hangups, args.watch));
 
     let connections = Connections::new(settings.max_connections, server.telemetry.connections.clone());
     let site = Site::Main { has_admin: args.admin_listen.is_some() };
+    #[cfg(feature = "grpc")]
+    let accept_grpc = grpc::accept(grpc_listener, &server, &connections);
+    #[cfg(not(feature = "grpc"))]
+    let accept_grpc = std::future::pending::<()>();
     tokio::select! {
         () = http::accept(listener, site, &server, &connections) => {}
+        () = accept_grpc => {}
         () = stops.next() => {}
     }
 

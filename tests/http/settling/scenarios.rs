@@ -20,7 +20,7 @@ use crate::support::PATIENCE;
 /// Makes a test of each scenario. `$fleet` gives, for a policy's text, what must stay alive and two
 /// layers that share its limits.
 macro_rules! tests {
-    ($fleet:expr) => {
+    ($fleet:ident) => {
         scenarios::tests! { $fleet;
             a_place_comes_back_once_however_the_request_ends: PLACES,
             a_crowd_gets_exactly_its_places: PLACES,
@@ -33,7 +33,7 @@ macro_rules! tests {
             a_limit_given_with_the_request_keeps_the_use: MONTHLY,
         }
     };
-    ($fleet:expr; $($scenario:ident: $policy:ident,)*) => {$(
+    ($fleet:ident; $($scenario:ident: $policy:ident,)*) => {$(
         #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
         async fn $scenario() {
             let (_alive, layers) = $fleet(scenarios::$policy).await;

@@ -122,6 +122,11 @@ impl Server {
         Ok(self.limits.settle(&question.to_request(), settlement).await?)
     }
 
+    #[cfg(feature = "grpc")]
+    pub async fn refund(&self, question: &Question<'_>) -> Result<(), Refusal> {
+        Ok(self.limits.refund(&question.to_request()).await?)
+    }
+
     /// Clears the key's usage under `rules`, which are those that the question names, and logs it.
     pub async fn reset(&self, question: &Question<'_>, rules: &[&str]) -> Result<(), Refusal> {
         self.limits.reset(&question.to_request()).await?;

@@ -37,7 +37,7 @@ causes! {
     Overloaded: "overloaded", SERVICE_UNAVAILABLE;
     /// It has a turn in a leaky bucket, but others took the last room to wait in the meantime.
     CannotHold: "cannot_hold", TOO_MANY_REQUESTS;
-    /// The peer hung up while it was held. The proxy may have let it through.
+    /// The peer hung up while it was held, or cancelled a gRPC call. The proxy may have let it through.
     Abandoned: "abandoned", REQUEST_TIMEOUT;
     /// A settlement or a reset could not be stored.
     Unavailable: "unavailable", SERVICE_UNAVAILABLE;
