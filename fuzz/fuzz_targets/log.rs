@@ -2,19 +2,36 @@
 
 #![no_main]
 
-#[path = "../../src/cli/replay/parse/mod.rs"]
+#[allow(dead_code, unused_imports)]
+#[path = "../../src/cli/traffic/parse/mod.rs"]
 mod parse;
-#[path = "../../src/cli/replay/source.rs"]
+#[path = "../../src/cli/traffic/source.rs"]
 mod source;
+#[path = "../../src/cli/traffic/unpack.rs"]
+mod unpack;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use libfuzzer_sys::fuzz_target;
-use parse::{END_OF_TIME, Field, Parser, Request, SECOND, Unreadable};
+use parse::{Description, END_OF_TIME, Field, Parser, Request, SECOND, Unreadable};
 use serde_json::json;
+use weirgate::policy::Client;
 
-fn fresh(line: &[u8]) -> Result<Option<Request<'_>>, Unreadable> {
-    Parser::default().parse(line)
+fn parser(template: Option<&'static str>, choice: Option<&str>) -> Result<Parser, String> {
+    let choices = choice.map(str::parse).transpose()?.into_iter().collect();
+    Parser::new(Description { template, choices, details: true }, Client::default())
+}
+
+thread_local! {
+    // Building the table of formats takes longer than a run.
+    static PARSERS: RefCell<[Parser; 3]> =
+        RefCell::new([None, None, Some("client=http_x_forwarded_for")].map(|choice| parser(None, choice).unwrap()));
+}
+
+/// As the first line of a file.
+fn fresh<'a>(parser: &mut Parser, line: &'a [u8]) -> Result<Option<Request<'a>>, Unreadable> {
+    parser.start_file();
+    parser.parse(line)
 }
 
 /// A trace line of the same request, if JSON can hold its text.
@@ -24,6 +41,7 @@ fn as_trace(request: &Request<'_>) -> Option<String> {
         "time": format!("{}.{:06}", request.time / SECOND, request.time % SECOND),
         "cost": request.cost,
         "ip": request.ip,
+        "status": request.status.unwrap_or(200),
         "key": text(&request.key)?,
         "user": text(&request.user)?,
         "plan": text(&request.plan)?,
@@ -34,45 +52,90 @@ fn as_trace(request: &Request<'_>) -> Option<String> {
 }
 
 fn check_line(parser: &mut Parser, line: &[u8]) {
-    let parsed = parser.parse(line);
-    assert_eq!(parsed, fresh(line), "earlier lines matter");
-    assert_eq!(parsed, fresh(&[b"\xEF\xBB\xBF \t", line, b" \r"].concat()), "stray spaces matter");
+    let parsed = fresh(parser, line);
+    if line.trim_ascii_start().first() != Some(&b'#') {
+        assert_eq!(parsed, parser.parse(line), "the same line again reads differently");
+    }
+    assert_eq!(parsed, fresh(parser, &[b"\xEF\xBB\xBF \t", line, b" \r"].concat()), "stray spaces matter");
     let Ok(Some(request)) = parsed else { return };
     assert!(request.time < END_OF_TIME);
     if let Some(trace) = as_trace(&request) {
+        let (ip, status) = (request.ip.map(|ip| ip.to_canonical()), request.status.or(Some(200)));
         let path = request.path.clone().filter(|path| !path.is_empty());
-        assert_eq!(fresh(trace.as_bytes()), Ok(Some(Request { path, unknown: Vec::new(), ..request })));
+        let expected = Request { ip, path, status, lacks_address: false, unknown: Vec::new(), ..request };
+        assert_eq!(fresh(parser, trace.as_bytes()), Ok(Some(expected)));
     }
 }
 
-/// Logs a request that has `sent` in every field of the client's choosing, escaped as nginx does it.
-fn check_forgery(sent: &[u8]) {
+/// Logs a request that has `sent` in every field of the client's choosing, escaped as each server does it.
+fn check_forgery(parser: &mut Parser, sent: &[u8]) {
     let escape = |byte: &u8| match byte {
         b'"' | b'\\' | ..b' ' | 0x7F.. => format!("\\x{byte:02X}"),
         _ => char::from(*byte).to_string(),
     };
     let text: String = sent.iter().map(escape).collect();
-    let line = format!(r#"192.0.2.1 - {text} [01/Jan/1970:00:00:07 +0000] "GET /{text} HTTP/1.1" 200 1 "{text}""#);
-    let request = fresh(line.as_bytes()).unwrap().unwrap();
-    assert_eq!((request.ip, request.time), (Some([192, 0, 2, 1].into()), 7 * SECOND));
-    let path = sent.split(|&byte| byte == b' ').next().unwrap();
-    assert_eq!(request.path.unwrap()[1..], *path);
+    let raw = String::from_utf8_lossy(sent);
+    let (time, request) = ("09/Sep/2001:01:46:40", format!("GET /{text} HTTP/1.1"));
+    let combined = format!(r#"192.0.2.1 - {text} [{time} +0000] "{request}" 200 1 "{text}""#);
+    let caddy =
+        json!({"ts": 1e9, "request": {"client_ip": "192.0.2.1", "uri": format!("/{raw}"), "headers": {&*raw: [raw]}}});
+    let lines = [
+        format!("Sep  9 01:46:40 198.51.100.9 nginx: {combined}"),
+        json!({"log": combined}).to_string(),
+        format!(
+            r#"lb haproxy[7]: 192.0.2.1:1 [{time}.000] f b 0 200 1 - - -- 0 0 {{{}}} "{request}""#,
+            text.replace('\\', "#")
+        ),
+        format!(r#"h2 2001-09-09T01:46:40Z lb 192.0.2.1:1 - 0 0 0 200 200 1 1 "{request}" "{raw}""#),
+        format!(r#"o b [{time} +0000] 192.0.2.1 - id op key "{request}" 200 "{raw}""#),
+        caddy.to_string(),
+        combined,
+    ];
+    for line in &lines {
+        let request = fresh(parser, line.as_bytes()).unwrap().unwrap();
+        assert_eq!((request.ip, request.time), (Some([192, 0, 2, 1].into()), 1_000_000_000 * SECOND), "{line}");
+        if !line.starts_with(r#"{"request""#) {
+            assert_eq!(request.path.unwrap()[1..], *sent.split(|&byte| byte == b' ').next().unwrap(), "{line}");
+        }
+    }
+}
+
+/// A first line that holds a `$` describes the others.
+fn check_described(lines: &[Vec<u8>]) {
+    let Some(format) = lines.first().and_then(|line| str::from_utf8(line).ok()) else { return };
+    if format.len() < 200 && format.contains('$') {
+        let Ok(mut parser) = parser(Some(parse::from_directive(format).leak()), None) else { return };
+        for request in lines.iter().filter_map(|line| parser.parse(line).ok().flatten()) {
+            assert!(request.time < END_OF_TIME);
+        }
+    }
 }
 
 fuzz_target!(|data: &[u8]| {
-    let (mut parser, mut lines) = (Parser::default(), Vec::new());
+    let mut lines = Vec::new();
     let read = source::read_lines(data, &Cell::new(0), |number, line| {
-        check_line(&mut parser, line);
         lines.push(line.to_vec());
         assert_eq!(number as usize, lines.len());
+        anyhow::ensure!(number < 10_000, "a bomb");
         Ok(())
     });
-    // Neither gzip nor a byte-order mark.
-    if !matches!(data, [0x1F | 0xEF | 0xFE | 0xFF, ..]) {
+    // Neither an archive nor a byte-order mark.
+    if !matches!(data, [0x1F | 0x28 | b'B' | 0x50..=0x5F | 0xEF | 0xFD..=0xFF, ..]) {
         read.unwrap();
         let after_cr = |at: usize| at > 0 && data[at - 1..=at] == *b"\r\n";
         let text: Vec<u8> = (0..data.len()).filter(|&at| !after_cr(at)).map(|at| data[at]).collect();
         assert!(text.split(|byte| b"\r\n".contains(byte)).eq(lines.iter().map(Vec::as_slice)));
     }
-    check_forgery(data);
+    PARSERS.with_borrow_mut(|[single, whole, chosen]| {
+        whole.start_file();
+        chosen.start_file();
+        for line in &lines {
+            check_line(single, line);
+            for request in [whole.parse(line), chosen.parse(line)].into_iter().flatten().flatten() {
+                assert!(request.time < END_OF_TIME);
+            }
+        }
+        check_forgery(single, data);
+    });
+    check_described(&lines);
 });

@@ -4,9 +4,12 @@
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
 mod bench;
+mod progress;
 mod replay;
 mod serve;
+mod suggest;
 mod text;
+mod traffic;
 mod validate;
 
 use std::io::{self, Write};
@@ -26,6 +29,8 @@ struct Cli {
 enum Command {
     /// Show what a limit or a policy would have done to recorded traffic
     Replay(replay::Args),
+    /// Find the lowest limit that leaves nearly all clients of a log alone
+    Suggest(suggest::Args),
     /// Measure checks a second and their latency on this machine
     Bench(bench::Args),
     Validate(validate::Args),
@@ -35,6 +40,7 @@ enum Command {
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Replay(args) => replay::run(args),
+        Command::Suggest(args) => suggest::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Validate(args) => validate::run(args),
         Command::Serve(args) => serve::run(args),

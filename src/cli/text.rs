@@ -1,6 +1,10 @@
 //! Numbers, times and other people's text, as a terminal shows them.
 
+use std::io::{self, Write};
 use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::ser::Formatter;
 
 /// `1234567` as `1,234,567`.
 pub fn grouped(number: u64) -> String {
@@ -47,6 +51,45 @@ pub fn printable(bytes: &[u8], width: usize) -> String {
         }
     }
     text
+}
+
+/// Writes `value` as one line of JSON that cannot steer a terminal either.
+pub fn write_json(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
+    value.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, EscapeControls))?;
+    out.write_all(b"\n")
+}
+
+/// Beyond what JSON demands, escapes DEL, the C1 controls, line separators and the marks of text direction.
+struct EscapeControls;
+
+impl Formatter for EscapeControls {
+    fn write_string_fragment<W: Write + ?Sized>(&mut self, out: &mut W, mut text: &str) -> io::Result<()> {
+        let is_control = |c| matches!(c, '\u{7f}'..='\u{9f}' | '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        while let Some((at, control)) = text.char_indices().find(|&(_, c)| is_control(c)) {
+            write!(out, "{}\\u{:04x}", &text[..at], u32::from(control))?;
+            text = &text[at + control.len_utf8()..];
+        }
+        out.write_all(text.as_bytes())
+    }
+}
+
+/// A paragraph that starts with `Note:`, broken at spaces to fit a terminal. Its own line breaks stay.
+pub fn note(text: &str) -> String {
+    const WIDTH: usize = 100;
+    let mut wrapped = String::new();
+    for line in format!("Note: {text}").lines() {
+        let mut column = 0;
+        for word in line.split_inclusive(' ') {
+            if column > 0 && column + word.trim_end().chars().count() > WIDTH {
+                wrapped.replace_range(wrapped.len() - 1.., "\n");
+                column = 0;
+            }
+            wrapped += word;
+            column += word.chars().count();
+        }
+        wrapped.push('\n');
+    }
+    wrapped
 }
 
 /// Indented columns. Those whose index is in `left` are text; the others align to the right.

@@ -1,4 +1,4 @@
-//! Several files, gzip, stdin, and input past the limits.
+//! Several files, compression, stdin, and input past the limits.
 
 use std::io::Write;
 use std::process::Stdio;
@@ -7,7 +7,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::json;
 
-use crate::{Folder, Run, assert_fields, assert_has, log, verdicts};
+use crate::{Folder, Run, assert_fields, assert_has, case, log, verdicts};
 
 const LIMIT: [&str; 3] = ["in", "--limit", "1/min"];
 const CLIENT: &str = "192.0.2.1";
@@ -127,15 +127,43 @@ fn a_stray_time_decades_away_is_pointed_out() {
 }
 
 #[test]
-fn a_file_packed_otherwise_gets_the_command_that_unpacks_it() {
-    let starts: [(&[u8], _); 4] = [
-        (b"BZh91AY&SY\x71\x7B", "bzcat"),
-        (b"\xFD7zXZ\0\0\x04", "xzcat"),
-        (b"\x28\xB5\x2F\xFD\x64", "zstdcat"),
-        (b"PK\x03\x04\x14\0", "unzip -p"),
-    ];
-    for (start, tool) in starts {
-        let message = format!("cannot read in: it is packed, but not by gzip; use `{tool} FILE |");
-        Folder::of(start).replay(&LIMIT).assert_fails(1, &message);
+fn a_zip_archive_gets_the_command_that_unpacks_it() {
+    Folder::of(b"PK\x03\x04\x14\0").replay(&LIMIT).assert_fails(1, "it is a zip archive; use `unzip -p FILE |");
+}
+
+fn compressed() -> [(&'static str, Vec<u8>); 4] {
+    let [zstd, xz, bzip2] = ["zst", "xz", "bz2"].map(|suffix| case(&format!("vhost-ip.log.{suffix}")));
+    [("gzip", gzip(case("vhost-ip.log"))), ("zstd", zstd), ("xz", xz), ("bzip2", bzip2)]
+}
+
+#[test]
+fn compressed_files_may_be_joined_and_padded_with_zeros() {
+    let expected = Folder::of(case("vhost-ip.log").repeat(3)).decisions(&LIMIT);
+    for (tool, file) in compressed() {
+        let index: &[u8] = if tool == "zstd" { b"\x50\x2A\x4D\x18\x01\0\0\0x" } else { b"" };
+        let joined = [index, &file, &file, &[0; 512], index, &file, &[0; 70_000]].concat();
+        assert_eq!(Folder::of(joined).decisions(&LIMIT), expected, "{tool}");
     }
+}
+
+#[test]
+fn a_damaged_compressed_file_is_an_error() {
+    for (tool, file) in compressed() {
+        let mut changed = file.clone();
+        changed[file.len() / 2] ^= 1;
+        for damaged in [changed, file[..file.len() - 2].to_vec(), [&file[..], b"not compressed"].concat()] {
+            Folder::of(damaged).replay(&LIMIT).assert_fails(1, &format!("the {tool} data is damaged or cut off"));
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_lack_of_memory_is_an_error() {
+    let name = "x".repeat(500_000);
+    let folder =
+        Folder::of((0..80).map(|n| format!("{name}{n} - - [10/Mar/2026:09:00:00 +0000] \"-\"\n")).collect::<String>());
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", "ulimit -d 20000; exec \"$0\" replay in --limit 1/s", env!("CARGO_BIN_EXE_weirgate")]);
+    Run::from(shell.current_dir(&folder.0).output().unwrap()).assert_fails(1, "out of memory");
 }

@@ -1,12 +1,17 @@
-//! `weirgate replay` and `weirgate bench`, run as a user runs them.
+//! `weirgate replay`, `weirgate suggest` and `weirgate bench`, run as a user runs them.
 
 mod bench;
 mod command;
 mod decisions;
 mod files;
 mod formats;
+mod live;
 mod policy;
 mod report;
+mod servers;
+mod suggest;
+#[path = "../support/mod.rs"]
+mod support;
 
 use std::fs;
 use std::path::Path;
@@ -56,6 +61,11 @@ fn weirgate(folder: impl AsRef<Path>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_weirgate"));
     command.current_dir(folder);
     command
+}
+
+/// A small log in the shape that some server writes.
+fn case(name: &str) -> Vec<u8> {
+    fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/replay/cases").join(name)).unwrap()
 }
 
 struct Run {

@@ -99,6 +99,7 @@ fn evictions_are_reported() {
     let totals = &run.json()[0];
     let kept = totals["rules"][0]["peak_keys_in_debt"].as_u64().unwrap();
     assert!(kept < 5000);
+    assert_eq!(totals["rules"][0]["peak_keys"], 5000);
     assert_eq!(totals["evictions"], 5000 - kept);
     assert_has(&run.stderr, "max_keys");
 }
@@ -134,4 +135,108 @@ fn of_a_thousand_rules_the_report_lists_those_that_deny_most() {
     assert_eq!((&names[..4], names.len()), (&["r900", "r7", "r500", "r0"][..], 25));
     assert_has(run.text(), "and 975 rules with no more denials");
     assert_eq!(folder.totals(&ARGS)["rules"].as_array().unwrap().len(), 1000);
+}
+
+#[test]
+fn peak_keys_are_exact_under_many_rules_and_large_tables() {
+    let rule =
+        |i| format!("[[rule]]\nname = 'r{i}'\nby = ['user']\nlimit = '1/s'\npaths = ['/{i}']\nmax_keys = 20_000\n");
+    let spike = (0..5001).map(|user| json!({"time": 100, "user": user, "path": "/7"}));
+    let calm = (0..3000).map(|second| json!({"time": 200 + second, "user": "a", "path": "/7"}));
+    let totals = folder(&(0..50).map(rule).collect::<String>(), trace(spike.chain(calm))).totals(&ARGS);
+    assert_fields(&totals["rules"][7], json!({"peak_keys": 5001, "peak_keys_in_debt": 5001}));
+    assert_eq!(totals["rules"][8]["peak_keys"], 0);
+}
+
+#[test]
+fn the_status_counts_failed_logins_and_a_lockout_follows() {
+    let policy = r#"rule = [
+        { name = "r", by = ["ip"], limit = "2/min", count_status = [401], reset_status = [200], lockout = "10min" },
+    ]"#;
+    let line = |(second, status)| log_line("192.0.2.1", second, "POST /login").replace(" 200 ", &format!(" {status} "));
+    let requests = [(0, 401), (0, 500), (0, 500), (0, 200), (1, 401), (1, 401), (1, 200), (300, 200), (602, 200)];
+    let folder = folder(policy, requests.map(line).concat());
+    let decisions = folder.decisions(&ARGS);
+    assert_eq!(verdicts(&decisions), "AAAAAADDA");
+    assert_fields(&decisions[7], json!({"reason": "locked_out", "retry_after": 301.0}));
+    assert_fields(&folder.totals(&ARGS), json!({"denied": 2, "locked_out": 1}));
+}
+
+#[test]
+fn a_refunded_key_is_not_in_debt() {
+    let policy =
+        r#"rule = [{ name = "r", by = ["user"], limit = "2/min", count_status = [401], reset_status = [200] }]"#;
+    let requests = [("a", 401), ("a", 200), ("b", 404), ("c", 401), ("d", 401), ("e", 404)];
+    let input = trace(requests.map(|(user, status)| json!({"time": 0, "user": user, "status": status})));
+    assert_eq!(folder(policy, input).totals(&ARGS)["rules"][0]["peak_keys"], 2);
+}
+
+#[test]
+fn blocks_months_overrides_and_prefixes_apply() {
+    let policy = r#"
+        client.ipv4_prefix = 24
+        deny.networks = ["203.0.113.0/24"]
+        rule = [{ name = "r", by = ["user"], limit = "1/month", overrides = { acme = "2/month" } }]"#;
+    let request = |time, user, ip| json!({"time": time, "user": user, "ip": ip});
+    let (end, start) = ("2028-02-29T23:59:59Z", "2028-03-01T00:00:00Z");
+    let requests = [(end, "a"), (end, "a"), (end, "acme"), (end, "acme"), (end, "acme"), (start, "a")];
+    let requests = requests.map(|(time, user)| request(time, user, "192.0.2.1"));
+    let folder = folder(policy, trace(requests) + &trace([request(start, "b", "203.0.113.9")]));
+    let decisions = folder.decisions(&ARGS);
+    assert_eq!(verdicts(&decisions), "ADAADAD");
+    assert_fields(&decisions[6], json!({"reason": "blocked", "key": "203.0.113.0/24"}));
+    let run = folder.replay(&ARGS);
+    assert_has(run.text(), "    blocked ");
+    assert!(!run.text().contains("cost more than"));
+}
+
+#[test]
+fn what_a_log_cannot_tell_is_named() {
+    let policy = r#"rule = [
+        { name = "keyed", by = ["header:x-api-key"], limit = "1/min" },
+        { name = "tokens", by = ["ip"], limit = "1/min", unit = "tokens" },
+        { name = "exports", by = ["ip"], concurrent = 1 },
+        { name = "login", by = ["ip"], limit = "5/min", count_status = [401] },
+        { name = "tiers", by = ["ip"], limit = "5/min", plans = { pro = "9/min" } },
+    ]"#;
+    let run = folder(policy, trace(vec![json!({"time": 0, "ip": "192.0.2.1"}); 2]))
+        .replay(&[&ARGS[..], &["--json"]].concat());
+    assert_eq!(run.json()[0]["denied"], 0);
+    for note in [
+        "cannot apply the rule \"keyed\"",
+        "cannot apply the `unit` of the rule \"tokens\"",
+        "cannot apply `concurrent` in the rule \"exports\"",
+        "in the rule \"login\" to the 2 requests without a status",
+        "`plans` of the rule \"tiers\"",
+    ] {
+        assert_has(&run.stderr, note);
+    }
+}
+
+#[test]
+fn the_report_shows_whom_each_shadow_rule_would_deny() {
+    let policy = r#"rule = [
+        { name = "strict", by = ["user"], limit = "1/min", shadow = true },
+        { name = "mild", by = ["user"], limit = "3/min", shadow = true },
+    ]"#;
+    let folder = folder(policy, trace(["a", "a", "b", "b", "b", "b"].map(|user| json!({"time": 0, "user": user}))));
+    let expected = "
+  Shadow rule  Would deny  Requests  Denied
+  strict       b                  4       3  75.0%
+               a                  2       1  50.0%
+  mild         b                  4       1  25.0%
+";
+    assert_has(folder.replay(&ARGS).text(), expected);
+    let mild = json!({"keys_shadow_denied": 1, "most_shadow_denied": [{"key": "b", "requests": 4, "denied": 1}]});
+    assert_fields(&folder.totals(&ARGS)["rules"][1], mild);
+    assert_eq!(folder.decisions(&ARGS)[5]["shadow_rules"], json!(["strict", "mild"]));
+}
+
+#[test]
+fn a_sliding_logs_merges_are_reported() {
+    let policy = r#"rule = [{ name = "r", by = [], algorithm = "sliding-log", limit = "99/min", log_budget_mib = 0 }]"#;
+    let folder = folder(policy, trace((0..20).map(|second| json!({"time": second}))));
+    let totals = folder.totals(&ARGS);
+    assert_eq!([&totals["log_merges"], &totals["rules"][0]["log_merges"]], [16, 16]);
+    assert_has(folder.replay(&ARGS).text(), "the sliding log of the rule \"r\" ran out of its budget and merged 16");
 }

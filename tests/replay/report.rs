@@ -13,7 +13,7 @@ fn the_manual_shows_what_its_commands_print() {
         assert_eq!(run.text(), output);
         examples += 1;
     }
-    assert_eq!(examples, 2);
+    assert_eq!(examples, 3);
 }
 
 #[test]
@@ -24,6 +24,7 @@ fn the_report_ranks_clients_and_charts_their_denials() {
     let expected = "\
 1/min for each client (token-bucket)
 2026-03-10 09:00:00 to 09:59:59 UTC
+Format: common or combined log, client from remote_addr
 
   Requests           14         from 2 clients
   Allowed             4  28.6%
@@ -71,5 +72,15 @@ fn text_from_the_input_cannot_steer_the_terminal() {
     assert_has(&run.stderr, r"\u{1b}]0;title\u{7}");
     for line in run.stdout.lines().chain(run.stderr.lines()) {
         assert!(!line.contains(char::is_control) && line.chars().count() < 120, "{line:?}");
+    }
+}
+
+#[test]
+fn json_escapes_what_could_steer_a_terminal_or_turn_its_text() {
+    let key = "é\u{1b}\u{7f}\u{9b}\u{61c}\u{200f}\u{2028}\u{202e}\u{2066}";
+    let folder = Folder::of(format!("{}\n", serde_json::json!({"time": 0, "key": key})).repeat(2));
+    for format in ["--json", "--decisions"] {
+        let run = folder.replay(&["in", "--limit", "1/s", format]);
+        assert_has(run.text(), r#""key":"é\u001b\u007f\u009b\u061c\u200f\u2028\u202e\u2066""#);
     }
 }

@@ -4,8 +4,8 @@ use std::fmt;
 
 use jiff::Timestamp;
 
-use super::parse::SECOND;
 use crate::text::{counted, grouped};
+use crate::traffic::{SECOND, Traffic};
 
 const MAX_COLUMNS: u64 = 61;
 const ROWS: u64 = 4;
@@ -94,15 +94,34 @@ fn step_name(step: u64) -> String {
 }
 
 /// A trace that ends in 1970 counts from its own beginning, and dates would only confuse.
-pub fn is_relative(last: u64) -> bool {
+fn is_relative(last: u64) -> bool {
     last < 365 * DAY
 }
 
-pub fn seconds(time: u64) -> String {
+/// The first and the last time of the traffic.
+pub fn span(traffic: &Traffic) -> String {
+    let (first, last) = (traffic.first().time, traffic.last().time);
+    let from = if is_relative(last) { seconds(first) } else { utc(first, "%F %T") };
+    format!("{from} to {}", moment(traffic, last))
+}
+
+/// With the date only where the traffic covers several.
+pub fn moment(traffic: &Traffic, time: u64) -> String {
+    let (first, last) = (traffic.first().time, traffic.last().time);
+    if is_relative(last) {
+        seconds(time)
+    } else if utc(first, "%F") == utc(last, "%F") {
+        utc(time, "%T UTC")
+    } else {
+        utc(time, "%F %T UTC")
+    }
+}
+
+fn seconds(time: u64) -> String {
     format!("{} s", time as f64 / SECOND as f64)
 }
 
-pub fn utc(time: u64, format: &str) -> String {
+fn utc(time: u64, format: &str) -> String {
     let time = Timestamp::from_microsecond(time as i64).unwrap_or(Timestamp::MAX);
     time.strftime(format).to_string()
 }
@@ -110,7 +129,7 @@ pub fn utc(time: u64, format: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::replay::parse::END_OF_TIME;
+    use crate::traffic::END_OF_TIME;
 
     #[test]
     fn a_log_of_some_days_has_a_label_at_each_midnight() {

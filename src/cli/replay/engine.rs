@@ -1,17 +1,14 @@
 //! The library's own limiter or policy, on a clock that follows the requests.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-use std::collections::binary_heap::PeekMut;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use weirgate::policy::{self, Config, Policy, RuleStats, Verdict};
+use weirgate::policy::{self, Config, Policy, RuleStats, Settlement};
 use weirgate::{Allowed, Denied, Limiter, ManualClock, Quota};
 
-use super::parse::SECOND;
-use super::traffic::{Record, Traffic};
+use super::debts::{Debts, Peak};
+use crate::traffic::{Record, Traffic};
 
 /// What the traffic is held against.
 pub enum Limits {
@@ -21,65 +18,61 @@ pub enum Limits {
 
 impl Limits {
     pub fn policy(path: &Path) -> Result<Self> {
-        let name = path.display().to_string();
-        let config = Config::load(path).map_err(|error| anyhow!("{error:#}"))?;
-        config.memory().with_context(|| name.clone())?;
-        Ok(Self::Policy { config: Box::new(config), name })
+        Ok(Self::Policy { config: Box::new(load_policy(path)?), name: path.display().to_string() })
     }
 
-    pub fn grouping(&self) -> Result<policy::Client> {
-        Ok(match self {
-            Self::Quota(_) => policy::Client::default(),
-            Self::Policy { config, .. } => config.client()?,
-        })
+    pub fn config(&self) -> Option<&Config> {
+        match self {
+            Self::Quota(_) => None,
+            Self::Policy { config, .. } => Some(config),
+        }
     }
 }
 
-pub struct Decision {
+/// Reads a policy file, and refuses one that this machine has no room for.
+pub fn load_policy(path: &Path) -> Result<Config> {
+    let config = Config::load(path).map_err(|error| anyhow!("{error:#}"))?;
+    config.memory().with_context(|| path.display().to_string())?;
+    Ok(config)
+}
+
+/// A limiter for keys that are numbered from zero, with room for all of them.
+pub fn limiter(quota: Quota, keys: usize, clock: &ManualClock) -> Result<Limiter<u32>> {
+    // A sliding log spends its budget only as needed, on at most one timestamp a request.
+    Ok(Limiter::builder(quota).max_keys(keys.max(1)).log_budget(usize::MAX / 2).clock(clock.clone()).build()?)
+}
+
+pub struct Decision<'a> {
     /// `None` when the request is exempt or no rule applies.
     pub answer: Option<Result<Allowed, Denied>>,
     pub delay: Duration,
-    /// Under a policy.
-    pub verdict: Option<Verdict>,
+    pub policy: Option<&'a policy::Decision>,
 }
 
-impl Decision {
+impl Decision<'_> {
     pub fn denied(&self) -> Option<Denied> {
         self.answer?.err()
     }
 }
 
-/// A wait in whole microseconds, as all times here are. The limiter's own can be short by some
-/// nanoseconds, which would turn one second into 0.99999994.
-pub fn micros(wait: Duration) -> u64 {
-    wait.as_secs().saturating_mul(SECOND).saturating_add(wait.subsec_nanos().div_ceil(1000).into())
-}
-
 /// How hard the replay worked the tables.
 pub struct Usage {
     pub evictions: u64,
-    pub table_full: u64,
+    pub log_merges: u64,
     pub of: Subject,
 }
 
 pub enum Subject {
     Quota { quota: Quota, peak: Peak },
-    Policy { name: String, rules: Vec<(RuleStats, Peak)> },
+    Policy { name: String, rules: Vec<RuleUsage> },
 }
 
-/// The most keys that were in debt at one time, and when that first was.
-#[derive(Clone, Copy, Default)]
-pub struct Peak {
-    pub keys: u64,
-    pub time: u64,
-}
-
-impl Peak {
-    fn observe(&mut self, keys: usize, time: u64) {
-        if keys as u64 > self.keys {
-            *self = Self { keys: keys as u64, time };
-        }
-    }
+pub struct RuleUsage {
+    pub stats: RuleStats,
+    /// The most keys that were in debt at one time, those that its table forgot included.
+    pub peak: u64,
+    /// The most that its table was seen to hold. Only evictions make that less than `peak`.
+    pub held: u64,
 }
 
 pub struct Engine {
@@ -89,144 +82,111 @@ pub struct Engine {
 
 enum Judge {
     Quota { limiter: Limiter<u32>, debts: Debts },
-    Policy { policy: Policy, name: String, samples: Samples },
+    Policy { policy: Policy, name: String, rules: Vec<RuleDebts> },
+}
+
+struct RuleDebts {
+    debts: Debts,
+    held: u64,
+    /// The peak at which the table is next counted. It starts where the table may overflow.
+    next_count: u64,
 }
 
 impl Engine {
     pub fn new(limits: Limits, traffic: &Traffic) -> Result<Self> {
         let clock = ManualClock::at(Duration::from_micros(traffic.first().time));
+        let clients = traffic.clients.len();
         let judge = match limits {
-            Limits::Quota(quota) => Judge::Quota {
-                limiter: Limiter::builder(quota)
-                    .max_keys(traffic.clients.len())
-                    // Spent only as needed, on at most one timestamp a request.
-                    .log_budget(usize::MAX / 2)
-                    .clock(clock.clone())
-                    .build()?,
-                debts: Debts::new(traffic.clients.len()),
-            },
+            Limits::Quota(quota) => {
+                Judge::Quota { limiter: limiter(quota, clients, &clock)?, debts: Debts::numbered(clients)? }
+            }
             Limits::Policy { config, name } => {
                 let policy = Policy::with_clock(*config, clock.clone())?;
-                let samples = Samples::new(&policy, traffic.records.len());
-                Judge::Policy { policy, name, samples }
+                let start =
+                    |rule: &RuleStats| RuleDebts { debts: Debts::hashed(), held: 0, next_count: rule.max_keys as u64 };
+                let rules = policy.stats().rules.iter().map(start).collect();
+                Judge::Policy { policy, name, rules }
             }
         };
         Ok(Self { clock, judge })
     }
 
+    /// Decides `record`, and shows the decision to `each`.
     #[inline]
-    pub fn decide(&mut self, traffic: &Traffic, record: &Record) -> Decision {
+    pub fn decide(
+        &mut self,
+        traffic: &Traffic,
+        record: &Record,
+        each: impl FnOnce(&Decision) -> Result<()>,
+    ) -> Result<()> {
         self.clock.set(Duration::from_micros(record.time));
         match &mut self.judge {
+            Judge::Quota { .. } if traffic.clients.unknown() == Some(record.client) => {
+                each(&Decision { answer: None, delay: Duration::ZERO, policy: None })
+            }
             Judge::Quota { limiter, debts } => {
                 let answer = limiter.check_n(&record.client, record.cost);
-                if let Ok(allowed) = answer {
-                    debts.charge(record, allowed.reset_after());
+                if let Ok(allowed) = &answer {
+                    debts.update(record.client.into(), record.time, allowed.reset_after())?;
                 }
-                Decision {
-                    answer: Some(answer),
-                    delay: answer.map_or(Duration::ZERO, |allowed| allowed.delay()),
-                    verdict: None,
-                }
+                let delay = answer.map_or(Duration::ZERO, |allowed| allowed.delay());
+                each(&Decision { answer: Some(answer), delay, policy: None })
             }
-            Judge::Policy { policy, samples, .. } => {
-                let verdict = policy.check(&traffic.details.request(record));
-                samples.step(policy, record.time);
-                Decision { answer: verdict.answer(), delay: verdict.delay(), verdict: Some(verdict) }
+            Judge::Policy { policy, rules, .. } => {
+                let request = traffic.details.request(record);
+                let decision = &policy.try_check(&request)?;
+                match decision.permit() {
+                    None => track(rules, policy, decision, record.time)?,
+                    // A log does not say how long a request took, so it ends at once.
+                    Some(permit) => {
+                        let settlement = Settlement::new().permit(permit);
+                        let status = traffic.details.status(record);
+                        policy.settle(&request, &status.map_or(settlement, |status| settlement.status(status)))?;
+                        track(rules, policy, &policy.peek(&request.cost(0))?, record.time)?;
+                    }
+                }
+                let verdict = decision.verdict();
+                each(&Decision { answer: verdict.answer(), delay: verdict.delay(), policy: Some(decision) })
             }
         }
     }
 
     pub fn usage(&self) -> Usage {
         match &self.judge {
-            Judge::Quota { limiter, debts } => Usage {
-                evictions: limiter.stats().evictions,
-                table_full: limiter.stats().table_full,
-                of: Subject::Quota { quota: limiter.quota(), peak: debts.peak },
-            },
-            Judge::Policy { policy, name, samples } => {
-                let rules = policy.stats().rules;
+            Judge::Quota { limiter, debts } => {
+                let stats = limiter.stats();
+                let of = Subject::Quota { quota: limiter.quota(), peak: debts.peak };
+                Usage { evictions: stats.evictions, log_merges: stats.log_merges, of }
+            }
+            Judge::Policy { policy, name, rules } => {
+                let usage = |(stats, rule): (RuleStats, &RuleDebts)| {
+                    let peak = rule.debts.peak.keys;
+                    let held = if stats.evictions == 0 { peak } else { rule.held.max(stats.keys_in_debt as u64) };
+                    RuleUsage { stats, peak, held }
+                };
+                let rules: Vec<_> = policy.stats().rules.into_iter().zip(rules).map(usage).collect();
                 Usage {
-                    evictions: rules.iter().map(|rule| rule.evictions).sum(),
-                    table_full: rules.iter().map(|rule| rule.table_full).sum(),
-                    of: Subject::Policy {
-                        name: name.clone(),
-                        rules: rules.into_iter().zip(samples.peaks.clone()).collect(),
-                    },
+                    evictions: rules.iter().map(|rule| rule.stats.evictions).sum(),
+                    log_merges: rules.iter().map(|rule| rule.stats.log_merges).sum(),
+                    of: Subject::Policy { name: name.clone(), rules },
                 }
             }
         }
     }
 }
 
-/// Counts the clients in debt after every charge, from the limiter's answers. Asking the limiter
-/// would scan its whole table each time.
-struct Debts {
-    /// By client: when its bucket is full again, or zero when it is not in `due`.
-    full_at: Vec<u64>,
-    /// Each client in debt once, at a time no later than its `full_at`.
-    due: BinaryHeap<Reverse<(u64, u32)>>,
-    peak: Peak,
-}
-
-impl Debts {
-    fn new(clients: usize) -> Self {
-        Self { full_at: vec![0; clients], due: BinaryHeap::new(), peak: Peak::default() }
-    }
-
-    fn charge(&mut self, record: &Record, reset_after: Duration) {
-        if reset_after.is_zero() {
-            return;
-        }
-        let full_at = record.time.saturating_add(micros(reset_after));
-        if std::mem::replace(&mut self.full_at[record.client as usize], full_at) == 0 {
-            self.due.push(Reverse((full_at, record.client)));
-            self.settle(record.time);
-            self.peak.observe(self.due.len(), record.time);
+/// Follows the debt of each bucket that `decision` has charged.
+#[inline]
+fn track(rules: &mut [RuleDebts], policy: &Policy, decision: &policy::Decision, now: u64) -> Result<()> {
+    for answer in decision.rules() {
+        let Some(Ok(allowed)) = answer.answer() else { continue };
+        let rule = &mut rules[answer.index()];
+        rule.debts.update(answer.bucket(), now, allowed.reset_after())?;
+        // Counting reads every table, so it is done only each time that an overflow has doubled.
+        if rule.debts.peak.keys > rule.next_count {
+            rule.next_count = 2 * rule.debts.peak.keys;
+            rule.held = rule.held.max(policy.stats().rules[answer.index()].keys_in_debt as u64);
         }
     }
-
-    fn settle(&mut self, now: u64) {
-        while let Some(mut next) = self.due.peek_mut().filter(|next| next.0.0 <= now) {
-            let full_at = &mut self.full_at[next.0.1 as usize];
-            if *full_at > now {
-                next.0.0 = *full_at;
-            } else {
-                *full_at = 0;
-                PeekMut::pop(next);
-            }
-        }
-    }
-}
-
-/// A policy does not show each rule's answer, so its tables are counted at intervals.
-struct Samples {
-    every: usize,
-    /// Requests still to decide. The last sample comes after the last of them.
-    left: usize,
-    peaks: Vec<Peak>,
-}
-
-impl Samples {
-    /// The room for keys that all samples together may scan: about a tenth of a second.
-    const BUDGET: usize = 30_000_000;
-
-    fn new(policy: &Policy, requests: usize) -> Self {
-        let rules = policy.stats().rules;
-        let keys: usize = rules.iter().map(|rule| rule.max_keys).sum();
-        Self {
-            every: requests.div_ceil((Self::BUDGET / keys.max(1)).clamp(1, 1000)),
-            left: requests,
-            peaks: vec![Peak::default(); rules.len()],
-        }
-    }
-
-    fn step(&mut self, policy: &Policy, time: u64) {
-        self.left -= 1;
-        if self.left.is_multiple_of(self.every) {
-            for (peak, rule) in self.peaks.iter_mut().zip(policy.stats().rules) {
-                peak.observe(rule.keys_in_debt, time);
-            }
-        }
-    }
+    Ok(())
 }

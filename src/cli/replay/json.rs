@@ -8,10 +8,11 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use weirgate::Reason;
 
-use super::engine::{Decision, Subject, micros};
-use super::parse::SECOND;
-use super::summary::Summary;
-use super::traffic::{Record, Traffic};
+use super::debts::micros;
+use super::engine::{Decision, RuleUsage, Subject};
+use super::summary::{Ranking, Summary};
+use crate::text::write_json;
+use crate::traffic::{Record, SECOND, Traffic, formats_json};
 
 #[derive(Serialize)]
 struct Line<'a> {
@@ -33,10 +34,12 @@ struct PolicyFields<'a> {
     rule: Option<&'a str>,
     exempt: bool,
     shadow_denied: bool,
+    shadow_rules: Vec<&'a str>,
 }
 
 pub fn write_decision(out: &mut impl Write, traffic: &Traffic, record: &Record, decision: &Decision) -> io::Result<()> {
     let denied = decision.denied();
+    let verdict = decision.policy.map(|decision| decision.verdict());
     let line = Line {
         file: &traffic.files[record.file as usize],
         line: record.line,
@@ -52,38 +55,44 @@ pub fn write_decision(out: &mut impl Write, traffic: &Traffic, record: &Record, 
         reason: denied.map(|denied| match denied.reason() {
             Reason::NeverFits => "never_fits",
             Reason::TableFull => "table_full",
+            Reason::Blocked => "blocked",
+            Reason::LockedOut => "locked_out",
             _ => "too_fast",
         }),
-        policy: decision.verdict.as_ref().map(|verdict| PolicyFields {
+        policy: decision.policy.zip(verdict.as_ref()).map(|(decision, verdict)| PolicyFields {
             rule: verdict.rule(),
             exempt: verdict.is_exempt(),
             shadow_denied: verdict.shadow_denied(),
+            shadow_rules: decision.shadow_denied().collect(),
         }),
     };
-    serde_json::to_writer(&mut *out, &line)?;
-    out.write_all(b"\n")
+    write_json(out, &line)
 }
 
-pub fn write_summary(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
+pub fn write_summary(out: &mut impl Write, summary: &Summary, notes: &[String]) -> io::Result<()> {
     let (traffic, totals) = (summary.traffic, &summary.totals);
-    let most_denied = summary.most_denied.iter().map(|(client, totals)| {
-        let key = traffic.clients.name(*client);
-        json!({"key": key, "requests": totals.requests, "denied": totals.denied})
-    });
+    let most_denied = |ranking: &Ranking| {
+        Value::from_iter(ranking.top.iter().map(|(client, totals)| {
+            json!({"key": traffic.clients.name(*client), "requests": totals.requests, "denied": totals.denied})
+        }))
+    };
     let mut object = json!({
         "requests": totals.requests,
         "allowed": totals.requests - totals.denied,
         "denied": totals.denied,
         "skipped": traffic.skipped,
-        "keys": traffic.clients.len(),
-        "keys_denied": summary.clients_denied,
+        "keys": traffic.clients.count(),
+        "keys_denied": summary.denied.clients,
         "delayed": totals.delayed,
         "longest_delay": seconds(totals.longest_delay),
         "denied_within_a_second": totals.doubtful,
         "evictions": summary.usage.evictions,
+        "log_merges": summary.usage.log_merges,
         "first_time": unix(traffic.first().time),
         "last_time": unix(traffic.last().time),
-        "most_denied": Value::from_iter(most_denied),
+        "most_denied": most_denied(&summary.denied),
+        "formats": formats_json(traffic),
+        "notes": notes,
     });
     match &summary.usage.of {
         Subject::Quota { quota, peak } => {
@@ -93,23 +102,31 @@ pub fn write_summary(out: &mut impl Write, summary: &Summary) -> io::Result<()> 
         }
         Subject::Policy { rules, .. } => {
             object["exempt"] = totals.exempt.into();
+            object["blocked"] = totals.blocked.into();
+            object["locked_out"] = totals.locked_out.into();
             object["shadow_denied"] = totals.shadow_denied.into();
-            object["rules"] = Value::from_iter(rules.iter().map(|(rule, peak)| {
-                json!({
-                    "name": rule.name,
-                    "limit": rule.quota.to_string(),
-                    "algorithm": rule.quota.algorithm().to_string(),
-                    "shadow": rule.shadow,
-                    "allowed": rule.counts.allowed,
-                    "denied": rule.counts.denied,
-                    "shadow_denied": rule.counts.shadow_denied,
-                    "peak_keys_in_debt": peak.keys,
-                    "evictions": rule.evictions,
-                })
-            }));
+            object["rules"] =
+                Value::from_iter(rules.iter().enumerate().map(|(place, RuleUsage { stats: rule, peak, held })| {
+                    let shadow_denied = summary.shadow_denied.get(&place);
+                    json!({
+                        "name": rule.name,
+                        "limit": rule.quota.to_string(),
+                        "algorithm": rule.quota.algorithm().to_string(),
+                        "shadow": rule.shadow,
+                        "allowed": rule.counts.allowed,
+                        "denied": rule.counts.denied,
+                        "shadow_denied": rule.counts.shadow_denied,
+                        "keys_shadow_denied": shadow_denied.map_or(0, |ranking| ranking.clients),
+                        "most_shadow_denied": shadow_denied.map_or(json!([]), most_denied),
+                        "peak_keys": peak,
+                        "peak_keys_in_debt": held,
+                        "evictions": rule.evictions,
+                        "log_merges": rule.log_merges,
+                    })
+                }));
         }
     }
-    writeln!(out, "{object}")
+    write_json(out, &object)
 }
 
 fn unix(time: u64) -> f64 {

@@ -1,19 +1,14 @@
 //! `weirgate replay`: what a limit or a policy would have done to recorded traffic.
 //!
-//! Logs are not in time order, so all input is read into a [`Traffic`] first. An [`Engine`] then
-//! decides it on a manual clock.
+//! An [`Engine`] decides the [`Traffic`] in time order, on a manual clock.
 
 mod chart;
-mod client;
-mod engine;
+pub mod debts;
+pub mod engine;
 mod json;
-mod load;
-mod parse;
-mod progress;
+pub mod notes;
 mod report;
-mod source;
 mod summary;
-mod traffic;
 
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::PathBuf;
@@ -23,11 +18,12 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, error::ErrorKind};
 use weirgate::{Algorithm, Limiter, Quota};
 
-use self::engine::{Decision, Engine, Limits};
-use self::progress::{Progress, warn};
+pub use self::chart::span;
+use self::engine::{Decision, Engine, Limits, Subject};
 use self::summary::Tally;
-use self::traffic::{Record, Traffic};
-use crate::text::{counted, grouped};
+use crate::progress::{Progress, warn};
+use crate::text::grouped;
+use crate::traffic::{self, Input, Record, Traffic};
 
 #[derive(clap::Args)]
 #[command(
@@ -35,9 +31,8 @@ use crate::text::{counted, grouped};
     after_help = "Example:\n  weirgate replay /var/log/nginx/access.log* --limit \"10/min burst 5\""
 )]
 pub struct Args {
-    /// Access logs or JSON Lines traces, plain or gzipped, in any order; `-` is stdin
-    #[arg(required = true, value_name = "FILE")]
-    files: Vec<PathBuf>,
+    #[command(flatten)]
+    input: Input,
 
     /// One limit for each client, such as "10/min burst 5"
     #[arg(long, group = "limits")]
@@ -83,38 +78,39 @@ impl Args {
 pub fn run(args: Args) -> Result<()> {
     let limits = args.limits()?;
     let mut progress = Progress::new();
-    let traffic = load::load(&args.files, &limits, &mut progress)?;
+    let traffic = traffic::load(&args.input, limits.config(), &mut progress)?;
     let mut engine = Engine::new(limits, &traffic)?;
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
 
-    if args.decisions {
+    let (usage, caveats) = if args.decisions {
         // Decisions that scroll past are progress enough.
         let progress = (!io::stdout().is_terminal()).then_some(progress);
         decide(&traffic, &mut engine, progress, |record, decision| {
-            json::write_decision(&mut out, &traffic, record, decision)
+            Ok(json::write_decision(&mut out, &traffic, record, decision)?)
         })?;
+        let usage = engine.usage();
+        let caveats = notes::caveats(&traffic, &usage.of);
+        (usage, caveats)
     } else {
-        let mut tally = Tally::new(&traffic);
-        decide(&traffic, &mut engine, Some(progress), |record, decision| {
-            tally.add(record, decision);
-            Ok(())
-        })?;
+        let mut tally = Tally::new(&traffic)?;
+        decide(&traffic, &mut engine, Some(progress), |record, decision| tally.add(record, decision))?;
         let summary = tally.finish(engine.usage());
+        let caveats = notes::caveats(&traffic, &summary.usage.of);
+        let notes = [caveats.clone(), notes::explanations(&summary)].concat();
         if args.json {
-            json::write_summary(&mut out, &summary)?;
+            json::write_summary(&mut out, &summary, &notes)?;
+            (summary.usage, caveats)
         } else {
-            report::write(&mut out, &summary)?;
+            report::write(&mut out, &summary, &notes)?;
+            (summary.usage, Vec::new())
         }
-    }
+    };
     out.flush()?;
 
-    let usage = engine.usage();
-    if usage.evictions + usage.table_full > 0 {
-        warn(format_args!(
-            "a full table forgot {} in debt and refused {}; a larger `max_keys` gives other results",
-            counted(usage.evictions, "key"),
-            counted(usage.table_full, "request"),
-        ));
+    // Whoever feeds the output to a program sees only stderr.
+    caveats.iter().for_each(warn);
+    if let Subject::Policy { rules, .. } = &usage.of {
+        notes::overflow(rules).into_iter().for_each(warn);
     }
     Ok(())
 }
@@ -123,11 +119,11 @@ fn decide(
     traffic: &Traffic,
     engine: &mut Engine,
     mut progress: Option<Progress>,
-    mut each: impl FnMut(&Record, &Decision) -> io::Result<()>,
-) -> io::Result<()> {
+    mut each: impl FnMut(&Record, &Decision) -> Result<()>,
+) -> Result<()> {
     let total = grouped(traffic.records.len() as u64);
     for (done, record) in traffic.records.iter().enumerate() {
-        each(record, &engine.decide(traffic, record))?;
+        engine.decide(traffic, record, |decision| each(record, decision))?;
         if let Some(progress) = &mut progress {
             progress.step(|| format!("deciding: {} of {total} requests", grouped(done as u64)));
         }

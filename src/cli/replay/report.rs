@@ -5,26 +5,27 @@ use std::io::{self, Write};
 
 use weirgate::policy::RuleStats;
 
-use super::chart::{is_relative, seconds, utc};
-use super::engine::{Peak, Subject};
-use super::summary::Summary;
-use super::traffic::Traffic;
-use crate::text::{counted, duration, grouped, percent, printable, table};
+use super::chart::{moment, span};
+use super::engine::{RuleUsage, Subject};
+use super::summary::{ClientTotals, Summary};
+use crate::text::{counted, duration, grouped, note, percent, printable, table};
+use crate::traffic::formats_text;
 
 /// How many of the most-denied clients the report lists.
 const CLIENTS: usize = 5;
 /// How many rules it lists. Of more, those with the most denials.
 const RULES: usize = 25;
 
-pub fn write(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
+pub fn write(out: &mut impl Write, summary: &Summary, notes: &[String]) -> io::Result<()> {
     let mut sections = vec![heading(summary), totals(summary)];
     if let Subject::Policy { rules, .. } = &summary.usage.of {
         sections.push(by_rule(rules));
+        sections.extend((summary.totals.shadow_denied > 0).then(|| shadow_denied(summary, rules)));
     }
     if summary.totals.denied > 0 {
         sections.extend([most_denied(summary), summary.chart.to_string()]);
     }
-    sections.extend(notes(summary));
+    sections.extend(notes.iter().map(|text| note(text)));
     out.write_all(sections.join("\n").as_bytes())
 }
 
@@ -35,22 +36,7 @@ fn heading(summary: &Summary) -> String {
             format!("{} ({})", printable(name.as_bytes(), usize::MAX), counted(rules.len() as u64, "rule"))
         }
     };
-    let traffic = summary.traffic;
-    let (first, last) = (traffic.first().time, traffic.last().time);
-    let from = if is_relative(last) { seconds(first) } else { utc(first, "%F %T") };
-    format!("{limits}\n{from} to {}\n", moment(traffic, last))
-}
-
-/// With the date only where the traffic covers several.
-fn moment(traffic: &Traffic, time: u64) -> String {
-    let (first, last) = (traffic.first().time, traffic.last().time);
-    if is_relative(last) {
-        seconds(time)
-    } else if utc(first, "%F") == utc(last, "%F") {
-        utc(time, "%T UTC")
-    } else {
-        utc(time, "%F %T UTC")
-    }
+    format!("{limits}\n{}\n{}", span(summary.traffic), formats_text(summary.traffic))
 }
 
 fn totals(summary: &Summary) -> String {
@@ -61,7 +47,7 @@ fn totals(summary: &Summary) -> String {
     let from = |clients| format!("from {}", counted(clients, "client"));
 
     let mut rows = vec![
-        plain("Requests", totals.requests, from(traffic.clients.len() as u64)),
+        plain("Requests", totals.requests, from(traffic.clients.count())),
         share("Allowed", totals.requests - totals.denied, String::new()),
     ];
     if totals.exempt > 0 {
@@ -71,8 +57,11 @@ fn totals(summary: &Summary) -> String {
         let longest = format!("by up to {}", duration(totals.longest_delay));
         rows.push(share("  delayed", totals.delayed, longest));
     }
-    let denied = (totals.denied > 0).then(|| from(summary.clients_denied));
+    let denied = (totals.denied > 0).then(|| from(summary.denied.clients));
     rows.push(share("Denied", totals.denied, denied.unwrap_or_default()));
+    for (name, count) in [("  blocked", totals.blocked), ("  locked out", totals.locked_out)] {
+        rows.extend((count > 0).then(|| share(name, count, String::new())));
+    }
     if totals.shadow_denied > 0 {
         rows.push(share("Shadow-denied", totals.shadow_denied, "not enforced".into()));
     }
@@ -86,73 +75,59 @@ fn totals(summary: &Summary) -> String {
     table(&rows, &[0, 3])
 }
 
-fn by_rule(rules: &[(RuleStats, Peak)]) -> String {
-    let titles = ["Rule", "Limit", "Allowed", "Denied", "Peak keys", "Evictions", ""];
+fn by_rule(rules: &[RuleUsage]) -> String {
+    let titles = ["Rule", "Limit", "Allowed", "Denied", "Peak keys", "Evictions", "", ""];
     let mut rows = vec![titles.map(String::from)];
     let denied = |rule: &RuleStats| rule.counts.denied + rule.counts.shadow_denied;
     let mut listed: Vec<_> = rules.iter().collect();
     if listed.len() > RULES {
-        listed.sort_by_key(|(rule, _)| Reverse((denied(rule), rule.evictions, rule.counts.allowed)));
+        listed
+            .sort_by_key(|RuleUsage { stats: rule, .. }| Reverse((denied(rule), rule.evictions, rule.counts.allowed)));
         listed.truncate(RULES);
     }
-    rows.extend(listed.iter().map(|(rule, peak)| {
+    rows.extend(listed.iter().map(|RuleUsage { stats: rule, peak, .. }| {
         [
             rule.name.clone(),
             rule.quota.to_string(),
             grouped(rule.counts.allowed),
             grouped(denied(rule)),
-            grouped(peak.keys),
+            grouped(*peak),
             grouped(rule.evictions),
             if rule.shadow { "shadow" } else { "" }.into(),
+            if rule.log_merges > 0 { counted(rule.log_merges, "merge") } else { String::new() },
         ]
     }));
-    let table = table(&rows, &[0, 1, 6]);
+    let table = table(&rows, &[0, 1, 6, 7]);
     match rules.len() - listed.len() {
         0 => table,
         more => format!("{table}  and {} with no more denials; --json lists all\n", counted(more as u64, "rule")),
     }
 }
 
+fn client_row(summary: &Summary, &(client, totals): &(u32, ClientTotals)) -> [String; 4] {
+    let (requests, denied) = (totals.requests.into(), totals.denied.into());
+    [summary.traffic.clients.label(client), grouped(requests), grouped(denied), percent(denied, requests)]
+}
+
 fn most_denied(summary: &Summary) -> String {
     let mut rows = vec![["Most denied", "Requests", "Denied", ""].map(String::from)];
-    for (client, totals) in summary.most_denied.iter().take(CLIENTS) {
-        let name = summary.traffic.clients.name(*client);
-        let (requests, denied) = (totals.requests.into(), totals.denied.into());
-        rows.push([
-            name.map_or("(no key)".into(), |name| printable(name.as_bytes(), 44)),
-            grouped(requests),
-            grouped(denied),
-            percent(denied, requests),
-        ]);
-    }
+    rows.extend(summary.denied.top.iter().take(CLIENTS).map(|client| client_row(summary, client)));
     table(&rows, &[0])
 }
 
-fn notes(summary: &Summary) -> Vec<String> {
-    let totals = &summary.totals;
-    let mut notes = Vec::new();
-    if totals.doubtful > 0 {
-        notes.push(format!(
-            "Note: one-second timestamps exaggerate bursts, because all requests of a second\n\
-             seem to arrive at once. {} came less than a second too early.\n",
-            counted(totals.doubtful, "denied request")
-        ));
-    }
-    if totals.never_fit > 0 {
-        let requests = counted(totals.never_fit, "request");
-        notes.push(format!("Note: {requests} cost more than the limit can ever hold.\n"));
-    }
-    if let Subject::Policy { rules, .. } = &summary.usage.of {
-        let idle =
-            rules.iter().filter(|(rule, _)| rule.counts.allowed + rule.counts.denied + rule.counts.shadow_denied == 0);
-        let idle = idle.count() as u64;
-        if idle > 0 {
-            notes.push(format!(
-                "Note: {} decided nothing. A rule skips requests that miss its methods or paths,\n\
-                 or lack what it counts by: logs have no headers, and a trace needs `ip` or `user`.\n",
-                counted(idle, "rule")
-            ));
+fn shadow_denied(summary: &Summary, rules: &[RuleUsage]) -> String {
+    let mut rows = vec![["Shadow rule", "Would deny", "Requests", "Denied", ""].map(String::from)];
+    let mut listed: Vec<_> = summary.shadow_denied.iter().map(|(&place, hit)| (&rules[place].stats, hit)).collect();
+    listed.sort_by_key(|(rule, _)| Reverse(rule.counts.shadow_denied));
+    for (rule, ranking) in listed.into_iter().take(RULES) {
+        let mut name = rule.name.clone();
+        for client in ranking.top.iter().take(CLIENTS) {
+            let [client, requests, denied, share] = client_row(summary, client);
+            rows.push([std::mem::take(&mut name), client, requests, denied, share]);
+        }
+        if let more @ 1.. = ranking.clients.saturating_sub(CLIENTS as u64) {
+            rows.push(["", &format!("and {} more", grouped(more)), "", "", ""].map(String::from));
         }
     }
-    notes
+    table(&rows, &[0, 1])
 }

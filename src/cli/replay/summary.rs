@@ -1,12 +1,18 @@
 //! Totals of a replay, which the report and `--json` both show.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use ahash::HashMap;
+use anyhow::Result;
+use weirgate::Reason;
+
 use super::chart::Chart;
-use super::engine::{Decision, Usage, micros};
-use super::parse::SECOND;
-use super::traffic::{Record, Traffic};
+use super::debts::micros;
+use super::engine::{Decision, Usage};
+use crate::traffic::memory::{exhausted, filled};
+use crate::traffic::{Record, SECOND, Traffic};
 
 /// The length of the list of most-denied clients.
 const TOP: usize = 10;
@@ -16,6 +22,8 @@ pub struct Totals {
     pub requests: u64,
     pub denied: u64,
     pub exempt: u64,
+    pub blocked: u64,
+    pub locked_out: u64,
     pub shadow_denied: u64,
     pub delayed: u64,
     pub longest_delay: Duration,
@@ -32,11 +40,29 @@ pub struct ClientTotals {
     pub denied: u32,
 }
 
+/// The clients that were denied: how many, and those denied most.
+#[derive(Default)]
+pub struct Ranking {
+    pub clients: u64,
+    pub top: Vec<(u32, ClientTotals)>,
+}
+
+impl Ranking {
+    fn add(&mut self, traffic: &Traffic, client: u32, totals: ClientTotals) {
+        // Ties go by name, so that the order of the files does not show.
+        let rank = |&(id, totals): &(u32, ClientTotals)| (Reverse(totals.denied), traffic.clients.order(id));
+        self.clients += 1;
+        self.top.insert(self.top.partition_point(|other| rank(other) < rank(&(client, totals))), (client, totals));
+        self.top.truncate(TOP);
+    }
+}
+
 pub struct Summary<'a> {
     pub traffic: &'a Traffic,
     pub totals: Totals,
-    pub clients_denied: u64,
-    pub most_denied: Vec<(u32, ClientTotals)>,
+    pub denied: Ranking,
+    /// Whom each shadow rule would have denied, by the rule's place in the policy.
+    pub shadow_denied: BTreeMap<usize, Ranking>,
     pub chart: Chart,
     pub usage: Usage,
 }
@@ -45,65 +71,73 @@ pub struct Tally<'a> {
     traffic: &'a Traffic,
     totals: Totals,
     clients: Vec<ClientTotals>,
+    /// By rule and client.
+    shadow_denied: HashMap<(u32, u32), u32>,
     chart: Chart,
     whole_seconds: bool,
     previous_time: Option<u64>,
 }
 
 impl<'a> Tally<'a> {
-    pub fn new(traffic: &'a Traffic) -> Self {
-        Self {
+    pub fn new(traffic: &'a Traffic) -> Result<Self> {
+        Ok(Self {
             traffic,
             totals: Totals::default(),
-            clients: vec![ClientTotals::default(); traffic.clients.len()],
+            clients: filled(ClientTotals::default(), traffic.clients.len())?,
+            shadow_denied: HashMap::default(),
             chart: Chart::new(traffic.first().time, traffic.last().time),
-            whole_seconds: traffic.records.iter().all(|r| r.time.is_multiple_of(SECOND)),
+            whole_seconds: traffic.has_whole_seconds(),
             previous_time: None,
-        }
+        })
     }
 
     #[inline]
-    pub fn add(&mut self, record: &Record, decision: &Decision) {
+    pub fn add(&mut self, record: &Record, decision: &Decision) -> Result<()> {
         let (totals, client) = (&mut self.totals, &mut self.clients[record.client as usize]);
         let tied = self.previous_time.replace(record.time) == Some(record.time);
         totals.requests += 1;
         client.requests += 1;
-        if let Some(verdict) = &decision.verdict {
+        if let Some(decision) = decision.policy {
+            let verdict = decision.verdict();
             totals.exempt += u64::from(verdict.is_exempt());
-            totals.shadow_denied += u64::from(verdict.shadow_denied());
+            if verdict.shadow_denied() {
+                totals.shadow_denied += 1;
+                for rule in decision.rules().iter().filter(|rule| rule.is_shadow() && rule.is_allowed() == Some(false))
+                {
+                    self.shadow_denied.try_reserve(1).map_err(exhausted)?;
+                    *self.shadow_denied.entry((rule.index() as u32, record.client)).or_default() += 1;
+                }
+            }
         }
         if let Some(denied) = decision.denied() {
             totals.denied += 1;
             client.denied += 1;
             self.chart.add(record.time);
-            match denied.retry_after().map(micros) {
-                None => totals.never_fit += 1,
-                Some(..SECOND) if tied && self.whole_seconds => totals.doubtful += 1,
-                Some(_) => {}
+            match (denied.reason(), denied.retry_after().map(micros)) {
+                (Reason::Blocked, _) => totals.blocked += 1,
+                (Reason::LockedOut, _) => totals.locked_out += 1,
+                (_, None) => totals.never_fit += 1,
+                (_, Some(..SECOND)) if tied && self.whole_seconds => totals.doubtful += 1,
+                (_, Some(_)) => {}
             }
         } else if !decision.delay.is_zero() {
             totals.delayed += 1;
             totals.longest_delay = totals.longest_delay.max(decision.delay);
         }
+        Ok(())
     }
 
     pub fn finish(self, usage: Usage) -> Summary<'a> {
-        let mut denied: Vec<_> = (0..).zip(self.clients).filter(|(_, c)| c.denied > 0).collect();
-        let clients_denied = denied.len() as u64;
-        // Ties go by name, so that the order of the files does not show.
-        let rank = |(id, c): &(u32, ClientTotals)| (Reverse(c.denied), self.traffic.clients.order(*id));
-        if denied.len() > TOP {
-            denied.select_nth_unstable_by_key(TOP, rank);
-            denied.truncate(TOP);
+        let Self { traffic, totals, clients, chart, .. } = self;
+        let mut denied = Ranking::default();
+        for (client, &totals) in (0..).zip(&clients).filter(|(_, totals)| totals.denied > 0) {
+            denied.add(traffic, client, totals);
         }
-        denied.sort_by_key(rank);
-        Summary {
-            traffic: self.traffic,
-            totals: self.totals,
-            clients_denied,
-            most_denied: denied,
-            chart: self.chart,
-            usage,
+        let mut shadow_denied = BTreeMap::<usize, Ranking>::new();
+        for ((rule, client), denied) in self.shadow_denied {
+            let totals = ClientTotals { denied, ..clients[client as usize] };
+            shadow_denied.entry(rule as usize).or_default().add(traffic, client, totals);
         }
+        Summary { traffic, totals, denied, shadow_denied, chart, usage }
     }
 }

@@ -5,28 +5,18 @@ use std::io::{self, Read};
 
 use anyhow::{Result, bail};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::read::MultiGzDecoder;
 use memchr::memchr2_iter;
+
+use super::unpack::unpacked;
 
 /// nginx and Apache accept 8 KiB for a request line or a header, and escaping at most quadruples it.
 const MAX_LINE: usize = 1 << 20;
-/// Logs unpack 10 to 50 times. Deflate's ceiling, which bombs approach, is about 1,000.
-const MAX_RATIO: u64 = 200;
-/// Up to this size, any ratio is harmless.
-const FREE_BYTES: u64 = 64 << 20;
 /// Small enough to stay in the second-level cache between reading and parsing.
 const CHUNK: usize = 128 << 10;
 
 /// Calls `each` with the number and text of every line, and keeps in `taken` the bytes read so far.
 pub fn read_lines(input: impl Read, taken: &Cell<u64>, each: impl FnMut(u32, &[u8]) -> Result<()>) -> Result<()> {
-    let mut input = Counted { input, taken };
-    let mut magic = Vec::new();
-    input.by_ref().take(2).read_to_end(&mut magic)?;
-    let input = magic.chain(input);
-    let bytes: Box<dyn Read> = match magic[..] {
-        [0x1F, 0x8B] => Box::new(Gzip { decoder: MultiGzDecoder::new(input), packed: taken, unpacked: 0 }),
-        _ => Box::new(input),
-    };
+    let bytes = unpacked(Counted { input, taken }, taken)?;
     let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
     split(text, each)
 }
@@ -86,29 +76,6 @@ impl<R: Read> Read for Counted<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.input.read(buffer)?;
         self.taken.set(self.taken.get() + read as u64);
-        Ok(read)
-    }
-}
-
-struct Gzip<'a, R> {
-    decoder: MultiGzDecoder<R>,
-    packed: &'a Cell<u64>,
-    unpacked: u64,
-}
-
-impl<R: Read> Read for Gzip<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.decoder.read(buffer).map_err(|error| {
-            let message = format!("the gzip data is damaged or cut off ({error})");
-            io::Error::new(error.kind(), message)
-        })?;
-        self.unpacked += read as u64;
-        if self.unpacked > FREE_BYTES && self.unpacked / MAX_RATIO > self.packed.get() {
-            return Err(io::Error::other(format!(
-                "it unpacks past the limit of {MAX_RATIO} times its size, as a gzip bomb does; \
-                 if you trust it, use `gzip -dc FILE | weirgate replay -`"
-            )));
-        }
         Ok(read)
     }
 }

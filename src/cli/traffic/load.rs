@@ -8,18 +8,42 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use clap::error::ErrorKind;
+use weirgate::policy::Config;
 
 use super::client::Clients;
-use super::engine::Limits;
-use super::parse::{self, Parser, Request, Unreadable};
-use super::progress::{Progress, warn};
+use super::memory::push;
+use super::parse::{self, Choice, Description, Parser, Request, Survey, Unreadable};
+use super::records::{Details, Record, Traffic};
 use super::source::read_lines;
-use super::traffic::{Details, Record, Traffic};
+use crate::progress::{Progress, warn};
 use crate::text::{counted, grouped, percent, printable};
 
-const EXPECTED: &str = r#"expected an access log in common or combined format, or a JSON Lines trace (plain or gzipped):
+const EXPECTED: &str = r#"expected an access log in common or combined format, that of a well-known server, or a trace:
   203.0.113.7 - - [10/Oct/2025:13:55:36 +0000] "GET / HTTP/1.1" 200 512
   {"time": 0.5, "key": "a", "cost": 2}"#;
+
+const HOW_TO_DESCRIBE: &str = r#"Describe any other text as nginx's log_format does, with any names for the parts that do not matter:
+  --log-format '[$time_local] $remote_addr $protocol $cipher "$request" $status'
+For JSON, say which field holds what:
+  --field time=ts --field client=request.ip --field method=request.method --field path=request.url"#;
+
+/// The options that say what to read, and how.
+#[derive(clap::Args)]
+pub struct Input {
+    /// Access logs or JSON Lines traces, plain or compressed, in any order; `-` is stdin
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+
+    /// The format of a text log that is not recognised, as an nginx log_format string
+    #[arg(long, value_name = "FORMAT", allow_hyphen_values = true)]
+    log_format: Option<String>,
+
+    /// Which JSON field, variable or column holds a role, such as client=http_x_forwarded_for.
+    /// The roles are time, client, user, plan, cost, request, method, path and status
+    #[arg(long = "field", value_name = "ROLE=NAME", value_delimiter = ',')]
+    fields: Vec<Choice>,
+}
 
 /// How many unreadable lines and unknown fields of a file are named.
 const NAMED: usize = 3;
@@ -27,13 +51,26 @@ const NAMED: usize = 3;
 /// What every limiter is sure to run for.
 const TEN_YEARS: u64 = 10 * 365 * 86_400 * parse::SECOND;
 
-pub fn load(paths: &[PathBuf], limits: &Limits, progress: &mut Progress) -> Result<Traffic> {
+/// Reads all input. Methods, paths and the like are kept only for a `policy`.
+pub fn load(input: &Input, policy: Option<&Config>, progress: &mut Progress) -> Result<Traffic> {
+    let paths = &input.files;
+    let settings = policy.map(Config::client).transpose()?.unwrap_or_default();
+    let description = Description {
+        template: input.log_format.as_deref().map(|text| &*parse::from_directive(text).leak()),
+        choices: input.fields.clone(),
+        details: policy.is_some(),
+    };
+    let mut parser = Parser::new(description, settings.clone()).map_err(|mistake| {
+        let message = format!("invalid value for '--log-format <FORMAT>': {mistake}\n");
+        clap::Error::raw(ErrorKind::ValueValidation, message)
+    })?;
     let mut traffic = Traffic {
         records: Vec::new(),
         files: paths.iter().map(|path| path.display().to_string()).collect(),
-        clients: Clients::new(limits.grouping()?),
+        clients: Clients::new(settings),
         details: Details::default(),
         skipped: 0,
+        survey: Survey::default(),
     };
     let (mut spans, mut named) = (Vec::new(), HashSet::new());
     for (file, path) in (0..).zip(paths) {
@@ -45,25 +82,29 @@ pub fn load(paths: &[PathBuf], limits: &Limits, progress: &mut Progress) -> Resu
             warn(format_args!("{name} is named twice, so its requests count twice"));
         }
         let start = traffic.records.len();
-        let remarks =
-            read_file(&mut traffic, file, path, limits, progress).with_context(|| format!("cannot read {name}"))?;
+        let remarks = read_file(&mut traffic, file, path, &mut parser, policy.is_some(), progress)
+            .with_context(|| format!("cannot read {name}"))?;
         progress.clear();
 
         let times = traffic.records[start..].iter().map(|record| record.time);
         match times.clone().min().zip(times.max()) {
             Some((first, last)) => spans.push(Span { file, first, last }),
             None if remarks.skipped > 0 => {
-                bail!("{name} has no readable line{}\n{EXPECTED}", remarks.examples)
+                bail!("{name} has no readable line{}\n{EXPECTED}\n{HOW_TO_DESCRIBE}", remarks.examples)
             }
             // A log that was just rotated is empty, which is fine beside the others.
             None if paths.len() > 1 => warn(format_args!("{name} is empty")),
             None => bail!("{name} is empty; {EXPECTED}"),
         }
-        remarks.warn(&name);
+        remarks.warn(&name, traffic.records.len() - start);
         traffic.skipped += remarks.skipped;
     }
     if spans.is_empty() {
         bail!("every file is empty; {EXPECTED}");
+    }
+    traffic.survey = parser.into_survey();
+    for choice in input.fields.iter().filter(|choice| !traffic.survey.found[choice.role]) {
+        warn(format_args!("no line has a value in `{}`, which --field names", printable(choice.name.as_bytes(), 60)));
     }
     sort(&mut traffic, spans);
     let (first, last) = (traffic.first(), traffic.last());
@@ -84,7 +125,8 @@ fn read_file(
     traffic: &mut Traffic,
     file: u32,
     path: &Path,
-    limits: &Limits,
+    parser: &mut Parser,
+    keep_details: bool,
     progress: &mut Progress,
 ) -> Result<Remarks> {
     let (input, size): (Box<dyn Read>, u64) = if path == Path::new("-") {
@@ -95,7 +137,7 @@ fn read_file(
         (Box::new(input), size)
     };
     let (taken, files) = (Cell::new(0), traffic.files.len());
-    let mut parser = Parser::default();
+    parser.start_file();
     let mut remarks = Remarks::default();
     read_lines(input, &taken, |line, text| {
         progress.step(|| {
@@ -109,21 +151,21 @@ fn read_file(
         match &parser.parse(text) {
             Ok(Some(request)) => {
                 remarks.note_fields(line, request);
-                if let Limits::Policy { .. } = limits {
-                    traffic.details.push(request);
+                if keep_details {
+                    traffic.details.push(request)?;
                 }
-                traffic.records.push(Record {
+                let record = Record {
                     time: request.time,
                     cost: request.cost,
                     file,
                     line,
-                    client: traffic.clients.identify(request),
+                    client: traffic.clients.identify(request)?,
                     row: u32::try_from(traffic.records.len())
                         .context("more than 2^32 requests; replay fewer files at a time")?,
-                });
+                };
+                push(&mut traffic.records, record)?;
             }
             Ok(None) => {}
-            Err(cause @ Unreadable::Packed(_)) if line == 1 => bail!("it is {cause}"),
             Err(cause) => remarks.note_line(line, text, *cause),
         }
         Ok(())
@@ -170,13 +212,15 @@ struct Remarks {
     fields: Vec<String>,
     /// The first line and field whose text has spaces around it.
     padded: Option<(u32, &'static str)>,
+    /// The first line of a trace whose user is `-`.
+    dash: Option<u32>,
 }
 
 impl Remarks {
     fn note_line(&mut self, number: u32, text: &[u8], cause: Unreadable) {
         self.skipped += 1;
         if self.skipped <= NAMED as u64 {
-            let text = printable(parse::trim(text), 72);
+            let text = printable(parse::trim(text), 200);
             let _ = write!(self.examples, "\n  line {number}: {cause}\n    {text}");
         }
     }
@@ -188,6 +232,9 @@ impl Remarks {
                 self.padded.get_or_insert((line, name));
             }
         }
+        if user.as_deref() == Some(b"-") {
+            self.dash.get_or_insert(line);
+        }
         for name in &request.unknown {
             if self.fields.len() <= NAMED && !self.fields.iter().any(|known| known == name) {
                 self.fields.push(name.to_string());
@@ -195,10 +242,17 @@ impl Remarks {
         }
     }
 
-    fn warn(&self, file: &str) {
+    fn warn(&self, file: &str, requests: usize) {
         if self.skipped > 0 {
             let lines = counted(self.skipped, "unreadable line");
-            warn(format_args!("{file}: skipped {lines}{}", self.examples));
+            let help = if self.skipped > requests as u64 { format!("\n{HOW_TO_DESCRIBE}") } else { String::new() };
+            warn(format_args!("{file}: skipped {lines}{}{help}", self.examples));
+        }
+        if let Some(line) = self.dash {
+            warn(format_args!(
+                "{file}: line {line} has the user `-`, which in a trace is a user like any other; \
+                 if it means no user, add --field user=user"
+            ));
         }
         if let Some((line, name)) = self.padded {
             warn(format_args!("{file}: line {line} has spaces around its `{name}`, and they count as part of it"));

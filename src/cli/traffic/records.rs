@@ -1,13 +1,15 @@
-//! Recorded requests, packed: 32 bytes each, and 20 more for what only a policy reads.
+//! Recorded requests, packed: 32 bytes each, and 22 more for what only a policy reads.
 
 use std::net::IpAddr;
 use std::num::NonZeroU32;
 
+use anyhow::Result;
 use indexmap::IndexSet;
 use weirgate::policy;
 
 use super::client::Clients;
-use super::parse::Request;
+use super::memory::{copy, insert, push};
+use super::parse::{Request, SECOND, Survey};
 
 /// At least one request, in the order of decision.
 pub struct Traffic {
@@ -18,6 +20,7 @@ pub struct Traffic {
     pub details: Details,
     /// Unreadable lines.
     pub skipped: u64,
+    pub survey: Survey,
 }
 
 pub struct Record {
@@ -39,12 +42,19 @@ impl Traffic {
     pub fn last(&self) -> &Record {
         &self.records[self.records.len() - 1]
     }
+
+    /// Whether no time has a fraction of a second.
+    pub fn has_whole_seconds(&self) -> bool {
+        self.records.iter().all(|record| record.time.is_multiple_of(SECOND))
+    }
 }
 
 /// What rules match on. Each distinct address and text is kept once.
 #[derive(Default)]
 pub struct Details {
     rows: Vec<Row>,
+    /// Beside the rows, where it needs no padding. Zero is no status.
+    statuses: Vec<u16>,
     addresses: IndexSet<IpAddr, ahash::RandomState>,
     texts: IndexSet<Box<[u8]>, ahash::RandomState>,
 }
@@ -72,26 +82,39 @@ impl Id {
 }
 
 impl Details {
-    pub fn push(&mut self, request: &Request) {
+    pub fn push(&mut self, request: &Request) -> Result<()> {
         // Rules never read the query, and it would make nearly every path a new text.
         let path = request.path.as_deref().map(|path| {
             let query = memchr::memchr(b'?', path);
             &path[..query.map_or(path.len(), |mark| mark + 1)]
         });
         let row = Row {
-            ip: request.ip.map(|ip| Id::new(self.addresses.insert_full(ip).0)),
-            user: self.keep(request.user.as_deref()),
-            plan: self.keep(request.plan.as_deref()),
-            method: self.keep(request.method.as_deref()),
-            path: self.keep(path),
+            ip: request.ip.map(|ip| insert(&mut self.addresses, ip)).transpose()?.map(Id::new),
+            user: self.keep(request.user.as_deref())?,
+            plan: self.keep(request.plan.as_deref())?,
+            method: self.keep(request.method.as_deref())?,
+            path: self.keep(path)?,
         };
-        self.rows.push(row);
+        push(&mut self.statuses, request.status.unwrap_or(0))?;
+        push(&mut self.rows, row)
     }
 
-    fn keep(&mut self, text: Option<&[u8]>) -> Option<Id> {
-        let text = text?;
-        let index = self.texts.get_index_of(text);
-        Some(Id::new(index.unwrap_or_else(|| self.texts.insert_full(text.into()).0)))
+    fn keep(&mut self, text: Option<&[u8]>) -> Result<Option<Id>> {
+        let Some(text) = text else { return Ok(None) };
+        let index = self.texts.get_index_of(text).map_or_else(|| insert(&mut self.texts, copy(text)?), Ok)?;
+        Ok(Some(Id::new(index)))
+    }
+
+    pub fn status(&self, record: &Record) -> Option<u16> {
+        Some(self.statuses[record.row as usize]).filter(|&status| status > 0)
+    }
+
+    pub fn without_status(&self) -> u64 {
+        self.statuses.iter().filter(|&&status| status == 0).count() as u64
+    }
+
+    pub fn has_plans(&self) -> bool {
+        self.rows.iter().any(|row| row.plan.is_some())
     }
 
     pub fn request(&self, record: &Record) -> policy::Request<'_> {

@@ -1,0 +1,148 @@
+//! Picks the fields of interest out of a JSON object, in one pass.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::Deserialize;
+use serde::de::{DeserializeSeed, IgnoredAny, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::fields::{ByRole, Choice, Description, Names, Values, Vocabulary};
+
+/// The names to look for, as a tree: `request.ip` is `ip` within `request`.
+pub struct Picker(Vec<Node>);
+
+struct Node {
+    key: &'static str,
+    /// What the field stands for. Of two fields with one role, the lower rank wins.
+    uses: Vec<(Choice, usize)>,
+    children: Vec<Node>,
+}
+
+impl Picker {
+    pub fn new(vocabulary: Vocabulary, description: &Description) -> Self {
+        let mut nodes = Vec::new();
+        for (rank, choice) in description.names(vocabulary).filter(|c| description.wants(c.role)).enumerate() {
+            insert(&mut nodes, choice.name, (choice, rank));
+        }
+        Self(nodes)
+    }
+
+    /// The values, still as JSON, and the names of their fields. `None` if `line` is no JSON object.
+    pub fn read<'a>(&self, line: &'a str) -> Option<(Values<'a>, Names)> {
+        let mut found = Found::default();
+        let mut json = serde_json::Deserializer::from_str(line);
+        Level { nodes: &self.0, found: &mut found }.deserialize(&mut json).and_then(|()| json.end()).ok()?;
+        Some((found.values, found.names))
+    }
+}
+
+/// A dot may mean nesting or be part of a key, so both are looked for.
+fn insert(nodes: &mut Vec<Node>, path: &'static str, usage: (Choice, usize)) {
+    node(nodes, path).uses.push(usage);
+    if let Some((parent, rest)) = path.split_once('.') {
+        insert(&mut node(nodes, parent).children, rest, usage);
+    }
+}
+
+fn node<'n>(nodes: &'n mut Vec<Node>, key: &'static str) -> &'n mut Node {
+    let place = nodes.iter().position(|node| node.key == key).unwrap_or_else(|| {
+        nodes.push(Node { key, uses: Vec::new(), children: Vec::new() });
+        nodes.len() - 1
+    });
+    &mut nodes[place]
+}
+
+#[derive(Default)]
+struct Found<'a> {
+    values: Values<'a>,
+    names: Names,
+    ranks: ByRole<usize>,
+}
+
+/// A key, borrowed unless it has an escape.
+#[derive(Deserialize)]
+pub struct Key<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+struct Level<'s, 'a> {
+    nodes: &'s [Node],
+    found: &'s mut Found<'a>,
+}
+
+impl<'a> DeserializeSeed<'a> for Level<'_, 'a> {
+    type Value = ();
+
+    fn deserialize<D: serde::Deserializer<'a>>(self, json: D) -> Result<(), D::Error> {
+        json.deserialize_any(self)
+    }
+}
+
+impl<'a> Visitor<'a> for Level<'_, 'a> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<(), A::Error> {
+        let Self { nodes, found } = self;
+        while let Some(Key(key)) = map.next_key()? {
+            match nodes.iter().find(|node| node.key == key) {
+                None => drop(map.next_value::<IgnoredAny>()?),
+                Some(node) if !node.children.is_empty() => {
+                    map.next_value_seed(Level { nodes: &node.children, found })?;
+                }
+                Some(node) => {
+                    let value = map.next_value::<&RawValue>()?.get().as_bytes();
+                    for &(Choice { role, name }, rank) in &node.uses {
+                        if found.values[role].is_none() || rank < found.ranks[role] {
+                            (found.values[role], found.names[role], found.ranks[role]) = (Some(value), name, rank);
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The text of a string or a number, so that `"7"` and `7` mean the same in every field.
+#[inline]
+pub fn scalar(json: &[u8]) -> Option<Cow<'_, [u8]>> {
+    match json {
+        [b'"', inner @ .., b'"'] if !inner.contains(&b'\\') => Some(inner.into()),
+        [b'"', ..] => serde_json::from_slice(json).ok().map(|text: String| text.into_bytes().into()),
+        [b'-' | b'0'..=b'9', ..] => Some(json.into()),
+        _ => None,
+    }
+}
+
+/// As [`scalar`], but an array of strings is the lines of one header. Anything else is empty.
+pub fn text(json: &[u8]) -> Cow<'_, [u8]> {
+    let lines = || serde_json::from_slice(json).ok().map(|lines: Vec<String>| lines.join(",").into_bytes().into());
+    scalar(json).or_else(lines).unwrap_or_default()
+}
+
+/// Makes JSON of what nginx writes: bytes that are not UTF-8, and `\xHH` without `escape=json`.
+/// Otherwise a client could hide its requests with one such byte in a header.
+pub fn repair(line: &[u8]) -> Option<String> {
+    let text = String::from_utf8_lossy(line);
+    (matches!(text, Cow::Owned(_)) || text.contains("\\x")).then(|| text.replace("\\x", "\\u00"))
+}
+
+/// The line that Docker, Fluent Bit, Google Cloud or journald has wrapped in an object.
+pub fn unwrap(line: &[u8]) -> Option<Cow<'_, str>> {
+    #[derive(Deserialize)]
+    struct Wrapper<'a> {
+        #[serde(borrow, alias = "textPayload", alias = "MESSAGE")]
+        log: Cow<'a, str>,
+        /// A trace may have a field of the same name.
+        #[serde(alias = "ip", alias = "user", alias = "httpRequest")]
+        key: Option<IgnoredAny>,
+    }
+    serde_json::from_slice(line).ok().filter(|wrapper: &Wrapper| wrapper.key.is_none()).map(|wrapper| wrapper.log)
+}

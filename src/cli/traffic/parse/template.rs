@@ -1,0 +1,341 @@
+//! Matches lines against an nginx `log_format` string.
+//!
+//! A template is a row of variables, each followed by literal text. A space in that text matches
+//! any run of spaces and tabs. Once the time, the client and the start of the request have been
+//! found, the rest is optional, so a line that is cut off there still counts.
+
+use memchr::{memchr, memchr2};
+
+use super::fields::{Description, Names, Role, Values, Vocabulary};
+
+/// No timestamp is longer.
+const MAX_TIME: usize = 64;
+
+pub struct Template {
+    start: Box<[u8]>,
+    steps: Vec<Step>,
+    pub names: Names,
+}
+
+struct Step {
+    /// For messages.
+    name: &'static str,
+    role: Option<Role>,
+    scan: Scan,
+    then: Box<[u8]>,
+    required: bool,
+}
+
+/// How the end of a variable is found.
+#[derive(Clone, Copy, PartialEq)]
+enum Scan {
+    Word,
+    /// Words joined by commas, or one quoted string.
+    List,
+    /// An address before `:` and a port. An IPv6 address has colons of its own.
+    Host,
+    /// One word, or more where the date, the time and the zone stand apart.
+    TimeWords,
+    /// A time before a closing mark.
+    TimeUntil,
+    /// A request line without quotes.
+    RequestWords,
+    /// Anything up to the literal text.
+    Until,
+    /// Unquoted text of the client's choosing, which may hold spaces and the literal text too.
+    Free,
+}
+
+/// A variable's name and the literal text after it.
+type Part<'a> = (&'a str, &'a str);
+
+/// The format string of a whole `log_format` directive, or `text` itself if it is none.
+pub fn from_directive(text: &str) -> String {
+    let text = text.trim();
+    let is_directive = text.starts_with("log_format ") || text.starts_with('\'');
+    let mut format = String::new();
+    let (mut chars, mut quote) = (text.chars(), None);
+    while let Some(c) = chars.next() {
+        match c {
+            '\\' => match chars.next() {
+                Some('t') => format.push('\t'),
+                Some(c @ ('"' | '\'' | '\\')) => format.push(c),
+                other => format.extend(Some('\\').into_iter().chain(other)),
+            },
+            _ if !is_directive => format.push(c),
+            '\'' | '"' if quote.is_none() => quote = Some(c),
+            _ if quote == Some(c) => quote = None,
+            _ => format.extend(quote.and(Some(c))),
+        }
+    }
+    format
+}
+
+impl Template {
+    pub fn parse(text: &'static str, vocabulary: Vocabulary, description: &Description) -> Result<Self, String> {
+        let mut pieces = text.trim().split('$');
+        let start = pieces.next().unwrap_or_default();
+        let parts: Vec<Part> = pieces.map(split_name).collect::<Result<_, _>>()?;
+        let mut template = Self::new(start, &parts, vocabulary, description)
+            .ok_or("it has no time; name one $time_local, $time_iso8601 or $msec")?;
+        for (step, (name, _)) in template.steps.iter_mut().zip(merged(&parts)) {
+            step.name = name;
+        }
+        Ok(template)
+    }
+
+    /// The template for the names in a W3C `#Fields:` line.
+    pub fn of_columns(columns: &str, vocabulary: Vocabulary, description: &Description) -> Option<Self> {
+        let mut parts: Vec<Part> = columns.split_ascii_whitespace().map(|name| (name, " ")).collect();
+        parts.last_mut()?.1 = "";
+        Self::new("", &parts, vocabulary, description)
+    }
+
+    /// `None` if no variable is a time.
+    fn new(start: &str, parts: &[Part], vocabulary: Vocabulary, description: &Description) -> Option<Self> {
+        let parts = merged(parts);
+        let (mut names, mut roles) = (Names::default(), vec![None; parts.len()]);
+        for choice in description.names(vocabulary) {
+            let place = parts.iter().position(|(name, _)| name.eq_ignore_ascii_case(choice.name));
+            if let Some(place) = place.filter(|&place| roles[place].is_none() && names[choice.role].is_empty()) {
+                (names[choice.role], roles[place]) = (choice.name, Some(choice.role));
+            }
+        }
+        let place = |role| roles.iter().position(|given| *given == Some(role));
+        let client = [Role::Peer, Role::Client, Role::Forwarded].into_iter().find_map(place);
+        let before_request = place(Role::Request).and_then(|place| place.checked_sub(1));
+        let required = place(Role::Time)?.max(client.max(before_request).unwrap_or(0));
+
+        let mut steps: Vec<_> = (parts.iter().zip(&roles).enumerate())
+            .map(|(place, (&(name, then), &role))| Step {
+                name: "",
+                role: role
+                    .filter(|&role| description.wants(role) && (role != Role::Forwarded || client == Some(place))),
+                scan: scan(name, role, then),
+                then: literal(then),
+                required: place <= required,
+            })
+            .collect();
+        steps.truncate(steps.iter().rposition(|step| step.required || step.role.is_some())? + 1);
+        Some(Self { start: literal(start), steps, names })
+    }
+
+    /// Fills `values` from the start of `line`, or names the variable at which it does not fit.
+    #[inline]
+    pub fn read<'a>(&self, line: &'a [u8], values: &mut Values<'a>) -> Result<(), &'static str> {
+        let at = skip_literal(&self.start, line, 0).ok_or("")?;
+        // Free variables are tried at several lengths. The allowance keeps that linear in time.
+        let mut matcher = Matcher { line, values, allowance: 16 * line.len() + 256 };
+        matcher.run(&self.steps, at)
+    }
+}
+
+/// Splits what follows a `$` into a name, which may stand in braces, and the rest.
+fn split_name(piece: &str) -> Result<Part<'_>, String> {
+    let part = match piece.strip_prefix('{') {
+        Some(braced) => braced.split_once('}').ok_or("a `${` is not closed")?,
+        None => piece.split_at(piece.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(piece.len())),
+    };
+    if part.0.is_empty() { Err("a `$` is not followed by a name".into()) } else { Ok(part) }
+}
+
+/// Joins `$date $time` into one time. Variables with nothing between them, such as `$uri$is_args$args`,
+/// are read as the first of them.
+fn merged<'a>(parts: &[Part<'a>]) -> Vec<Part<'a>> {
+    let mut merged: Vec<Part> = Vec::new();
+    for &part in parts {
+        match (merged.last_mut(), part) {
+            (Some(last @ ("date", " " | "\t" | "T")), ("time", _)) => *last = part,
+            (Some((_, then @ "")), _) => *then = part.1,
+            _ => merged.push(part),
+        }
+    }
+    merged
+}
+
+fn scan(name: &str, role: Option<Role>, then: &str) -> Scan {
+    let is_address = matches!(role, Some(Role::Client | Role::Peer | Role::Forwarded));
+    let is_time = role == Some(Role::Time) || name == "time_local";
+    match then.as_bytes() {
+        [] | [b' ', ..] if is_time => Scan::TimeWords,
+        [] | [b' ', ..] if is_address || name.starts_with("upstream_") || name.ends_with("_for") => Scan::List,
+        [] | [b' ', ..] if name == "request" => Scan::RequestWords,
+        [b' ', ..] if name == "remote_user" || name.starts_with("http_") => Scan::Free,
+        [] | [b' ', ..] => Scan::Word,
+        [b':', ..] if is_address => Scan::Host,
+        _ if is_time => Scan::TimeUntil,
+        _ => Scan::Until,
+    }
+}
+
+/// With each run of spaces as one.
+fn literal(text: &str) -> Box<[u8]> {
+    let mut bytes = text.as_bytes().to_vec();
+    bytes.dedup_by(|a, b| (*a, *b) == (b' ', b' '));
+    bytes.into()
+}
+
+#[inline(always)]
+pub fn is_space(byte: u8) -> bool {
+    byte == b' ' || byte == b'\t'
+}
+
+/// Where `literal` ends, if `line` has it at `at`. A space within it may be missing, but not one at either end.
+#[inline(always)]
+fn skip_literal(literal: &[u8], line: &[u8], mut at: usize) -> Option<usize> {
+    for (place, &expected) in literal.iter().enumerate() {
+        if expected == b' ' {
+            let before = at;
+            while line.get(at).is_some_and(|&byte| is_space(byte)) {
+                at += 1;
+            }
+            if at == before && (place == 0 || place + 1 == literal.len()) {
+                return None;
+            }
+        } else if line.get(at) == Some(&expected) {
+            at += 1;
+        } else {
+            return None;
+        }
+    }
+    Some(at)
+}
+
+struct Matcher<'a, 'v> {
+    line: &'a [u8],
+    values: &'v mut Values<'a>,
+    /// The bytes that may still be scanned.
+    allowance: usize,
+}
+
+impl Matcher<'_, '_> {
+    fn run(&mut self, mut steps: &[Step], mut at: usize) -> Result<(), &'static str> {
+        let line = self.line;
+        while let [step, later @ ..] = steps {
+            let end = match step.scan {
+                Scan::Free => return self.run_free(step, later, at),
+                Scan::Word => self.word(at),
+                Scan::List => self.list(at),
+                Scan::Host => self.host(at),
+                Scan::TimeWords => self.time_words(at),
+                Scan::TimeUntil => self.time_until(step, at),
+                Scan::RequestWords => self.request_words(at),
+                Scan::Until => self.until(step, at),
+            };
+            self.allowance = self.allowance.checked_sub(end - at + 1).ok_or(step.name)?;
+            let next = skip_literal(&step.then, line, end);
+            // The line may end after a word, or within the request.
+            let is_last = (end == line.len() && step.then[..] == *b" ") || step.role == Some(Role::Request);
+            if let Some(role) = step.role.filter(|_| next.is_some() || is_last) {
+                self.values[role] = Some(&line[at..end]);
+            }
+            match next {
+                Some(next) => (steps, at) = (later, next),
+                None if !step.required || (is_last && later.first().is_none_or(|next| !next.required)) => break,
+                None => return Err(step.name),
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the shortest text with which the rest fits.
+    ///
+    /// The text cannot pass a quote. Servers escape those that a client sends, so a client cannot
+    /// forge what the format has in front of one, such as `[time] "`.
+    fn run_free(&mut self, step: &Step, later: &[Step], mut at: usize) -> Result<(), &'static str> {
+        let line = self.line;
+        // An empty value leaves two spaces in a row, and the literal before it has taken both.
+        if matches!(line[..at], [.., a, b] if is_space(a) && is_space(b)) {
+            at -= 1;
+        }
+        // Apache writes an empty user name as two quotes.
+        let mut end = if line[at..].starts_with(b"\"\"") { at + 2 } else { at };
+        let mut failure = step.name;
+        while let Some(&byte) = line.get(end).filter(|&&byte| byte != b'"') {
+            self.allowance = self.allowance.checked_sub(1).ok_or(failure)?;
+            let starts_spaces = is_space(byte) && (end == at || !is_space(line[end - 1]));
+            if starts_spaces && let Some(next) = skip_literal(&step.then, line, end) {
+                if let Some(role) = step.role {
+                    self.values[role] = Some(&line[at..end]);
+                }
+                match self.run(later, next) {
+                    Ok(()) => return Ok(()),
+                    Err(name) => failure = name,
+                }
+            }
+            end += if matches!(line[end..], [b'\\', b'"' | b'\\', ..]) { 2 } else { 1 };
+        }
+        if step.required { Err(failure) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    fn word(&self, at: usize) -> usize {
+        at + self.line[at..].iter().position(|&byte| is_space(byte)).unwrap_or(self.line.len() - at)
+    }
+
+    /// The end of the word after the one that ends at `end`.
+    fn next_word(&self, end: usize) -> usize {
+        self.word(skip_literal(b" ", self.line, end).unwrap_or(end))
+    }
+
+    #[inline]
+    fn list(&self, at: usize) -> usize {
+        if let [b'"', rest @ ..] = &self.line[at..] {
+            return memchr(b'"', rest).map_or(self.line.len(), |close| at + close + 2);
+        }
+        let mut end = self.word(at);
+        while end < self.line.len() && self.line[at..end].ends_with(b",") {
+            end = self.next_word(end);
+        }
+        end
+    }
+
+    fn host(&self, mut end: usize) -> usize {
+        let mut colon = end;
+        while let Some(&byte @ (b'0'..=b':' | b'a'..=b'z' | b'A'..=b'[' | b']' | b'.' | b'-' | b'%')) =
+            self.line.get(end)
+        {
+            colon = if byte == b':' { end } else { colon };
+            end += 1;
+        }
+        colon
+    }
+
+    fn time_words(&self, at: usize) -> usize {
+        let mut end = self.word(at);
+        if let [_, _, _, _, b'-' | b'/', _, _, _, _, _] | [_, _, b'/', _, _, _, b'/', _, _, _, _] = self.line[at..end] {
+            end = self.next_word(end);
+        }
+        match self.line[end..] {
+            [b' ', b'+' | b'-', b'0' | b'1', _, b'0' | b'3' | b'4', b'0' | b'5', ..] => self.next_word(end),
+            _ => end,
+        }
+    }
+
+    /// Stops at an opening bracket, so that one in a user name cannot become the start of the time.
+    #[inline]
+    fn time_until(&self, step: &Step, at: usize) -> usize {
+        let text = &self.line[at..self.line.len().min(at + MAX_TIME)];
+        at + memchr2(step.then[0], b'[', text).unwrap_or(0)
+    }
+
+    fn request_words(&self, at: usize) -> usize {
+        let method = self.word(at);
+        let path = if self.line[at..method] == *b"-" { method } else { self.next_word(method) };
+        if self.line[path..].starts_with(b" HTTP/") { self.next_word(path) } else { path }
+    }
+
+    /// A backslash hides a quote.
+    fn until(&self, step: &Step, mut end: usize) -> usize {
+        let (line, mark) = (self.line, step.then[0]);
+        let escape = if mark == b'"' { b'\\' } else { mark };
+        while let Some(found) = line.get(end..).and_then(|rest| memchr2(mark, escape, rest)) {
+            end += found;
+            if line[end] == mark && (end + 1 == line.len() || skip_literal(&step.then, line, end).is_some()) {
+                return end;
+            }
+            end += if line[end] == mark { 1 } else { 2 };
+        }
+        line.len()
+    }
+}
