@@ -80,6 +80,10 @@ pub mod guide {
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+#[cfg(all(doctest, feature = "tokio"))]
+#[doc = include_str!("../docs/recipes/outbound-calls.md")]
+struct OutboundCalls;
+
 #[cfg(all(doctest, feature = "policy"))]
 #[doc = include_str!("../docs/policies.md")]
 struct PoliciesDocs;

@@ -68,6 +68,7 @@ pub(crate) fn step<M: Meter>(meter: &M, verb: Verb, state: u64, now: u64) -> (An
             return (Ok(Allowed { standing: meter.standing(0, after, now) }), Receipt { after, ..unchanged });
         }
     };
+    let meter = meter.ready_for(time);
     let standing = meter.standing(state, state, time);
     let is_late = matches!(verb, Verb::Reserve { .. }) && standing.delay() > 0;
     match meter.take(state, time, cost) {

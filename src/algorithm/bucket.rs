@@ -12,7 +12,7 @@ use super::{
     CLOCK_END, CLOSE_BITS, HEADROOM, KeyLimit, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, saturate,
 };
 use crate::{
-    Error, Quota,
+    Algorithm, Error, Quota,
     clock::END_OF_TIME,
     quota::{MAX_CAPACITY, TEN_YEARS},
 };
@@ -56,17 +56,20 @@ impl KeyLimit {
         }
     }
 
-    /// The same for a quota that has not been validated, if it is plainly a token bucket that is
-    /// valid and in range. This is all that a usual quota given with a call costs.
+    /// The same for a quota that has not been validated, if it plainly is a valid `algorithm`
+    /// and in range. This is all that a usual quota given with a call costs.
     #[inline(always)]
-    pub(crate) fn of_usual_bucket(quota: &Quota) -> Option<Self> {
-        let capacity = quota.token_bucket_capacity()?;
+    pub(crate) fn of_usual_bucket(quota: &Quota, algorithm: Algorithm) -> Option<Self> {
+        let capacity = quota.capacity_as(algorithm)?;
         if quota.period().as_secs() > LONGEST_REFILL {
             return None;
         }
         let unit = (quota.period_nanos() * TICKS_IN_NANOSECOND).checked_div(quota.count())?;
-        let room = capacity.checked_mul(unit)?;
-        (unit >= RATE_TOLERANCE && (1..=MAX_ROOM).contains(&room)).then_some(Self { unit, room })
+        if unit < RATE_TOLERANCE {
+            return None;
+        }
+        let room = capacity.saturating_mul(unit);
+        (room.wrapping_sub(1) < MAX_ROOM).then_some(Self { unit, room })
     }
 }
 

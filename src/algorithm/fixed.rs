@@ -24,6 +24,8 @@ pub(crate) struct Fixed {
     /// What the end of window 0 clears besides, after the step was lowered in that window.
     /// So what the old count allowed is not carried into the next.
     extra: u64,
+    /// A time and its window. It is no part of the stored settings.
+    located: Option<(u64, u64)>,
 }
 
 /// The step for a valid quota. An adjustable one leaves room for the windows of ten years.
@@ -35,14 +37,28 @@ fn check_count(quota: &Quota, step: u64) -> Result<(), Error> {
     if quota.count() < step {
         return Ok(());
     }
-    Err(quota.refusal(&format!("an adjustable fixed window counts up to {} in this period", step - 1)))
+    Err(quota.refusal(&format!("an adjustable fixed window counts up to {} in this period", step.saturating_sub(1))))
 }
 
 impl Fixed {
+    /// Whether these adjustable settings can give a key `count` for each `period`.
+    #[inline(always)]
+    pub(crate) fn holds(&self, period: u64, count: u64) -> bool {
+        period == self.windows.period && count < self.step
+    }
+
+    #[inline(always)]
+    fn window(&self, now: u64) -> u64 {
+        match self.located {
+            Some((time, window)) if time == now => window,
+            _ => self.windows.number(now),
+        }
+    }
+
     /// What the end of the window that holds `now` clears.
     #[inline(always)]
     fn step_after(&self, now: u64) -> u64 {
-        self.step + if self.windows.number(now) == 0 { self.extra } else { 0 }
+        self.step + if self.window(now) == 0 { self.extra } else { 0 }
     }
 }
 
@@ -58,6 +74,7 @@ impl Settings for Fixed {
             step,
             base: 0,
             extra: 0,
+            located: None,
         })
     }
 
@@ -94,14 +111,20 @@ impl Settings for Fixed {
             step: word(4),
             base: word(5),
             extra: word(6),
+            located: None,
         }
     }
 }
 
 impl Meter for Fixed {
     #[inline(always)]
+    fn ready_for(&self, now: u64) -> Self {
+        Self { located: Some((now, self.window(now))), ..*self }
+    }
+
+    #[inline(always)]
     fn floor(&self, now: u64) -> u64 {
-        match self.windows.number(now) {
+        match self.window(now) {
             0 => self.base,
             window => window.saturating_mul(self.step).saturating_add(self.base + self.extra).min(CLOCK_END),
         }
@@ -159,7 +182,7 @@ impl Meter for Fixed {
 
     #[inline(always)]
     fn is_close(&self, _state: u64, now: u64, _cost: u64) -> bool {
-        self.windows.number(now + (1 << CLOSE_BITS)) != self.windows.number(now)
+        self.window(now + (1 << CLOSE_BITS)) != self.window(now)
     }
 
     #[inline(always)]

@@ -15,7 +15,7 @@ pub(crate) use bucket::Bucket;
 pub(crate) use fixed::Fixed;
 pub(crate) use sliding::Sliding;
 pub(crate) use standing::{Figures, Standing};
-use windows::Windows;
+pub(crate) use windows::Windows;
 
 use crate::{Error, Quota};
 
@@ -85,6 +85,12 @@ pub(crate) trait Settings: Copy {
 pub(crate) trait Meter: Settings {
     /// Whether times must be Unix time.
     const IS_ALIGNED: bool = true;
+
+    /// The same settings, made quicker to use for the time `now` by work that every step would repeat.
+    #[inline(always)]
+    fn ready_for(&self, _now: u64) -> Self {
+        *self
+    }
 
     /// The highest state that is free of debt at `now`.
     fn floor(&self, now: u64) -> u64;

@@ -45,6 +45,12 @@ struct Counters {
 }
 
 impl Counters {
+    #[inline(always)]
+    fn split(state: u64, bits: u8) -> Self {
+        let (upper, max) = (state >> bits, (1 << bits) - 1);
+        Self { number: upper >> bits, current: upper & max, previous: state & max }
+    }
+
     /// The counters as of the window `number`. Those of a later window stay: windows never roll back.
     #[inline(always)]
     fn rolled_to(self, number: u64) -> Self {
@@ -73,6 +79,12 @@ fn check_count(quota: &Quota, bits: u8) -> Result<(), Error> {
 }
 
 impl Sliding {
+    /// Whether these adjustable settings can give a key `count` for each `period`.
+    #[inline(always)]
+    pub(crate) fn holds(&self, period: u64, count: u64) -> bool {
+        period == self.windows.period && count <= self.counter_max()
+    }
+
     fn with_bits(quota: &Quota, bits: u8, now: u64) -> Self {
         let (windows, fades) = (Windows::new(quota.period_nanos(), now), quota.algorithm() != Algorithm::Concurrent);
         Self { windows, count: quota.count(), base: FIRST, bits, fades, merge: Merge::default() }
@@ -107,16 +119,20 @@ impl Sliding {
         (((counters.number << self.bits) + counters.current) << self.bits) + counters.previous
     }
 
+    /// `state`, with use from before a change of period moved to the window that now holds it.
+    #[inline(always)]
+    fn merged(&self, state: u64) -> u64 {
+        let (Merge { into, len }, counters) = (self.merge, Counters::split(state, self.bits));
+        if counters.number >= into || counters.number < into - len {
+            return state;
+        }
+        let earlier = if counters.number > into - len { counters.previous } else { 0 };
+        self.pack(Counters { number: into, current: (counters.current + earlier).min(self.counter_max()), previous: 0 })
+    }
+
     #[inline(always)]
     fn unpack(&self, state: u64) -> Counters {
-        let (upper, max) = (state >> self.bits, self.counter_max());
-        let (number, current, previous) = (upper >> self.bits, upper & max, state & max);
-        let Merge { into, len } = self.merge;
-        if number >= into || number < into - len {
-            return Counters { number, current, previous };
-        }
-        let earlier = if number > into - len { previous } else { 0 };
-        Counters { number: into, current: (current + earlier).min(max), previous: 0 }
+        Counters::split(self.merged(state), self.bits)
     }
 
     #[inline(always)]
@@ -204,9 +220,13 @@ impl Meter for Sliding {
 
     #[inline(always)]
     fn take(&self, state: u64, now: u64, cost: u64) -> Option<u64> {
+        let stored = Counters::split(state, self.bits);
+        // A busy key that is well within its count needs no rolling and no weighting.
+        if stored.number == self.number(now) && (stored.current + stored.previous).saturating_add(cost) <= self.count {
+            return Some(state + (cost << self.bits));
+        }
         let counters = self.rolled(state, now);
         let room = self.count.checked_sub(cost)?.checked_sub(counters.current)?;
-        // A key that is well within its count needs no weighting.
         let fits = counters.previous <= room
             || self.fades
                 && u128::from(counters.previous) * u128::from(self.windows.locate(now).1)
@@ -240,10 +260,9 @@ impl Meter for Sliding {
 
     #[inline(always)]
     fn standing(&self, _found: u64, state: u64, now: u64) -> Standing {
-        let Self { count, fades, windows, .. } = *self;
-        let Counters { number, current, previous } = self.rolled(state, now);
-        let left = (number - self.number(now)).saturating_mul(windows.period).saturating_add(windows.locate(now).1);
-        Standing::Sliding(Weights { current, previous, count, left, period: windows.period, fades })
+        let Self { count, bits, fades, windows, .. } = *self;
+        let (state, number, left) = (self.merged(state), self.number(now), windows.locate(now).1);
+        Standing::Sliding(PackedWeights { state, number, count, left, period: windows.period, bits, fades })
     }
 
     #[inline(always)]
@@ -264,6 +283,27 @@ impl Meter for Sliding {
     fn rank(&self, state: u64, now: u64) -> u64 {
         let counters = self.rolled(state, now);
         counters.current + counters.previous
+    }
+}
+
+/// One key's state at one moment, in the window `number`. A check need not unpack it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PackedWeights {
+    state: u64,
+    number: u64,
+    pub(super) count: u64,
+    left: u64,
+    period: u64,
+    bits: u8,
+    fades: bool,
+}
+
+impl PackedWeights {
+    pub(super) fn unpack(&self) -> Weights {
+        let Self { count, period, fades, .. } = *self;
+        let Counters { number, current, previous } = Counters::split(self.state, self.bits).rolled_to(self.number);
+        let left = (number - self.number).saturating_mul(period).saturating_add(self.left);
+        Weights { current, previous, count, left, period, fades }
     }
 }
 

@@ -3,13 +3,16 @@
 //! Turning that into times takes a division, which most callers never need. So an answer carries
 //! the algorithm's own few numbers, and each figure is worked out when it is asked for.
 
-use super::{bucket::Level, fixed::Stair, sliding::Weights};
+use super::{bucket::Level, fixed::Stair, sliding::PackedWeights};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Standing {
     Bucket(Level),
     Fixed(Stair),
-    Sliding(Weights),
+    Sliding(PackedWeights),
+    /// Counters that Redis keeps, which need not fit one word.
+    #[cfg(feature = "redis")]
+    Counters(super::sliding::Weights),
     Known(Figures),
 }
 
@@ -40,7 +43,7 @@ impl Standing {
     /// the Unix time `now` and of the one before.
     #[cfg(feature = "redis")]
     pub(crate) fn sliding(quota: &crate::Quota, current: u64, previous: u64, now: u64) -> Self {
-        Self::Sliding(Weights::new(quota, current, previous, now))
+        Self::Counters(super::sliding::Weights::new(quota, current, previous, now))
     }
 
     #[inline]
@@ -48,7 +51,9 @@ impl Standing {
         match self {
             Self::Bucket(level) => level.remaining(),
             Self::Fixed(stair) => stair.remaining(),
-            Self::Sliding(weights) => weights.remaining(),
+            Self::Sliding(weights) => weights.unpack().remaining(),
+            #[cfg(feature = "redis")]
+            Self::Counters(weights) => weights.remaining(),
             Self::Known(figures) => figures.remaining,
         }
     }
@@ -59,6 +64,8 @@ impl Standing {
             Self::Bucket(level) => level.capacity(),
             Self::Fixed(stair) => stair.count,
             Self::Sliding(weights) => weights.count,
+            #[cfg(feature = "redis")]
+            Self::Counters(weights) => weights.count,
             Self::Known(figures) => figures.capacity,
         }
     }
@@ -68,7 +75,9 @@ impl Standing {
         match self {
             Self::Bucket(level) => level.overdrawn(),
             Self::Fixed(stair) => stair.overdrawn(),
-            Self::Sliding(weights) => weights.overdrawn(),
+            Self::Sliding(weights) => weights.unpack().overdrawn(),
+            #[cfg(feature = "redis")]
+            Self::Counters(weights) => weights.overdrawn(),
             Self::Known(figures) => figures.overdrawn,
         }
     }
@@ -78,8 +87,8 @@ impl Standing {
     pub(crate) fn delay(&self) -> u64 {
         match self {
             Self::Bucket(level) => level.delay(),
-            Self::Fixed(_) | Self::Sliding(_) => 0,
             Self::Known(figures) => figures.wait,
+            _ => 0,
         }
     }
 
@@ -126,7 +135,9 @@ impl Standing {
             _ if cost == 0 => 0,
             Self::Bucket(level) => level.wait_for(cost),
             Self::Fixed(stair) => stair.wait_for(cost),
-            Self::Sliding(weights) => weights.wait_for(cost),
+            Self::Sliding(weights) => weights.unpack().wait_for(cost),
+            #[cfg(feature = "redis")]
+            Self::Counters(weights) => weights.wait_for(cost),
         }
     }
 }

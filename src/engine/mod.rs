@@ -7,7 +7,7 @@ pub(crate) use fast::Prepared;
 
 use crate::{
     Algorithm, Clock, Error, ErrorKind, Quota, WhenFull,
-    algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding, WORDS},
+    algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding, WORDS, Windows},
     clock::{END_OF_TIME, Timeline},
     operation::{Answer, Verb, When},
     store::{
@@ -188,13 +188,30 @@ impl Engine {
     /// `quota` as a limit for one key.
     #[inline(always)]
     pub(crate) fn key_limit(&self, quota: &Quota) -> Result<KeyLimit, Error> {
-        let is_bucket = self.adjustable && self.algorithm == Algorithm::TokenBucket;
-        match KeyLimit::of_usual_bucket(quota) {
-            Some(limit) if is_bucket => Ok(limit),
-            _ => self.any_key_limit(quota),
-        }
+        let usual = match self.algorithm {
+            _ if !self.adjustable => None,
+            Algorithm::TokenBucket => KeyLimit::of_usual_bucket(quota, Algorithm::TokenBucket),
+            Algorithm::LeakyBucket => KeyLimit::of_usual_bucket(quota, Algorithm::LeakyBucket),
+            _ => self.usual_window_limit(quota),
+        };
+        usual.map_or_else(|| self.any_key_limit(quota), Ok)
     }
 
+    /// The limit for a window's quota that has not been validated, if it plainly is valid and in range.
+    #[inline(always)]
+    fn usual_window_limit(&self, quota: &Quota) -> Option<KeyLimit> {
+        let count = quota.capacity_as(self.algorithm)?;
+        let period = Windows::usual_period(quota)?;
+        let settings = self.storage.settings();
+        let fits = match self.algorithm {
+            Algorithm::FixedWindow => settings.try_load::<Fixed>()?.holds(period, count),
+            Algorithm::SlidingWindow | Algorithm::Concurrent => settings.try_load::<Sliding>()?.holds(period, count),
+            _ => false,
+        };
+        fits.then(|| KeyLimit::count(count))
+    }
+
+    #[cold]
     #[inline(never)]
     fn any_key_limit(&self, quota: &Quota) -> Result<KeyLimit, Error> {
         check_for_key(quota, self.algorithm, self.adjustable)?;

@@ -173,11 +173,19 @@ impl Quota {
         }
     }
 
-    /// The burst, or else the count, if this is a token bucket with nothing that belongs to another algorithm.
+    /// The capacity, if the quota has `algorithm` and no option that belongs to another. It is the
+    /// quick part of [`validate`](Self::validate), for quotas that are given with each call.
     #[inline(always)]
-    pub(crate) fn token_bucket_capacity(&self) -> Option<u64> {
-        let is_plain = matches!(self.algorithm, None | Some(Algorithm::TokenBucket)) && self.queue.is_none();
-        (is_plain && !self.monthly).then_some(self.burst.unwrap_or(self.count))
+    pub(crate) fn capacity_as(&self, algorithm: Algorithm) -> Option<u64> {
+        let is_chosen = self.algorithm == Some(algorithm);
+        let is_allowed = (is_chosen || self.algorithm.is_none()) && !self.monthly;
+        match (algorithm, self.burst, self.queue) {
+            (Algorithm::TokenBucket, burst, None) if is_allowed => Some(burst.unwrap_or(self.count)),
+            (Algorithm::LeakyBucket, None, Some(queue)) if is_allowed => queue.checked_add(1),
+            (Algorithm::TokenBucket | Algorithm::LeakyBucket, ..) => None,
+            (_, None, None) if is_chosen => Some(self.count),
+            _ => None,
+        }
     }
 
     /// The period of a valid quota.

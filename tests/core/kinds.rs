@@ -81,6 +81,10 @@ fn a_quota_that_does_not_suit_the_limiter_is_refused_by_kind() {
         (Quota::per_month(1), window("1/30days"), ErrorKind::Mismatch, "which is month"),
         (Quota::per_month(1), Quota::per_month(1 << 50), ErrorKind::OutOfRange, "up to 1125899906842623"),
         (sliding("1/s"), sliding("131072/s"), ErrorKind::OutOfRange, "up to 131071"),
+        (window("1/s"), window("1/s").burst(1), ErrorKind::InvalidLimit, "only token-bucket"),
+        (window("1/s"), Quota::per_second(1), ErrorKind::Mismatch, "must be a fixed-window"),
+        (sliding("1/30days"), quota("1/month", Algorithm::SlidingWindow), ErrorKind::InvalidLimit, "calendar month"),
+        (bucket.queue(1), Quota::per_second(0).queue(1), ErrorKind::InvalidLimit, "count of zero"),
         (log("1/s"), log("1/min"), ErrorKind::Mismatch, "same period"),
     ] {
         let (found, message) = fault(own, given);

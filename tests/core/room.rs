@@ -69,6 +69,28 @@ fn a_flood_evicts_its_own_small_debts_and_not_an_abuser() {
 }
 
 #[test]
+fn a_flood_frees_a_client_whose_burst_is_one_unless_the_table_denies_or_is_large() {
+    // For ten minutes the client asks ten times a second, beside 10,000 new keys a minute.
+    let admitted = |burst, max_keys, when_full| {
+        let (builder, clock) = on_manual_clock(Quota::per_minute(1).burst(burst));
+        let limiter = builder.max_keys(max_keys).when_full(when_full).build().unwrap();
+        limiter.check_n(&0, burst).unwrap();
+        let is_admitted = |key: &u64| {
+            clock.advance(seconds(0.006));
+            let _ = limiter.check(key);
+            key.is_multiple_of(16) && limiter.check(&0).is_ok()
+        };
+        (1..=100_000).filter(is_admitted).count()
+    };
+    assert!((20..=70).contains(&admitted(1, 1_000, WhenFull::Evict)));
+    for (burst, max_keys, when_full) in
+        [(1, 1_000, WhenFull::Deny), (1, 11_000, WhenFull::Evict), (3, 1_000, WhenFull::Evict)]
+    {
+        assert!(admitted(burst, max_keys, when_full) <= 10, "{burst}, {max_keys}, {when_full:?}");
+    }
+}
+
+#[test]
 fn more_keys_than_the_machine_can_hold_are_refused() {
     for quota in every_algorithm(1, seconds(1.0)) {
         for max_keys in [usize::MAX / (1 << 20), usize::MAX] {

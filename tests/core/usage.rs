@@ -189,8 +189,9 @@ pub fn run(kind: Kind, data: &[u8]) {
 
     for _ in 0..(data.len() / 5).min(400) {
         let (key, given) = (below(KEYS as u64) as usize, quota_of(below(13), below(4)));
-        let view = limiter.with_quota(given).ok().filter(|_| given.count() % 3 != 1 || kind == Kind::Lockout);
-        assert!(view.is_none() || is_adjustable);
+        let view = limiter.with_quota(given);
+        assert_eq!(view.is_ok(), is_adjustable, "{given:?}");
+        let view = view.ok().filter(|_| given.count() % 3 != 1 || kind == Kind::Lockout);
         let quota = if view.is_some() { given } else { own };
         let cost = if kind == Kind::Lockout {
             1

@@ -74,7 +74,10 @@ impl<'a> Part<'a> {
 /// Locks the key out here for as long as it still is in Redis. A lockout in force here stays as it is.
 fn follow_lockout(local: &Claim<'_>, limit: &ScriptQuota, state: KeyState) {
     if state.used > 0
-        && let Some(limit) = KeyLimit::of_usual_bucket(&Quota::new(1, state.peeked(limit, 0).reset_after()))
+        && let Some(limit) = KeyLimit::of_usual_bucket(
+            &Quota::new(1, state.peeked(limit, 0).reset_after()),
+            crate::Algorithm::TokenBucket,
+        )
     {
         let _ = check_distinct(&mut [local.costing(1).under(limit)]);
     }
