@@ -66,13 +66,14 @@ tests:
               description: It is at --max-connections, or its queue to Redis is full. Add servers or shards.
       - { eval_time: 15m, alertname: WeirgateOverloaded, exp_alerts: [] }
 
-  - name: skipped rules, merged entries, dropped lockouts and dropped lines fire only while they rise
+  - name: skipped rules, merged entries, lost lockouts, lines and updates fire only while they rise
     interval: 1m
     input_series:
       - { series: 'weirgate_incomplete_checks_total{instance="a", missing="path"}', values: 0+9x10 90+0x10 }
       - { series: 'weirgate_log_merges_total{instance="a", rule="r"}', values: 0+9x10 90+0x10 }
       - { series: 'weirgate_lockouts_dropped_total{instance="a", rule="r"}', values: 0+9x10 90+0x10 }
       - { series: 'weirgate_log_lines_dropped_total{instance="a"}', values: 0+9x10 90+0x10 }
+      - { series: 'weirgate_redis_failed_updates_total{instance="a"}', values: 0+9x10 90+0x10 }
     alert_rule_test:
       - eval_time: 10m
         alertname: WeirgateRulesSkipped
@@ -102,6 +103,14 @@ tests:
             exp_annotations:
               summary: a is dropping log lines
               description: Whatever reads its stderr has stalled. Checks go on.
+      - eval_time: 10m
+        alertname: WeirgateUpdatesLost
+        exp_alerts:
+          - exp_labels: { instance: a, severity: warning }
+            exp_annotations:
+              summary: Redis has not confirmed settlements or resets from a
+              description: Usage may be uncharged, or places held until they expire. The log names the cause.
+      - { eval_time: 20m, alertname: WeirgateUpdatesLost, exp_alerts: [] }
       - { eval_time: 20m, alertname: WeirgateRulesSkipped, exp_alerts: [] }
       - { eval_time: 20m, alertname: WeirgateLogBudgetSpent, exp_alerts: [] }
       - { eval_time: 20m, alertname: WeirgateLockoutsDropped, exp_alerts: [] }

@@ -122,7 +122,7 @@ groups:
           summary: '{{ $labels.instance }} runs an older policy than its file'
           description: The file has a mistake, and a restart would fail. Run weirgate validate on it.
 
-      # These two have series only where weirgate counts in Redis.
+      # These have series only where weirgate counts in Redis.
       - alert: WeirgateRedisDown
         expr: weirgate_redis_up == 0
         for: 1m
@@ -131,6 +131,14 @@ groups:
         annotations:
           summary: '{{ $labels.instance }} cannot use Redis'
           description: The outage setting answers in place of the fleet's limits. The log names the cause.
+
+      - alert: WeirgateUpdatesLost
+        expr: increase(weirgate_redis_failed_updates_total[5m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: 'Redis has not confirmed settlements or resets from {{ $labels.instance }}'
+          description: Usage may be uncharged, or places held until they expire. The log names the cause.
 
       # A Redis that is often late, or a link that flaps, can be up at every scrape.
       - alert: WeirgateOutageAnswers

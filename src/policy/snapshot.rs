@@ -63,6 +63,12 @@ impl Snapshot {
         self.0.rules.iter().filter(|rule| rule.needs_settling()).map(|rule| rule.name.as_str())
     }
 
+    /// Whether some rule is a shadow rule.
+    #[inline]
+    pub fn has_shadow_rules(&self) -> bool {
+        self.0.needs.shadow_names
+    }
+
     /// Whether some rule counts this unit.
     pub fn has_unit(&self, unit: &str) -> bool {
         self.0.units.contains(unit)

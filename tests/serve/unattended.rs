@@ -126,7 +126,7 @@ fn log_of(mut serve: Serve) -> String {
     serve.process.output()
 }
 
-const HOSTILE: &str = "a\"\n\u{1b}[2J\\";
+const HOSTILE: &str = "a\"\n\u{1b}[2J\u{9b}\\";
 
 fn deny(serve: &Serve, times: usize) {
     let body = json!({"ip": "192.0.2.1", "user": HOSTILE, "method": "GET", "path": "/a?token=secret"}).to_string();
@@ -140,7 +140,9 @@ fn each_line_of_the_json_log_is_an_object_and_denials_are_logged_at_a_bounded_ra
     serve.curl("/v1/check").post(&json!({HOSTILE: 1}).to_string()).send();
     serve.reload("not\nTOML");
 
+    let listed = serve.curl("/v1/denied").send().body;
     let log = log_of(serve);
+    assert!(!log.contains('\u{9b}') && listed.contains("\\u009b"), "{log}{listed}");
     let lines = Vec::from_iter(log.lines().map(|line| serde_json::from_str::<Value>(line).expect(line)));
     assert!(lines.iter().all(|line| ["timestamp", "level", "message"].iter().all(|name| line[name].is_string())));
     let with = |message: &str| Vec::from_iter(lines.iter().filter(|line| line["message"] == message));
@@ -158,8 +160,12 @@ fn denials_are_logged_only_on_request_and_stay_text() {
         let serve = Serve::start_with(&rule("ip", "0/day", ""), flags);
         deny(&serve, 1);
         let log = log_of(serve);
-        assert_eq!(log.matches(r#"denied rule="r" ip=192.0.2.1 user="a\"\n\u{1b}[2J\\""#).count(), lines, "{log}");
-        assert!(!log.contains(['\u{1b}']) && !log.contains("secret"), "{log}");
+        assert_eq!(
+            log.matches(r#"denied rule="r" ip=192.0.2.1 user="a\"\n\u{1b}[2J\u{9b}\\""#).count(),
+            lines,
+            "{log}"
+        );
+        assert!(!log.contains(['\u{1b}', '\u{9b}']) && !log.contains("secret"), "{log}");
     }
 }
 

@@ -134,6 +134,7 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
             path: any(|rule| !rule.endpoints.is_empty() || rule.by.contains(&By::Endpoint)),
             method: any(|rule| !rule.methods.is_empty()),
             settling: any(ActiveRule::needs_settling),
+            shadow_names: any(|rule| rule.shadow),
         },
         unmatched: old.map_or_else(Tally::new, |old| old.unmatched.clone()),
         seed: old.map_or_else(ahash::RandomState::new, |old| old.seed.clone()),

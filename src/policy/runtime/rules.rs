@@ -40,6 +40,8 @@ pub(crate) struct Needs {
     pub(crate) path: bool,
     pub(crate) method: bool,
     pub(crate) settling: bool,
+    /// Only a `Decision` names the shadow rules that denied.
+    pub(crate) shadow_names: bool,
 }
 
 pub(crate) struct ActiveRule {

@@ -6,6 +6,7 @@ use serde::Serialize;
 use weirgate::http::Problem;
 
 use crate::serve::server::Refusal;
+use crate::text::write_json;
 
 pub type Response = hyper::Response<Bytes>;
 
@@ -19,8 +20,8 @@ pub fn ok(content_type: &'static str, body: impl Into<Bytes>) -> Response {
 }
 
 pub fn json(body: &impl Serialize) -> Response {
-    let mut text = serde_json::to_vec(body).expect("plain structs serialise");
-    text.push(b'\n');
+    let mut text = Vec::with_capacity(512);
+    write_json(&mut text, body).expect("plain structs serialise");
     ok("application/json", text)
 }
 

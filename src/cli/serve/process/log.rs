@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use prometheus_client::metrics::counter::Counter;
 use tracing::level_filters::LevelFilter;
 
+use crate::text::write_json;
+
 /// Lines that may wait for stderr. Further ones are dropped.
 const QUEUED_LINES: usize = 4096;
 /// How long the exit waits for the last lines to be written.
@@ -17,6 +19,21 @@ const FLUSH_LIMIT: Duration = Duration::from_secs(1);
 pub enum Format {
     Text,
     Json,
+}
+
+impl Format {
+    /// The subscriber's JSON keeps the controls that are not ASCII, and those can steer a terminal.
+    fn escape(self, line: Vec<u8>) -> Vec<u8> {
+        let plain = line.iter().all(|&byte| byte < 0x7f);
+        if let (Self::Json, false) = (self, plain)
+            && let Ok(object) = serde_json::from_slice::<serde_json::Value>(&line)
+        {
+            let mut escaped = Vec::new();
+            write_json(&mut escaped, &object).expect("JSON serialises");
+            return escaped;
+        }
+        line
+    }
 }
 
 pub struct Log(Arc<Queue>);
@@ -37,7 +54,7 @@ impl Log {
         let queue = Queue { lines, queued: Counter::default(), finished: finished.clone(), dropped: dropped.clone() };
         std::thread::Builder::new().name("log".into()).spawn(move || {
             for line in waiting {
-                if io::stderr().write_all(&line).is_err() {
+                if io::stderr().write_all(&format.escape(line)).is_err() {
                     dropped.inc();
                 }
                 finished.inc();

@@ -3,7 +3,7 @@
 use anyhow::Context;
 use serde::Serialize;
 use tracing::info;
-use weirgate::policy::{Client, Decision};
+use weirgate::policy::{Client, RuleAnswer, Verdict};
 use weirgate::{Denied, Limiter, Quota, Reason};
 
 use super::most_denied::{MostDenied, Row};
@@ -44,8 +44,8 @@ impl Denials {
         })
     }
 
-    /// Notes the denial in `decision`, or those of its shadow rules.
-    pub(super) fn record(&self, decision: &Decision, client: &Client, question: &Question<'_>) {
+    /// Notes the denial in `verdict`, or those of the shadow rules among `rules`.
+    pub(super) fn record(&self, verdict: &Verdict, rules: &[RuleAnswer], client: &Client, question: &Question<'_>) {
         let note = |rule: Option<&str>, denied: Denied, shadow: bool| {
             // The client is not to blame for an outage.
             if denied.reason() == Reason::Unavailable {
@@ -63,11 +63,10 @@ impl Denials {
             }
         };
 
-        let verdict = decision.verdict();
         if let Some(denied) = verdict.denied() {
             note(verdict.rule(), denied, false);
         } else if verdict.shadow_denied() {
-            for rule in decision.rules() {
+            for rule in rules {
                 if let Some(Err(denied)) = rule.answer() {
                     note(Some(rule.name()), denied, true);
                 }

@@ -77,12 +77,12 @@ impl Server {
         self.limits.policy().snapshot()
     }
 
-    /// Decides a request and charges for it. Every check, in any protocol, comes through here.
+    /// Decides a request and charges for it.
     pub async fn check(&self, snapshot: &Snapshot, question: &Question<'_>) -> Result<Decision, Refusal> {
         let start = Instant::now();
         let decision = self.limits.try_check(&question.to_request()).await?;
         self.telemetry.decision_time.observe(start.elapsed());
-        self.denials.record(&decision, snapshot.client(), question);
+        self.denials.record(&decision.verdict(), decision.rules(), snapshot.client(), question);
         Ok(decision)
     }
 
@@ -100,7 +100,16 @@ impl Server {
             self.telemetry.report_missing(peer, "method", snapshot.client().method_header());
         }
         let question = Question { request: question.request.without_settling(), ..*question };
-        let verdict = self.check(snapshot, &question).await?.verdict();
+        let verdict = if snapshot.has_shadow_rules() {
+            // Only each rule's own answer names them. It is large, so this future is boxed.
+            Box::pin(async { self.check(snapshot, &question).await.map(|decision| decision.verdict()) }).await?
+        } else {
+            let start = Instant::now();
+            let verdict = self.limits.check(&question.to_request()).await;
+            self.telemetry.decision_time.observe(start.elapsed());
+            self.denials.record(&verdict, &[], snapshot.client(), &question);
+            verdict
+        };
         // The policy counts these. One line is enough, since the application may be checking them.
         if verdict.skipped_rules() && !self.warned_of_skip.load(Relaxed) && !self.warned_of_skip.swap(true, Relaxed) {
             let rules = Vec::from_iter(snapshot.rules_to_settle()).join(", ");
