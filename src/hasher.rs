@@ -1,4 +1,17 @@
-use std::hash::{BuildHasher, Hasher};
+use std::hash::{BuildHasher, Hash, Hasher};
+
+/// Hashes a limiter's keys of type `K`. Every [`BuildHasher`] does, and so does the hasher of a table in a file.
+pub trait HashKey<K: ?Sized> {
+    /// The hash of `key`.
+    fn hash_key(&self, key: &K) -> u64;
+}
+
+impl<K: Hash + ?Sized, S: BuildHasher> HashKey<K> for S {
+    #[inline(always)]
+    fn hash_key(&self, key: &K) -> u64 {
+        self.hash_one(key)
+    }
+}
 
 /// The default hasher of keys: aHash, with a secret seed that differs for each limiter.
 #[derive(Clone, Debug, Default)]

@@ -15,6 +15,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `tokio` | waiting for a turn without blocking a thread |
+//! | `file` | one limit for all the processes of a machine, which survives restarts |
 //! | `policy` | named rules by address, user, endpoint or header, in code or TOML |
 //! | `tower` | a layer for HTTP and gRPC services |
 //! | `axum`, `tonic` | that layer, reading the peer's address from these servers |
@@ -51,6 +52,8 @@ pub mod redis;
 #[allow(missing_docs)]
 #[path = "redis/cache/table.rs"]
 pub mod redis_cache;
+#[cfg(any(feature = "file", feature = "policy"))]
+mod stable_hash;
 mod store;
 mod sync;
 mod table;
@@ -60,9 +63,11 @@ pub use answer::{Allowed, Denied, Reason};
 pub use clock::{Clock, ManualClock};
 pub use engine::Stats;
 pub use error::{Error, ErrorKind};
-pub use hasher::KeyHasher;
+pub use hasher::{HashKey, KeyHasher};
 pub use limiter::{Builder, Claim, Limiter, Pacer, Receipt, Refusal, Reservation, WithQuota, check_all, reserve_all};
 pub use quota::{Algorithm, Quota};
+#[cfg(feature = "file")]
+pub use stable_hash::{StableHasher, StableKey};
 pub use when_full::WhenFull;
 
 /// The manual's pages on the core.
@@ -74,6 +79,9 @@ pub mod guide {
     pub mod embedding {}
     #[doc = include_str!("../docs/guarantees.md")]
     pub mod guarantees {}
+    #[cfg(feature = "file")]
+    #[doc = include_str!("../docs/processes.md")]
+    pub mod processes {}
 }
 
 #[cfg(doctest)]

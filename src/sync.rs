@@ -23,6 +23,13 @@ pub(crate) fn seq_cst_for_loom() {
     fence(Ordering::SeqCst);
 }
 
+/// A step between two system calls, at which a test can stop a process as it can at an atomic access.
+#[cfg(feature = "file")]
+pub(crate) fn between_system_calls() {
+    #[cfg(all(not(weirgate_loom), test))]
+    pausable::BEFORE_ACCESS.with_borrow_mut(|hook| hook.as_mut().map(|hook| hook()));
+}
+
 /// Locks `mutex`. No user code runs under the core's locks, so poison carries no news.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

@@ -257,6 +257,14 @@ impl<const PACED: bool> Meter for Bucket<PACED> {
     fn end(&self) -> u64 {
         self.origin.saturating_add(self.span)
     }
+
+    #[cfg(feature = "file")]
+    fn is_for(&self, quota: &Quota) -> bool {
+        (quota.adjustable || self.token.is_power_of_two() && self.token <= MAX_ROOM)
+            && self.origin <= END_OF_TIME
+            && self.base <= u128::from(CLOCK_END) << SPEED_BITS
+            && self.changed(quota).is_ok_and(|same| same.starting(self.origin, self.base).to_words() == self.to_words())
+    }
 }
 
 /// One bucket at one moment, in ticks.

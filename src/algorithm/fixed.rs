@@ -193,6 +193,15 @@ impl Meter for Fixed {
     fn end(&self) -> u64 {
         self.windows.end_of(CLOCK_END.saturating_sub(self.base + self.extra).div_ceil(self.step.max(1)))
     }
+
+    #[cfg(feature = "file")]
+    fn is_for(&self, quota: &Quota) -> bool {
+        let Self { windows: Windows { start, .. }, base, extra, .. } = *self;
+        start <= crate::clock::END_OF_TIME
+            && base <= CLOCK_END
+            && extra <= crate::quota::MAX_CAPACITY
+            && Self::new(quota, start).is_ok_and(|same| Self { base, extra, ..same }.to_words() == self.to_words())
+    }
 }
 
 /// One key's window at one moment.

@@ -123,6 +123,11 @@ pub(crate) trait Meter: Settings {
     /// The last time that states have room for. Time stands still from then on.
     fn end(&self) -> u64;
 
+    /// Whether these settings, which may be any words, are ones that the valid `quota` can have. No other
+    /// method may be called unless they are.
+    #[cfg(feature = "file")]
+    fn is_for(&self, quota: &Quota) -> bool;
+
     /// Orders the states above the floor: the lowest is evicted first. Zero is no debt after all.
     fn rank(&self, state: u64, _now: u64) -> u64 {
         state

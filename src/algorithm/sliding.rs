@@ -279,6 +279,18 @@ impl Meter for Sliding {
         self.windows.end_of(self.last_number() - self.base)
     }
 
+    #[cfg(feature = "file")]
+    fn is_for(&self, quota: &Quota) -> bool {
+        let Self { windows: Windows { start, .. }, base, bits, merge, .. } = *self;
+        start <= crate::clock::END_OF_TIME
+            && (1..=widest_counters(quota.period_nanos())).contains(&bits)
+            && self.count <= self.counter_max()
+            && (FIRST..=self.last_number()).contains(&base)
+            && merge.into <= base
+            && merge.len < merge.into.max(1)
+            && Self { base, merge, ..Self::with_bits(quota, bits, start) }.to_words() == self.to_words()
+    }
+
     #[inline(always)]
     fn rank(&self, state: u64, now: u64) -> u64 {
         let counters = self.rolled(state, now);

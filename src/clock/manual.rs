@@ -52,7 +52,7 @@ impl ManualClock {
         let _ = self.0.fetch_update(Ordering::Release, Ordering::Relaxed, later);
     }
 
-    pub(super) fn read(&self) -> u64 {
+    pub(crate) fn read(&self) -> u64 {
         self.0.load(Ordering::Acquire)
     }
 

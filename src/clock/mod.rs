@@ -9,6 +9,8 @@ mod timeline;
 mod tsc;
 
 use std::{
+    fmt,
+    panic::RefUnwindSafe,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -18,6 +20,8 @@ use pause::Pauses;
 pub(crate) use timeline::Timeline;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use tsc::Tsc as InlineClock;
+#[cfg(feature = "file")]
+pub(crate) use {system::since_boot, timeline::unix_now};
 
 /// Only x86-64 has a clock that is read without a call.
 #[cfg(not(target_arch = "x86_64"))]
@@ -55,6 +59,20 @@ enum Source {
     Coarse,
     Manual(ManualClock),
     Pausable(Arc<(Clock, Pauses)>),
+    #[cfg_attr(not(feature = "file"), allow(dead_code))]
+    File(Arc<dyn TimeSource>),
+}
+
+/// The time of a table in a file, which is the same in all the processes that share it.
+pub(crate) trait TimeSource: Send + Sync + RefUnwindSafe {
+    /// Unix time in nanoseconds. Unless it is `in_order`, the reading may be taken before earlier loads finish.
+    fn read(&self, in_order: bool) -> u64;
+}
+
+impl fmt::Debug for dyn TimeSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
 }
 
 impl Clock {
@@ -85,6 +103,23 @@ impl Clock {
     /// On other systems than Linux it is the [monotonic](Self::monotonic) clock.
     pub fn coarse() -> Self {
         Self(if cfg!(target_os = "linux") { Source::Coarse } else { Source::Monotonic })
+    }
+
+    #[cfg(feature = "file")]
+    pub(crate) fn from_source(source: Arc<dyn TimeSource>) -> Self {
+        Self(Source::File(source))
+    }
+
+    #[cfg(feature = "file")]
+    pub(crate) fn into_manual(self) -> Option<ManualClock> {
+        if let Source::Manual(clock) = self.0 { Some(clock) } else { None }
+    }
+
+    /// Whether this is the time of a file. Each file has its own.
+    #[cfg(feature = "policy")]
+    #[inline(always)]
+    pub(crate) fn is_of_file(&self) -> bool {
+        cfg!(feature = "file") && matches!(self.0, Source::File(_))
     }
 
     /// This clock, less the time for which it is [paused](Self::pause).
@@ -122,7 +157,12 @@ impl Clock {
         if let Source::Tsc(tsc) = &self.0 {
             return tsc.read();
         }
-        if self.is_coarse() { system::coarse() } else { self.read_in_order() }
+        match &self.0 {
+            Source::Coarse => system::coarse(),
+            #[cfg(feature = "file")]
+            Source::File(source) => source.read(false),
+            _ => self.read_in_order(),
+        }
     }
 
     /// As [`read`](Self::read), but precise and taken after earlier loads.
@@ -135,6 +175,7 @@ impl Clock {
             Source::Monotonic => system::monotonic(),
             Source::Coarse => system::exact_for_coarse(),
             Source::Manual(clock) => clock.read(),
+            Source::File(source) => source.read(true),
             Source::Pausable(pausable) => pausable.1.apply(pausable.0.read_in_order()).0,
         }
     }
@@ -145,6 +186,7 @@ impl Clock {
         match (&self.0, &other.0) {
             (Source::Manual(this), Source::Manual(other)) => this.is(other),
             (Source::Pausable(this), Source::Pausable(other)) => Arc::ptr_eq(this, other),
+            (Source::File(this), Source::File(other)) => Arc::ptr_eq(this, other),
             (this, other) => std::mem::discriminant(this) == std::mem::discriminant(other),
         }
     }

@@ -5,19 +5,19 @@ use std::{sync::OnceLock, time::Instant};
 use super::nanos;
 
 /// The monotonic clock, from the first call on.
-pub(super) fn monotonic() -> u64 {
+pub(crate) fn monotonic() -> u64 {
     static START: OnceLock<Instant> = OnceLock::new();
     nanos(START.get_or_init(Instant::now).elapsed())
 }
 
-#[cfg(all(not(target_os = "linux"), target_arch = "x86_64"))]
-pub(super) use monotonic as since_boot;
+#[cfg(all(not(target_os = "linux"), any(target_arch = "x86_64", feature = "file")))]
+pub(crate) use monotonic as since_boot;
 #[cfg(not(target_os = "linux"))]
 pub(super) use {monotonic as coarse, monotonic as exact_for_coarse};
 
 /// A monotonic clock that also counts the time in which the machine is suspended.
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-pub(super) fn since_boot() -> u64 {
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", feature = "file")))]
+pub(crate) fn since_boot() -> u64 {
     read(libc::CLOCK_BOOTTIME)
 }
 

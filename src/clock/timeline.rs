@@ -64,7 +64,7 @@ impl Timeline {
     }
 }
 
-fn unix_now() -> u64 {
+pub(crate) fn unix_now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, nanos)
 }
 

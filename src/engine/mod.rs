@@ -1,6 +1,8 @@
 //! A limiter without its key type: an algorithm, a clock and a store, addressed by hash.
 
 mod fast;
+#[cfg(feature = "file")]
+mod file;
 mod slow;
 
 pub(crate) use fast::Prepared;
@@ -122,12 +124,16 @@ pub(crate) struct Engine {
     adjustable: bool,
     check_other: fn(&Self, u64, u64, KeyLimit) -> Answer,
     when_full: WhenFull,
+    pub(crate) max_keys: usize,
     /// When the limiter was built.
     pub(crate) began: u64,
     /// The quota in force. The lock puts changes in order, and no check takes it.
     quota: Mutex<Quota>,
     /// Empty but for a sliding log.
     logs: Logs,
+    /// The file that `storage` lies in, if any. It then holds the quota, and puts changes in order.
+    #[cfg(feature = "file")]
+    pub(crate) file: Option<std::sync::Arc<crate::store::file::TableFile>>,
 }
 
 impl Engine {
@@ -137,7 +143,7 @@ impl Engine {
         if plan.quota.is_monthly() {
             timeline.keep_the_date();
         }
-        let (began, adjustable) = (timeline.now(), plan.quota.adjustable);
+        let began = timeline.now();
         let settings = plan.settings(began)?;
         let (table_keys, logs) = match algorithm {
             Algorithm::SlidingLog => (0, Logs::new(plan.max_keys, plan.log_budget, began)?),
@@ -145,8 +151,13 @@ impl Engine {
         };
         let storage = Storage::on_heap(Shape::new(table_keys))?;
         storage.settings().initialize(settings);
+        Ok(Self::from_parts(plan, timeline, began, storage, logs))
+    }
+
+    fn from_parts(plan: &Plan, timeline: Timeline, began: u64, storage: Storage, logs: Logs) -> Self {
+        let (algorithm, adjustable) = (plan.quota.algorithm(), plan.quota.adjustable);
         let (check_other, when_full) = (Self::check_of(algorithm), plan.when_full);
-        Ok(Self {
+        Self {
             storage,
             timeline,
             algorithm,
@@ -156,7 +167,10 @@ impl Engine {
             began,
             quota: Mutex::new(plan.quota),
             logs,
-        })
+            max_keys: plan.max_keys,
+            #[cfg(feature = "file")]
+            file: None,
+        }
     }
 
     /// Applies any verb to any key.
@@ -177,6 +191,10 @@ impl Engine {
     }
 
     pub(crate) fn quota(&self) -> Quota {
+        #[cfg(feature = "file")]
+        if let Some(file) = &self.file {
+            return file.quota().for_limiter(false);
+        }
         lock(&self.quota).for_limiter(false)
     }
 
@@ -236,6 +254,10 @@ impl Engine {
             self.timeline.keep_the_date();
         }
         let quota = quota.for_limiter(self.adjustable);
+        #[cfg(feature = "file")]
+        if let Some(file) = &self.file {
+            return file.set_quota(quota);
+        }
         let mut in_force = lock(&self.quota);
         if *in_force != quota {
             with_meter!(self.algorithm,

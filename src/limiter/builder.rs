@@ -1,11 +1,13 @@
-use std::{
-    fmt,
-    hash::{BuildHasher, Hash},
-    marker::PhantomData,
+use std::{fmt, hash::Hash, marker::PhantomData};
+
+#[cfg(feature = "file")]
+use {
+    crate::{StableHasher, StableKey},
+    std::path::Path,
 };
 
 use crate::{
-    Clock, Error, KeyHasher, Limiter, Quota, WhenFull,
+    Clock, Error, HashKey, KeyHasher, Limiter, Quota, WhenFull,
     engine::{Engine, Plan},
 };
 
@@ -30,7 +32,7 @@ impl<K: Hash + ?Sized> Builder<K> {
     }
 }
 
-impl<K: Hash + ?Sized, S: BuildHasher> Builder<K, S> {
+impl<K: Hash + ?Sized, S: HashKey<K>> Builder<K, S> {
     /// How many keys can be in debt at one time with none forgotten. The default is 100,000.
     ///
     /// A key is in debt until its whole capacity remains again. The table takes 36.8 bytes for
@@ -80,7 +82,7 @@ impl<K: Hash + ?Sized, S: BuildHasher> Builder<K, S> {
     /// Hashes keys with `hasher`, such as the standard library's keyed SipHash.
     ///
     /// A key is known only by its hash, so clients who can find equal hashes can share a limit.
-    pub fn hasher<H: BuildHasher>(self, hasher: H) -> Builder<K, H> {
+    pub fn hasher<H: HashKey<K>>(self, hasher: H) -> Builder<K, H> {
         Builder { plan: self.plan, clock: self.clock, hasher, key: PhantomData }
     }
 
@@ -98,6 +100,34 @@ impl<K: Hash + ?Sized, S: BuildHasher> Builder<K, S> {
     /// If the quota makes no sense or is out of range, or the machine lacks the memory for `max_keys`.
     pub fn build(self) -> Result<Limiter<K, S>, Error> {
         Ok(Limiter::from_parts(Engine::new(&self.plan, self.clock.unwrap_or_default())?, self.hasher))
+    }
+}
+
+#[cfg(feature = "file")]
+impl<K: Hash + StableKey + ?Sized> Builder<K> {
+    /// Builds the limiter on the file at `path`, which it creates if there is none. All processes that open
+    /// that path, or are forked from one that has, share one limit, and its state outlives them.
+    ///
+    /// This builder's quota comes into force for all of them, and each key keeps what it has used. An
+    /// existing file keeps its size, which [`Limiter::max_keys`] tells. The [guide](crate::guide::processes)
+    /// covers deploys, reboots and where to put the file.
+    ///
+    /// # Errors
+    /// As [`build`](Self::build), and for a sliding log or any clock but a manual one. If the file is not a
+    /// sound table, is another user's or has no room on its disk, the kind is
+    /// [`Storage`](crate::ErrorKind::Storage). If it cannot hold this quota, the kind is that of
+    /// [`Limiter::set_quota`]. The file is then left as it was.
+    pub fn open(self, path: impl AsRef<Path>) -> Result<Limiter<K, StableHasher>, Error> {
+        let limiter = self.join(path.as_ref())?;
+        limiter.file().impose_quota()?;
+        Ok(limiter)
+    }
+
+    /// As [`open`](Self::open), but an existing file keeps its quota for now.
+    pub(crate) fn join(self, path: &Path) -> Result<Limiter<K, StableHasher>, Error> {
+        let limiter =
+            Limiter::<K, _>::from_parts(Engine::on_file(&self.plan, self.clock, path)?, StableHasher::default());
+        Ok(Limiter { hasher: StableHasher::with_secret(limiter.file().description.secret), ..limiter })
     }
 }
 

@@ -83,12 +83,17 @@ pub fn check_all(claims: &mut [Claim<'_>]) -> Result<Allowed, Refusal> {
     Ok(answers.min_by_key(Allowed::remaining).unwrap_or(Allowed::from_figures(unlimited)).with_delay(delay))
 }
 
-/// As [`check_all`], for claims that share a clock and differ in limiter or key. The answers stay in the claims.
+/// As [`check_all`], for claims that share a clock, or are all on files, and differ in limiter or key. The answers stay in the claims.
 #[cfg(feature = "policy")]
 #[inline(always)]
 pub(crate) fn check_distinct(claims: &mut [Claim<'_>]) -> Result<(), Refusal> {
-    let Some(reading) = claims.first().map(|claim| claim.engine.timeline.clock.read()) else { return Ok(()) };
-    claims.iter_mut().for_each(|claim| claim.now = claim.engine.timeline.at(reading));
+    let Some(clock) = claims.first().map(|claim| &claim.engine.timeline.clock) else { return Ok(()) };
+    if clock.is_of_file() {
+        read_clocks(claims);
+    } else {
+        let reading = clock.read();
+        claims.iter_mut().for_each(|claim| claim.now = claim.engine.timeline.at(reading));
+    }
     charge(claims)
 }
 

@@ -3,6 +3,8 @@
 mod builder;
 pub(crate) mod claim;
 mod hold;
+#[cfg(all(test, feature = "file", target_os = "linux", not(weirgate_loom)))]
+mod kill_tests;
 mod pacer;
 #[cfg(all(test, not(weirgate_loom)))]
 pub(crate) mod pause_tests;
@@ -12,13 +14,7 @@ mod reservation;
 mod wait_list;
 mod with_quota;
 
-use std::{
-    fmt,
-    hash::{BuildHasher, Hash},
-    marker::PhantomData,
-    sync::Arc,
-    time::Duration,
-};
+use std::{fmt, hash::Hash, marker::PhantomData, sync::Arc, time::Duration};
 
 pub use builder::Builder;
 pub use claim::{Claim, Refusal, check_all, reserve_all};
@@ -28,7 +24,7 @@ pub use reservation::Reservation;
 pub use with_quota::WithQuota;
 
 use crate::{
-    Allowed, Denied, Error, KeyHasher, Quota, Stats, WhenFull,
+    Allowed, Denied, Error, HashKey, KeyHasher, Quota, Stats, WhenFull,
     algorithm::KeyLimit,
     clock::{END_OF_TIME, nanos},
     engine::Engine,
@@ -85,14 +81,14 @@ impl<K: Hash + ?Sized> Limiter<K> {
     }
 }
 
-impl<K: Hash + ?Sized, S: BuildHasher> Limiter<K, S> {
+impl<K: Hash + ?Sized, S: HashKey<K>> Limiter<K, S> {
     pub(crate) fn from_parts(engine: Engine, hasher: S) -> Self {
         Self { engine: Arc::new(engine), hasher, key: PhantomData }
     }
 
     #[inline(always)]
     fn hash(&self, key: &K) -> u64 {
-        self.hasher.hash_one(key)
+        self.hasher.hash_key(key)
     }
 
     /// Admits and charges one unit, or denies it and charges nothing.
@@ -235,13 +231,26 @@ impl<K: ?Sized, S> Limiter<K, S> {
     }
 
     /// Changes the quota from now on. Each key keeps the units that it has used, and no check waits.
-    /// In an [adjustable](Builder::adjustable) bucket it keeps the time that it owes.
+    /// In an [adjustable](Builder::adjustable) bucket it keeps the time that it owes. On a file it changes
+    /// the quota of every process, and waits until the disk has it.
     ///
     /// # Errors
     /// If the algorithm differs, or the quota is outside the range that this limiter's state has
     /// room for, which the error names. The old quota then stays.
     pub fn set_quota(&self, quota: Quota) -> Result<(), Error> {
         self.engine.set_quota(quota)
+    }
+
+    /// How many keys can be in debt at one time with none forgotten. A table in a file keeps the
+    /// [`max_keys`](Builder::max_keys) that it was created with, whatever a later builder asks for.
+    pub fn max_keys(&self) -> usize {
+        self.engine.max_keys
+    }
+
+    /// The file of a limiter that has one.
+    #[cfg(feature = "file")]
+    pub(crate) fn file(&self) -> &crate::store::file::TableFile {
+        self.engine.file.as_ref().expect("the limiter was opened on a path")
     }
 
     /// The time on the limiter's clock since it was built.

@@ -1,12 +1,9 @@
 //! A limiter's operations under a quota that is given with the call.
 
-use std::{
-    fmt,
-    hash::{BuildHasher, Hash},
-};
+use std::{fmt, hash::Hash};
 
 use super::{Claim, Limiter, Receipt};
-use crate::{Allowed, Denied, Error, KeyHasher, Quota, algorithm::KeyLimit};
+use crate::{Allowed, Denied, Error, HashKey, KeyHasher, Quota, algorithm::KeyLimit};
 
 /// An [adjustable](crate::Builder::adjustable) limiter, seen under another quota. Made by
 /// [`Limiter::with_quota`].
@@ -18,7 +15,7 @@ pub struct WithQuota<'a, K: ?Sized, S = KeyHasher> {
     limit: KeyLimit,
 }
 
-impl<K: Hash + ?Sized, S: BuildHasher> Limiter<K, S> {
+impl<K: Hash + ?Sized, S: HashKey<K>> Limiter<K, S> {
     /// This limiter under `quota` in place of its own, for a key that has a limit of its own.
     ///
     /// It takes no lock and allocates nothing, so it can be called for each request. In a window,
@@ -53,7 +50,7 @@ impl<K: Hash + ?Sized, S: BuildHasher> Limiter<K, S> {
     }
 }
 
-impl<'a, K: Hash + ?Sized, S: BuildHasher> WithQuota<'a, K, S> {
+impl<'a, K: Hash + ?Sized, S: HashKey<K>> WithQuota<'a, K, S> {
     /// As [`Limiter::check`].
     #[inline(always)]
     pub fn check(&self, key: &K) -> Result<Allowed, Denied> {

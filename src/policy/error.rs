@@ -16,7 +16,7 @@ pub struct Error(Box<Details>);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The policy file cannot be read.
+    /// The policy file cannot be read, or the state directory cannot be used.
     Io,
     /// The policy has a mistake.
     Config,

@@ -94,11 +94,12 @@ impl Policy {
     /// Like [`new`](Self::new), on a clock of your choice, such as a
     /// [`ManualClock`](crate::ManualClock).
     pub fn with_clock(config: Config, clock: impl Into<Clock>) -> Result<Self, Error> {
-        Self::with_storage(config, Storage { clock: clock.into(), local_quota: None })
+        Self::with_storage(config, Storage::in_memory(clock.into(), None))
     }
 
     fn with_storage(config: Config, storage: Storage) -> Result<Self, Error> {
         let (rules, _) = reload::build(&config, &Arc::new(storage), None)?;
+        rules.storage.remove_unused();
         Ok(Self { shared: Arc::new(Shared { rules: ArcSwap::from_pointee(rules), reloading: Mutex::new(()) }) })
     }
 
@@ -200,7 +201,10 @@ impl Policy {
         let _turn = reloading.lock().unwrap_or_else(PoisonError::into_inner);
         let old = rules.load_full();
         let (next, report) = reload::build(&config, &old.storage, Some(&old))?;
+        let storage = Arc::clone(&next.storage);
         rules.store(Arc::new(next));
+        drop(old);
+        storage.remove_unused();
         Ok(report)
     }
 
@@ -212,11 +216,51 @@ impl Policy {
     }
 }
 
+#[cfg(feature = "file")]
+impl Policy {
+    /// Puts `config` in force on the tables in `directory`, which it creates if it is missing. All processes
+    /// that open that directory share the limits, their usage and their permits, and these outlive them.
+    ///
+    /// Give each policy a directory of its own: the tables of rules that `config` lacks are removed, unless
+    /// another process has them open. The [guide](crate::guide::processes) says more.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new), for a rule with a sliding log, and with the kind [`ErrorKind::Io`] if the
+    /// directory or a file in it cannot be used.
+    pub fn open(config: Config, directory: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::open_on(config, directory.as_ref(), None)
+    }
+
+    /// Like [`open`](Self::open), for a test. Every policy on the directory must have this clock.
+    pub fn open_with_clock(
+        config: Config,
+        directory: impl AsRef<Path>,
+        clock: crate::ManualClock,
+    ) -> Result<Self, Error> {
+        Self::open_on(config, directory.as_ref(), Some(clock.into()))
+    }
+
+    fn open_on(config: Config, directory: &Path, clock: Option<Clock>) -> Result<Self, Error> {
+        let directory = runtime::directory::Directory::open(directory, clock);
+        Self::with_storage(
+            config,
+            Storage::in_directory(directory.map_err(|why| reload::error_of(&why, why.to_string()))?),
+        )
+    }
+
+    /// A sentence for each rule whose files keep another `max_keys` than the policy asks for. Log
+    /// them after [`open`](Self::open) and [`reload`](Self::reload).
+    pub fn state_warnings(&self) -> Vec<String> {
+        self.shared.rules.load().state_warnings.clone()
+    }
+}
+
 #[allow(dead_code, reason = "for the layer and for a shared store, which a build may lack")]
 impl Policy {
     /// A policy beside a shared store. Its tables hold `local_quota` of each limit, but for rules that are `local`.
     pub(crate) fn with_local_quota(config: Config, clock: Clock, local_quota: LocalQuota) -> Result<Self, Error> {
-        Self::with_storage(config, Storage { clock, local_quota: Some(local_quota) })
+        Self::with_storage(config, Storage::in_memory(clock, Some(local_quota)))
     }
 
     /// Counts a denial that was left uncounted until its fate was known.

@@ -1,5 +1,7 @@
 //! Where a limiter's data lies: one region of plain data, and the sliding log's timestamps.
 
+#[cfg(feature = "file")]
+pub(crate) mod file;
 pub(crate) mod log;
 mod region;
 mod settings;

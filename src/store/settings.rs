@@ -105,10 +105,43 @@ impl SettingsCell {
         self.after.store(after.to_words());
         self.switch.store(undecided(version), Ordering::Relaxed);
         self.version.store(version, Ordering::Release);
-        // Besides releasing, this makes the odd version visible before the clock is read.
-        fence(Ordering::SeqCst);
-        self.current.store(self.load_during_change::<S>(timeline).to_words());
-        self.version.store(version + 1, Ordering::Release);
+        self.finish_change::<S>(timeline);
         Ok(())
+    }
+
+    /// Completes the change that is under way, if there is one. The caller keeps other writers out.
+    pub(crate) fn finish_change<S: Settings>(&self, timeline: &Timeline) {
+        let version = self.version.load(Ordering::Relaxed);
+        if version % 2 == 1 {
+            // Besides releasing, this makes the odd version visible before the clock is read.
+            fence(Ordering::SeqCst);
+            self.current.store(self.load_during_change::<S>(timeline).to_words());
+            self.version.store(version + 1, Ordering::Release);
+        }
+    }
+}
+
+#[cfg(feature = "file")]
+impl SettingsCell {
+    /// How many changes have come into force.
+    pub(crate) fn changes(&self) -> u64 {
+        // Acquire pairs with the stores of the version: who counts a change sees what was written before it.
+        self.version.load(Ordering::Acquire).div_ceil(2)
+    }
+
+    /// Whether the words, which may be anything, are settings for `quota`, or a change to it from `earlier`.
+    /// The caller keeps writers out.
+    pub(crate) fn is_sound<M: crate::algorithm::Meter>(&self, quota: &Quota, earlier: Option<Quota>) -> bool {
+        let (version, switch) = (self.version.load(Ordering::Relaxed), self.switch.load(Ordering::Relaxed));
+        let (before, after): (M, M) = (self.before.load(), self.after.load());
+        match version {
+            _ if version > END_OF_TIME / 2 => false,
+            _ if version % 2 == 0 => self.current.load::<M>().is_for(quota),
+            _ => {
+                earlier.is_some_and(|earlier| before.is_for(&earlier))
+                    && before.changed(quota).is_ok_and(|changed| changed.to_words() == after.to_words())
+                    && (switch <= END_OF_TIME || switch == undecided(version))
+            }
+        }
     }
 }

@@ -21,7 +21,16 @@ use crate::{
 pub(crate) struct Storage {
     region: NonNull<Region>,
     shape: Shape,
-    allocation: Layout,
+    memory: Memory,
+}
+
+enum Memory {
+    Heap(Layout),
+    /// What keeps a mapping alive.
+    #[cfg(feature = "file")]
+    Mapped {
+        _owner: std::sync::Arc<dyn Send + Sync>,
+    },
 }
 
 // SAFETY: this owns its region as a `Box` would, and a region holds only atomics.
@@ -52,8 +61,21 @@ impl Storage {
             (&raw mut (*region).watermark).write(Watermark::default());
             let words = (&raw mut (*region).words).cast::<AtomicU64>();
             (0..shape.words()).for_each(|at| words.add(at).write(AtomicU64::new(0)));
-            Ok(Self { region: NonNull::new_unchecked(region), shape, allocation })
+            Ok(Self { region: NonNull::new_unchecked(region), shape, memory: Memory::Heap(allocation) })
         }
+    }
+
+    /// The region at `start`, with whatever it holds.
+    ///
+    /// # Safety
+    /// `start` is aligned for a region. For as long as `owner` lives, [`Shape::bytes`] from there are
+    /// readable and writable, and all access to them is atomic.
+    #[cfg(feature = "file")]
+    pub(super) unsafe fn borrowing(start: *mut u8, shape: Shape, owner: std::sync::Arc<dyn Send + Sync>) -> Self {
+        let region = slice_from_raw_parts_mut(start.cast::<AtomicU64>(), shape.words()) as *mut Region;
+        // SAFETY: the caller vouches for the memory, and any bytes are a valid region.
+        let region = unsafe { NonNull::new_unchecked(region) };
+        Self { region, shape, memory: Memory::Mapped { _owner: owner } }
     }
 
     #[inline(always)]
@@ -84,8 +106,12 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        // SAFETY: `on_heap` allocated it so, and atomics need no drop.
-        unsafe { dealloc(self.region.as_ptr().cast(), self.allocation) };
+        match self.memory {
+            // SAFETY: `on_heap` allocated it so, and atomics need no drop.
+            Memory::Heap(allocation) => unsafe { dealloc(self.region.as_ptr().cast(), allocation) },
+            #[cfg(feature = "file")]
+            Memory::Mapped { .. } => {}
+        }
     }
 }
 

@@ -32,8 +32,8 @@ pub(crate) struct Layout {
     /// The groups in each half of the overflow area. A key has one group in each half.
     half: usize,
     /// The index of the first group, if all the words were groups.
-    first_group: usize,
-    first_tag_word: usize,
+    pub(super) first_group: usize,
+    pub(super) first_tag_word: usize,
 }
 
 impl Layout {

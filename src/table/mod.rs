@@ -11,6 +11,8 @@
 
 mod layout;
 mod probe;
+#[cfg(feature = "file")]
+mod recover;
 mod slot;
 #[cfg(all(test, not(weirgate_loom)))]
 mod tests;
@@ -19,6 +21,8 @@ mod victim;
 mod watermark;
 
 pub(crate) use layout::Layout;
+#[cfg(feature = "file")]
+pub(crate) use recover::Suspect;
 pub(crate) use slot::SlotSnapshot;
 pub(crate) use update::{Change, Decision, Full};
 pub(crate) use watermark::Watermark;

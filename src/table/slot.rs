@@ -104,6 +104,11 @@ impl<'a> SlotSnapshot<'a> {
         fingerprint.is_in(self.key)
     }
 
+    #[cfg(feature = "file")]
+    pub(super) fn key_word(&self) -> u64 {
+        self.key
+    }
+
     /// The unmasked state word: zero if vacant, the state if live, and otherwise above every state.
     #[inline(always)]
     pub(super) fn value(&self) -> u64 {

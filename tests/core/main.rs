@@ -3,6 +3,8 @@
 mod cases;
 mod clocks;
 mod exactness;
+#[cfg(all(feature = "file", target_os = "linux"))]
+mod file;
 mod filling;
 mod joint;
 mod kinds;

@@ -4,6 +4,8 @@ mod allocation;
 mod cases;
 mod counting;
 mod deciding;
+#[cfg(all(feature = "file", target_os = "linux"))]
+mod directory;
 mod file;
 mod matching;
 mod model;

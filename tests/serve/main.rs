@@ -15,6 +15,8 @@ mod metrics;
 mod nginx;
 mod proxy;
 mod routes;
+#[cfg(target_os = "linux")]
+mod state;
 mod traefik;
 mod unattended;
 mod verbs;

@@ -25,6 +25,10 @@ pub struct Args {
     #[arg(long, env = "WEIRGATE_WATCH", value_parser = BoolishValueParser::new())]
     pub(super) watch: bool,
 
+    /// Keep the counts in this directory, where they survive restarts and other processes can share them
+    #[arg(long, env = "WEIRGATE_STATE", value_name = "DIR", conflicts_with = "redis")]
+    pub(super) state: Option<PathBuf>,
+
     /// Where to listen
     #[arg(long, env = "WEIRGATE_LISTEN", value_name = "HOST:PORT")]
     #[arg(default_value = "127.0.0.1:8080", value_parser = socket_address)]

@@ -72,6 +72,7 @@ async fn serve(args: Args, log: &Log) -> anyhow::Result<()> {
     let store = args.redis.store(args.grpc_listen.is_some())?;
     let settings = Settings {
         max_connections: resources::afford_connections(args.max_connections as usize),
+        state: args.state.clone(),
         log_denials: args.log_denials,
         dropped_log_lines: log.dropped(),
     };

@@ -1,10 +1,9 @@
 //! The key of a request's bucket under one rule.
 
-use std::hash::{BuildHasher, Hasher};
-
 use super::by::By;
 use super::client::Address;
 use crate::policy::request::Request;
+use crate::stable_hash::StableHasher;
 
 /// The parts that a rule's keys have: its `by`, in a form that is quick to test.
 #[derive(Clone, Debug)]
@@ -86,9 +85,10 @@ impl Key<'_> {
         Some(())
     }
 
-    /// The key in the rule's local table, or `None` if the rule skips the request.
+    /// The key in the rule's local table, or `None` if the rule skips the request. Files hold these
+    /// keys, so they must never change.
     #[inline(always)]
-    pub(crate) fn hash(&self, seed: &ahash::RandomState) -> Option<u64> {
+    pub(crate) fn hash(&self, seed: &StableHasher) -> Option<u64> {
         // The limiter hashes its keys, so one that fits needs no hash of its own.
         match (self.parts.kinds, self.address) {
             (IP, Some(Address::V4(bits))) => Some((*bits).into()),
@@ -99,27 +99,25 @@ impl Key<'_> {
 
     /// Inlined into the loop over rules, the parts of this would be worked out ahead for every request.
     #[inline(never)]
-    fn hash_any(&self, seed: &ahash::RandomState) -> Option<u64> {
+    fn hash_any(&self, seed: &StableHasher) -> Option<u64> {
         self.hash_parts(self.parts.kinds, seed)
     }
 
     #[inline(always)]
-    fn hash_parts(&self, kinds: u8, seed: &ahash::RandomState) -> Option<u64> {
-        let mut hasher = seed.build_hasher();
+    fn hash_parts(&self, kinds: u8, seed: &StableHasher) -> Option<u64> {
+        let mut hash = seed.start();
         self.visit(
             kinds,
             #[inline(always)]
-            |part| match part {
-                Part::Address(Address::V4(bits)) => hasher.write_u32(bits),
-                Part::Address(Address::V6(bits)) => {
-                    hasher.write_u64(u64::MAX);
-                    hasher.write_u128(bits);
+            |part| {
+                hash = match part {
+                    Part::Address(Address::V4(bits)) => seed.chain(hash, &bits.to_le_bytes()),
+                    Part::Address(Address::V6(bits)) => seed.chain(hash, &bits.to_le_bytes()),
+                    Part::Text(text) => seed.chain(hash, text),
                 }
-                // ahash mixes in the length of each write, so parts cannot run into each other.
-                Part::Text(text) => hasher.write(text),
             },
         )?;
-        Some(hasher.finish())
+        Some(hash)
     }
 
     /// Gives `out` the key in a form that no other key of the rule has and no build changes.

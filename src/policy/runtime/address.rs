@@ -9,14 +9,15 @@ use crate::Limiter;
 use crate::operation::Answer;
 use crate::policy::matching::{By, Client, Key, KeyParts};
 use crate::policy::request::Request;
+use crate::stable_hash::StableHasher;
 
 /// Checks the buckets of the policy's first rule, which is by address. It counts nothing, and does
 /// not follow a reload.
 #[derive(Clone, Debug)]
 pub(crate) struct AddressLimiter {
-    limiter: Limiter<u64>,
+    limiter: Limiter<u64, StableHasher>,
     client: Box<Client>,
-    seed: ahash::RandomState,
+    seed: StableHasher,
 }
 
 impl AddressLimiter {

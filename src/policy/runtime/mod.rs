@@ -7,6 +7,8 @@
 
 pub(super) mod address;
 mod conclude;
+#[cfg(feature = "file")]
+pub(super) mod directory;
 pub(super) mod entry;
 mod local;
 pub(super) mod plan;

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::rules::{ActiveRule, Limit, Lockout, Needs, Plan, Rules};
-use super::table::{Shortages, Storage, Table};
+use super::table::{Purpose, Shortages, Storage, Table, Tables};
 use crate::algorithm::KeyLimit;
 use crate::policy::config::{Config, TableSettings, ValidConfig, ValidLimit, ValidRule, ensure_room};
 use crate::policy::counts::Tally;
@@ -31,6 +31,8 @@ pub enum Change {
     /// As `Kept`, but a new `max_keys`, `when_full` or log budget is not in force: a table keeps those
     /// that it was built with. Rename the rule or restart to apply them.
     KeptOldTable,
+    /// As `Kept`, but a new `max_keys` is not in force: a file keeps its size. Rename the rule to apply it.
+    KeptOldSize,
     /// As `Kept`, for a rule in Redis whose new limit takes longer to refill. A key's expiry there is
     /// put off by its next check. One that has no check before the old limit would have refilled it
     /// starts full.
@@ -54,6 +56,9 @@ impl fmt::Display for Change {
             Self::KeptUntilExpiry => f.write_str(
                 "keeps its state, but Redis forgets a key that stays idle until the old limit would have refilled it",
             ),
+            Self::KeptOldSize => {
+                f.write_str("keeps its state, and with it the old max_keys (rename the rule to apply the new one)")
+            }
             Self::Fresh(why) => write!(f, "starts fresh: {why}"),
             Self::Added => f.write_str("is new"),
             Self::Removed => f.write_str("is removed"),
@@ -99,20 +104,22 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
     let mut unclaimed: HashMap<_, _> = old_rules.iter().map(|rule| (rule.name.as_str(), rule)).collect();
     let heirs: Vec<_> =
         wanted.iter().map(|rule| inherit(rule, unclaimed.remove(rule.name.as_str()), storage)).collect();
-    ensure_room(wanted.iter().zip(&heirs).map(|(rule, heir)| {
+    // A file may exist already, so each is measured when it is created.
+    ensure_room(wanted.iter().zip(&heirs).filter(|_| !storage.is_directory()).map(|(rule, heir)| {
         let new = rule.plans.iter().zip(&heir.tables).filter(|(_, old)| old.is_none());
         let lockouts = if heir.lockouts.is_none() { rule.lockout_memory } else { 0 };
         (rule, new.fold(lockouts, |sum: usize, (plan, _)| sum.saturating_add(plan.memory)))
     }))?;
 
+    let tables = storage.tables().map_err(|why| error_of(&why, why.to_string()))?;
     let mut rules = Vec::with_capacity(wanted.len());
     for (index, (rule, heir)) in wanted.iter().zip(&heirs).enumerate() {
-        rules.push(activate(rule, heir, index, storage).map_err(|why| blame(&rule.name, &why))?);
+        rules.push(activate(rule, heir, index, &tables).map_err(|why| blame(&rule.name, &why))?);
     }
-    // Only now that nothing can fail is a table that the old version shares given its new quota.
+    // Only now is a table that the old version shares given its new quota. This can fail only for a file, to
+    // which the old version then gives its own quota back.
     for (rule, wanted) in rules.iter_mut().zip(&wanted) {
-        let applied = apply_limits(rule, wanted);
-        debug_assert!(applied.is_ok(), "the limits have been tried: {applied:?}");
+        apply_limits(rule, wanted).map_err(|why| blame(&rule.name, &why))?;
     }
 
     let stayed = rules.iter().zip(heirs).map(|(rule, heir)| (rule, heir.change));
@@ -137,7 +144,9 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
             shadow_names: any(|rule| rule.shadow),
         },
         unmatched: old.map_or_else(Tally::new, |old| old.unmatched.clone()),
-        seed: old.map_or_else(ahash::RandomState::new, |old| old.seed.clone()),
+        seed: storage.seed.clone(),
+        #[cfg(feature = "file")]
+        state_warnings: rules.iter().zip(&wanted).filter_map(|(rule, wanted)| size_warning(rule, wanted)).collect(),
         storage: Arc::clone(storage),
         scope,
         rules,
@@ -146,8 +155,26 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
 }
 
 fn blame(rule: &Name, why: &crate::Error) -> Error {
-    let kind = if why.kind() == crate::ErrorKind::OutOfMemory { ErrorKind::Memory } else { ErrorKind::Config };
-    kind.error(format!("rule {rule:?}: {why}"))
+    error_of(why, format!("rule {rule:?}: {why}"))
+}
+
+/// An error of the kind that stands for that of `cause`.
+pub(crate) fn error_of(cause: &crate::Error, message: String) -> Error {
+    let kind = match cause.kind() {
+        crate::ErrorKind::OutOfMemory => ErrorKind::Memory,
+        crate::ErrorKind::Storage => ErrorKind::Io,
+        _ => ErrorKind::Config,
+    };
+    kind.error(message)
+}
+
+#[cfg(feature = "file")]
+fn size_warning(rule: &ActiveRule, wanted: &ValidRule<'_>) -> Option<String> {
+    let asked = wanted.table.max_keys;
+    let tables = rule.tables().chain(rule.lockout.iter().map(|lockout| &lockout.table));
+    let size = tables.filter(|table| table.is_file).map(|table| table.settings.max_keys).find(|size| *size != asked)?;
+    let name = &rule.name;
+    Some(format!("rule {name:?} keeps max_keys = {size} with its usage; to start afresh with {asked}, rename the rule"))
 }
 
 fn inherit<'a>(rule: &ValidRule<'_>, old: Option<&'a ActiveRule>, storage: &Storage) -> Inheritance<'a> {
@@ -182,8 +209,10 @@ fn inherit<'a>(rule: &ValidRule<'_>, old: Option<&'a ActiveRule>, storage: &Stor
             Err(why) => why.to_string(),
             Ok(()) => {
                 *kept = Some(&plan.table);
-                if plan.table.settings != rule.table {
-                    heir.change = Change::KeptOldTable;
+                match plan.table.is_file {
+                    true if plan.table.settings.max_keys != rule.table.max_keys => heir.change = Change::KeptOldSize,
+                    false if plan.table.settings != rule.table => heir.change = Change::KeptOldTable,
+                    _ => {}
                 }
                 continue;
             }
@@ -230,25 +259,30 @@ fn activate(
     rule: &ValidRule<'_>,
     heir: &Inheritance<'_>,
     index: usize,
-    storage: &Storage,
+    tables: &Tables<'_>,
 ) -> Result<ActiveRule, crate::Error> {
     let (source, settings) = (rule.source, rule.table);
     let limit = |new: &ValidLimit<'_>| Limit { quota: new.quota, local: KeyLimit::NONE };
     let mut plans = Vec::<Plan>::with_capacity(rule.plans.len());
     for (new, kept) in rule.plans.iter().zip(&heir.tables) {
-        let table = match kept.or(plans.first().filter(|_| settings.adjustable).map(|own| &own.table)) {
-            Some(table) => table.clone(),
-            None => storage.table(settings.builder(new.local_quota), settings)?,
+        let table = match plans.first().filter(|_| settings.adjustable) {
+            Some(own) => own.table.clone(),
+            None => {
+                let (label, algorithm) = (&[rule.name.as_str(), new.name], new.local_quota.algorithm());
+                let purpose = Purpose { label, by: &rule.by, algorithm, adjustable: settings.adjustable };
+                let suits = |first_quota| try_limits(rule, new, settings, first_quota).is_ok();
+                tables.get(&purpose, *kept, settings, || settings.builder(new.local_quota), suits)?
+            }
         };
         plans.push(Plan { name: new.name.into(), limit: limit(new), table });
     }
-    let lockout = match (source.lockout, heir.lockouts) {
-        (None, _) => None,
-        (Some(duration), Some(table)) => Some(Lockout { duration, table: table.clone() }),
-        (Some(duration), None) => {
-            Some(Lockout { duration, table: storage.table(settings.lockouts(duration), settings)? })
-        }
-    };
+    let lockout = source.lockout.map(|duration| {
+        let label = &[rule.name.as_str(), "", "lockouts"];
+        let purpose = Purpose { label, by: &rule.by, algorithm: Algorithm::TokenBucket, adjustable: true };
+        let table = tables.get(&purpose, heir.lockouts, settings, || settings.lockouts(duration), |_| true);
+        table.map(|table| Lockout { duration, table })
+    });
+    let lockout = lockout.transpose()?;
 
     let mut past = Shortages::default();
     if let Some(old) = heir.old {
@@ -285,10 +319,10 @@ fn activate(
 /// Gives the rule's tables their quotas, which the old version of the policy sees too.
 fn apply_limits(rule: &mut ActiveRule, wanted: &ValidRule<'_>) -> Result<(), crate::Error> {
     for (table, plan) in rule.tables().zip(&wanted.plans) {
-        table.limiter.set_quota(plan.local_quota)?;
+        table.put_in_force(plan.local_quota)?;
     }
     if let Some(Lockout { duration, table }) = &rule.lockout {
-        table.limiter.set_quota(Quota::new(1, *duration))?;
+        table.put_in_force(Quota::new(1, *duration))?;
     }
     if rule.adjustable {
         let limiter = rule.plans[0].table.limiter.clone();

@@ -10,6 +10,7 @@ use crate::policy::config::{OnOutage, Scope};
 use crate::policy::counts::Tally;
 use crate::policy::matching::{By, KeyParts, Methods, Networks};
 use crate::policy::verdict::{Name, Verdict};
+use crate::stable_hash::StableHasher;
 use crate::{Algorithm, Quota};
 
 /// One version of a policy. A reload replaces it whole.
@@ -27,7 +28,9 @@ pub(crate) struct Rules {
     /// Counts the requests to which no rule applied.
     pub(crate) unmatched: Tally,
     /// Outlives reloads, as the keys hashed with it do.
-    pub(crate) seed: ahash::RandomState,
+    pub(crate) seed: StableHasher,
+    #[cfg(feature = "file")]
+    pub(crate) state_warnings: Vec<String>,
     pub(crate) storage: Arc<Storage>,
 }
 

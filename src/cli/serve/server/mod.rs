@@ -10,7 +10,7 @@ mod telemetry;
 mod trust;
 
 use std::net::IpAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
@@ -39,6 +39,8 @@ pub const BODY_LIMIT: usize = 64 * 1024;
 
 pub struct Settings {
     pub max_connections: usize,
+    /// The directory that holds the counts, if they are not in memory or in Redis.
+    pub state: Option<PathBuf>,
     pub log_denials: Option<Quota>,
     pub dropped_log_lines: Counter,
 }
@@ -55,13 +57,15 @@ pub struct Server {
 
 impl Server {
     pub fn new(config: Config, store: Option<&Store>, settings: &Settings) -> anyhow::Result<Self> {
-        let Settings { max_connections, log_denials, ref dropped_log_lines } = *settings;
+        let Settings { max_connections, ref state, log_denials, ref dropped_log_lines } = *settings;
         log_warnings(&config);
         let mut registry = Registry::default();
-        let limits = match store {
-            Some(store) => measured(SharedPolicy::new(store, config)?, &mut registry),
-            None => measured(Policy::new(config)?, &mut registry),
+        let limits = match (store, state) {
+            (Some(store), _) => measured(SharedPolicy::new(store, config)?, &mut registry),
+            (None, Some(directory)) => measured(Policy::open(config, directory)?, &mut registry),
+            (None, None) => measured(Policy::new(config)?, &mut registry),
         };
+        limits.policy().state_warnings().iter().for_each(|warning| warn!("{warning}"));
         Ok(Self {
             limits,
             ready: watch::Sender::new(false),
@@ -160,6 +164,7 @@ impl Server {
         match &result {
             Ok(reload) => {
                 self.warned_of_skip.store(false, Relaxed);
+                self.limits.policy().state_warnings().iter().for_each(|warning| warn!("{warning}"));
                 for (rule, change) in &reload.rules {
                     info!("rule {rule}: {change}");
                 }

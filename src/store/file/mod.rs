@@ -1,0 +1,24 @@
+//! A region in a mapped file, shared by all the processes of a machine.
+//!
+//! Checks run the same code on it as on the heap. What is here is the rest: the file's format, its creation,
+//! one time for all processes, and changes of the quota by processes that can die at any step.
+
+mod clock;
+mod format;
+mod machine;
+mod mapping;
+mod meter;
+mod open;
+mod system;
+mod table;
+mod time;
+mod upkeep;
+
+pub(crate) use meter::MeterCalls;
+pub(crate) use open::Opening;
+#[cfg(feature = "policy")]
+pub(crate) use open::remove_unused;
+#[cfg(feature = "policy")]
+pub(crate) use system::{Exclusive, create_directory};
+pub(crate) use table::TableFile;
+pub(crate) use upkeep::clock_with_upkeep;

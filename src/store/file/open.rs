@@ -1,0 +1,207 @@
+//! Creates, checks and opens a table file, and removes one that nobody uses.
+//!
+//! A file is written whole while it has no name, and then linked to its path. So a path never shows half a
+//! file, and of several creators one wins and the others open its file. Nothing is written to an existing
+//! file until all of its header has passed every check.
+
+use std::{
+    fs::File,
+    io::{self, ErrorKind as Io, Read, Write},
+    path::Path,
+    thread,
+    time::Duration,
+};
+
+use super::{
+    clock::FileClock,
+    format::{DESCRIPTION_BYTES, Description, TURN_LOCK, USE_LOCK, damaged, quota_lock},
+    mapping::Mapping,
+    meter::MeterCalls,
+    system::{self, Exclusive},
+    table::{TableFile, refusal},
+};
+use crate::{
+    Error, ErrorKind, ManualClock, Quota, clock::END_OF_TIME, memory::ensure_available, stable_hash::random_words,
+    sync::Ordering::SeqCst,
+};
+
+/// How often a file may vanish between its creation and its opening.
+const ATTEMPTS: usize = 8;
+
+/// How long a creator waits for another in the same directory, before it goes ahead anyway.
+const CREATION_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The time between the two looks at a slot that seems stuck. An insert takes a microsecond.
+const SECOND_LOOK: Duration = Duration::from_millis(5);
+
+/// What a process asks for when it opens a file.
+pub(crate) struct Opening<'a> {
+    pub(crate) path: &'a Path,
+    pub(crate) quota: Quota,
+    /// For a new file.
+    pub(crate) max_keys: usize,
+    pub(crate) manual_clock: Option<ManualClock>,
+    pub(crate) meter: MeterCalls,
+}
+
+impl Opening<'_> {
+    /// Opens or creates the file. An existing one keeps its quota until [`TableFile::impose_quota`].
+    pub(crate) fn open(&self) -> Result<TableFile, Error> {
+        for _ in 0..ATTEMPTS {
+            match system::open(self.path) {
+                Err(error) if error.kind() == Io::NotFound => self.create()?,
+                Err(error) => return Err(self.unusable(error)),
+                Ok(file) => {
+                    let description = self.describe(&file)?;
+                    self.ensure_suits(&description.first_quota)?;
+                    // Until this lock is held, `remove_unused` may take the file away.
+                    system::lock_shared(&file, USE_LOCK).map_err(|why| self.unusable(why))?;
+                    if system::inode(&file).map_err(|why| self.unusable(why))?.is_some() {
+                        return self.join(file, description);
+                    }
+                }
+            }
+        }
+        Err(refusal(self.path, "cannot be created: it is a link that leads nowhere, or something keeps removing it"))
+    }
+
+    fn describe(&self, file: &File) -> Result<Description, Error> {
+        let mut start = Vec::new();
+        let read = file.take(DESCRIPTION_BYTES as u64).read_to_end(&mut start).and_then(|_| file.metadata());
+        let length = read.map_err(|why| self.unusable(why))?.len();
+        Description::read(&start, length).map_err(|fault| refusal(self.path, fault))
+    }
+
+    /// Refuses a file that began with `first`, unless its states can be read under the quota that is asked for.
+    fn ensure_suits(&self, first: &Quota) -> Result<(), Error> {
+        let kind =
+            |quota: &Quota| format!("{}{}", if quota.adjustable { "adjustable " } else { "" }, quota.algorithm());
+        let (kind, fault) = if kind(first) != kind(&self.quota) {
+            (ErrorKind::Mismatch, format!("it is for {}, not {}", kind(first), kind(&self.quota)))
+        } else if (self.meter.first_settings)(first, 0).is_err() {
+            return Err(refusal(self.path, damaged("description")));
+        } else if let Err(error) = (self.meter.can_change)(first, &self.quota) {
+            (error.kind(), error.to_string())
+        } else {
+            return Ok(());
+        };
+        let advice = "choose another path, or remove the file once no process uses it";
+        Err(Error::of(kind, format!("the table file {:?} cannot take this limit ({fault}); {advice}", self.path)))
+    }
+
+    fn map(&self, file: &File, description: Description) -> Result<TableFile, Error> {
+        let bytes = description.file_bytes();
+        system::allocate(file, bytes as u64).map_err(|why| match why.kind() {
+            Io::StorageFull | Io::QuotaExceeded | Io::FileTooLarge => refusal(
+                self.path,
+                format_args!("has no room for its {bytes} bytes: {why}; make room, or lower max_keys"),
+            ),
+            _ => self.unusable(why),
+        })?;
+        let map = || {
+            let clock = FileClock::new(Mapping::new(file, &description)?, self.manual_clock.clone())?;
+            TableFile::new(std::path::absolute(self.path)?, file, description, clock, self.meter)
+        };
+        map().map_err(|why| self.unusable(why))
+    }
+
+    fn join(&self, file: File, description: Description) -> Result<TableFile, Error> {
+        let table = self.map(&file, description)?;
+        let boot = system::boot().map_err(|why| self.unusable(why))?;
+        let turn = Exclusive::wait_for(file, TURN_LOCK).map_err(|why| self.unusable(why))?;
+        let (header, clock) = (table.header(), &table.clock);
+        let has_rebooted = header.time.boot.load(SeqCst) != boot;
+        // The power failed during a change, so the disk may have states of one quota and the settings of another.
+        let is_torn = has_rebooted && header.changing.load(SeqCst) == 1;
+        if !header.time.is_sound(boot, || clock.moment().machine) {
+            return Err(table.refusal(damaged("time")));
+        }
+        if !is_torn && !has_sound_settings(&table) {
+            return Err(table.refusal(damaged("settings")));
+        }
+
+        if is_torn {
+            clock.mapping.clear_region();
+            write_first_settings(&table, header.time.seen.load(SeqCst))?;
+            clock.mapping.flush().map_err(|why| self.unusable(why))?;
+        }
+        if has_rebooted {
+            header.time.resume(boot, clock.moment(), &table.quota());
+        }
+        table.finish_change(&turn)?;
+        table.wanted.store(&self.quota, false);
+        system::lock_shared(turn.file(), quota_lock(&self.quota)).map_err(|why| self.unusable(why))?;
+        drop(turn);
+        table.storage.table().recover(|| thread::sleep(SECOND_LOOK));
+        Ok(table)
+    }
+
+    /// Makes sure that there is a file at the path, or has been.
+    fn create(&self) -> Result<(), Error> {
+        let directory = self.path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+        let failed = |why| refusal(self.path, format_args!("cannot be created in {directory:?}: {why}"));
+        let file = system::create_unnamed(directory).map_err(failed)?;
+        // Creators take turns only to spare the disk: together they could need more room than it has.
+        let lock = File::open(directory).ok();
+        if let Some(lock) = &lock {
+            let _ = system::keep_trying(CREATION_PATIENCE, || system::try_lock_directory(lock, true));
+        }
+        let link = |()| match system::link(&file, self.path) {
+            Err(error) if error.kind() != Io::AlreadyExists => Err(failed(error)),
+            _ => Ok(()),
+        };
+        let created = if self.path.exists() { Ok(()) } else { self.write_new(&file).and_then(link) };
+        if let Some(lock) = lock {
+            let _ = system::try_lock_directory(&lock, false).and_then(|_| lock.sync_all());
+        }
+        created
+    }
+
+    fn write_new(&self, mut file: &File) -> Result<(), Error> {
+        let [id, secret @ ..] = random_words::<9>();
+        let description = Description { first_quota: self.quota, max_keys: self.max_keys, id, secret };
+        ensure_available(description.file_bytes())?;
+        let table = self.map(file, description)?;
+        file.write_all(&table.description.to_bytes()).map_err(|why| self.unusable(why))?;
+        table.header().time.start(system::boot().map_err(|why| self.unusable(why))?, table.clock.moment());
+        write_first_settings(&table, table.timeline.now())?;
+        table.clock.mapping.flush().map_err(|why| self.unusable(why))
+    }
+
+    fn unusable(&self, why: io::Error) -> Error {
+        refusal(self.path, format_args!("cannot be used: {why}"))
+    }
+}
+
+/// Gives a region of zeroes the file's first quota, from the time `now` on.
+fn write_first_settings(table: &TableFile, now: u64) -> Result<(), Error> {
+    let first = &table.description.first_quota;
+    table.storage.settings().initialize((table.meter.first_settings)(first, now)?);
+    table.record(0).store(first, false);
+    Ok(())
+}
+
+/// Whether the settings are those of the recorded quota, so that no arithmetic on them can fail.
+fn has_sound_settings(table: &TableFile) -> bool {
+    let settings = table.storage.settings();
+    let recorded = |changes: u64| table.record(changes).quota(&table.description.first_quota);
+    let (changes, changing) = (settings.changes(), table.header().changing.load(SeqCst));
+    let before = recorded(changes + 1).filter(|_| changing == 1);
+    changing <= 1
+        && table.storage.table().earliest_time() <= END_OF_TIME
+        && recorded(changes).is_some_and(|quota| (table.meter.is_sound)(settings, &quota, before))
+}
+
+/// Removes the table file at `path` if no process has it open. Any other kind of file is left alone.
+#[cfg(feature = "policy")]
+pub(crate) fn remove_unused(path: &Path) -> io::Result<()> {
+    let (file, mut start) = (system::open(path)?, Vec::new());
+    (&file).take(DESCRIPTION_BYTES as u64).read_to_end(&mut start)?;
+    if Description::read(&start, file.metadata()?.len()).is_ok()
+        && let Some(lock) = Exclusive::try_take(file, USE_LOCK)?
+        && system::inode(lock.file())?.is_some()
+    {
+        std::fs::remove_file(path)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,28 @@
+//! On other systems than Linux no file can be opened, so the calls that take one are never reached.
+
+use std::{fs::File, io, path::Path};
+
+macro_rules! unsupported {
+    ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {$(
+        pub(crate) fn $name($(_: $argument),*) -> io::Result<$result> {
+            Err(io::Error::other("a table in a file needs Linux"))
+        }
+    )*};
+}
+
+unsupported! {
+    open(&Path) -> File;
+    inode(&File) -> Option<(u64, u64)>;
+    create_directory(&Path) -> ();
+    create_unnamed(&Path) -> File;
+    allocate(&File, u64) -> ();
+    link(&File, &Path) -> ();
+    try_lock_directory(&File, bool) -> bool;
+    try_lock_shared(&File, u64) -> bool;
+    try_lock_exclusive(&File, u64) -> bool;
+    is_locked(&File, u64) -> bool;
+    boot() -> u64;
+    namespace_shift() -> u64;
+}
+
+pub(crate) fn unlock(_: &File, _: u64) {}

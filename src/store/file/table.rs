@@ -1,0 +1,171 @@
+//! An open table file, and the protocol by which processes change its quota.
+//!
+//! Checks take no lock. A process that changes the header or the settings first takes its *turn*, which is a
+//! lock that the kernel releases if it dies. These hold at every step, so it can die at any:
+//!
+//! 1. The record that the settings' version selects holds the quota in force. A change writes the other record first.
+//! 2. While the version is odd, every check works out the new settings by itself.
+//! 3. `changing` is on the disk before the settings differ, and is cleared only when they are on it too.
+//!
+//! So whoever has the next turn and finds `changing` set only has to finish what readers already compute.
+
+use std::{fmt, fs::File, io, path::PathBuf, sync::Arc};
+
+use super::{
+    clock::FileClock,
+    format::{Description, Header, QuotaRecord, TURN_LOCK},
+    meter::MeterCalls,
+    system::{self, Exclusive},
+};
+use crate::{Clock, Error, ErrorKind, Quota, clock::Timeline, store::Storage, sync::Ordering::SeqCst};
+
+pub(crate) struct TableFile {
+    /// Absolute, since the process may change its directory.
+    path: PathBuf,
+    inode: Option<(u64, u64)>,
+    pub(crate) description: Description,
+    pub(super) clock: FileClock,
+    /// Reads `clock`.
+    pub(super) timeline: Timeline,
+    pub(super) storage: Storage,
+    pub(super) meter: MeterCalls,
+    /// The quota that this process opened the file with, or has set since. Written only in a turn.
+    pub(super) wanted: QuotaRecord,
+}
+
+/// An error that says of the file at `path` what `fault` says.
+pub(super) fn refusal(path: &std::path::Path, fault: impl fmt::Display) -> Error {
+    Error::of(ErrorKind::Storage, format!("the table file {path:?} {fault}"))
+}
+
+impl TableFile {
+    pub(super) fn new(
+        path: PathBuf,
+        file: &File,
+        description: Description,
+        clock: FileClock,
+        meter: MeterCalls,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            path,
+            inode: system::inode(file)?,
+            description,
+            timeline: Timeline::new(Clock::from_source(Arc::new(clock.clone())), false),
+            storage: clock.mapping.storage(),
+            clock,
+            meter,
+            wanted: QuotaRecord::default(),
+        })
+    }
+
+    pub(super) fn header(&self) -> &Header {
+        self.clock.mapping.header()
+    }
+
+    /// The region, for an engine.
+    pub(crate) fn storage(&self) -> Storage {
+        self.clock.mapping.storage()
+    }
+
+    /// The record of the quota after this many changes.
+    pub(super) fn record(&self, changes: u64) -> &QuotaRecord {
+        &self.header().quotas[changes as usize % 2]
+    }
+
+    /// The quota in force, and whether it [stays](QuotaRecord::stays). It takes no lock.
+    pub(super) fn in_force(&self) -> (Quota, bool) {
+        let (first, settings) = (&self.description.first_quota, self.storage.settings());
+        loop {
+            let changes = settings.changes();
+            let (quota, stays) = (self.record(changes).quota(first), self.record(changes).stays());
+            if settings.changes() == changes {
+                return (quota.unwrap_or(*first), stays);
+            }
+        }
+    }
+
+    /// The quota in force.
+    pub(crate) fn quota(&self) -> Quota {
+        self.in_force().0
+    }
+
+    /// Puts `quota` in force for every process, until one of them sets or opens the file with another.
+    pub(crate) fn set_quota(&self, quota: Quota) -> Result<(), Error> {
+        let turn = self.take_turn()?;
+        self.change(&turn, quota, true)?;
+        self.wanted.store(&quota, true);
+        Ok(())
+    }
+
+    /// Puts the quota that the file was opened with in force, while a process lives that did so.
+    pub(crate) fn impose_quota(&self) -> Result<(), Error> {
+        self.impose_wanted(&self.take_turn()?)
+    }
+
+    pub(super) fn impose_wanted(&self, turn: &Exclusive) -> Result<(), Error> {
+        let wanted = self.wanted.quota(&self.description.first_quota);
+        wanted.map_or(Ok(()), |quota| self.change(turn, quota, self.wanted.stays()))
+    }
+
+    /// Waits until no other thread or process has its turn.
+    pub(crate) fn take_turn(&self) -> Result<Exclusive, Error> {
+        self.reopen().and_then(|file| Exclusive::wait_for(file, TURN_LOCK)).map_err(|why| self.unusable(why))
+    }
+
+    /// The same file, opened anew so that its locks are shared with no other thread or forked process.
+    pub(super) fn reopen(&self) -> io::Result<File> {
+        let gone = || io::Error::other("it has been removed or replaced, so new processes no longer share this limit");
+        match system::open(&self.path) {
+            Ok(file) if system::inode(&file)? == self.inode => Ok(file),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Err(gone()),
+        }
+    }
+
+    fn change(&self, turn: &Exclusive, quota: Quota, stays: bool) -> Result<(), Error> {
+        (self.meter.can_change)(&self.description.first_quota, &quota)?;
+        self.finish_change(turn)?;
+        let changes = self.storage.settings().changes();
+        if self.quota() == quota {
+            self.record(changes).store(&quota, stays || self.record(changes).stays());
+            return Ok(());
+        }
+        self.header().changing.store(1, SeqCst);
+        self.flush()?;
+        self.record(changes + 1).store(&quota, stays);
+        (self.meter.change)(self.storage.settings(), quota, &self.timeline)?;
+        // The quota is in force. If the disk fails now, `changing` stays set, which is safe.
+        let _ = self.finish_change(turn);
+        Ok(())
+    }
+
+    /// Completes the last change, whichever process began it.
+    pub(super) fn finish_change(&self, _turn: &Exclusive) -> Result<(), Error> {
+        if self.header().changing.load(SeqCst) == 0 {
+            return Ok(());
+        }
+        (self.meter.finish_change)(self.storage.settings(), &self.timeline);
+        self.flush()?;
+        self.header().changing.store(0, SeqCst);
+        self.flush()
+    }
+
+    fn flush(&self) -> Result<(), Error> {
+        self.clock.mapping.flush_settings().map_err(|why| self.unusable(why))
+    }
+
+    pub(super) fn unusable(&self, why: io::Error) -> Error {
+        self.refusal(format_args!("cannot be used: {why}"))
+    }
+
+    pub(super) fn refusal(&self, fault: impl fmt::Display) -> Error {
+        refusal(&self.path, fault)
+    }
+}
+
+/// Leaves the secret out.
+impl fmt::Debug for TableFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TableFile").field("path", &self.path).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,84 @@
+//! Old and new workers that bring different settings to one file.
+
+use super::{processes::Worker, *};
+
+fn count(limiter: &Subject) -> u64 {
+    limiter.quota().count()
+}
+
+#[test]
+fn the_last_limit_that_was_opened_is_in_force_and_usage_is_kept() {
+    let place = Place::new();
+    let old = place.open("100/day");
+    old.check_n("alice", 60).unwrap();
+    let new = place.open("200/day");
+    for _ in 0..3 {
+        [&old, &new].into_iter().for_each(|limiter| place.run_on(limiter));
+        assert_eq!([&old, &new].map(|it| (count(it), remaining(it, "alice"))), [(200, 140); 2]);
+    }
+}
+
+/// The other worker is a process of its own: a child that another test starts would hold this one's locks
+/// for a moment.
+#[test]
+fn a_limit_goes_with_its_last_worker() {
+    let place = Place::new();
+    let survivor = builder(Quota::per_day(100)).open(&place.path).unwrap();
+    survivor.check_n("alice", 60).unwrap();
+    let [first, second] = [0; 2].map(|_| {
+        let mut worker = Worker::start(&[], &place.path);
+        assert_eq!(worker.ask("open 200/day token-bucket 100"), "ok");
+        worker
+    });
+    let a_second_later = || {
+        std::thread::sleep(Duration::from_millis(1_010));
+        (remaining(&survivor, "alice"), count(&survivor))
+    };
+    drop(first);
+    assert_eq!(a_second_later(), (140, 200));
+    drop(second);
+    assert_eq!(a_second_later(), (40, 100));
+}
+
+#[test]
+fn a_quota_that_was_set_outlasts_its_process_but_not_the_next_opening() {
+    let place = Place::new();
+    let worker = place.open("100/day");
+    place.open("100/day").set_quota(Quota::per_day(5)).unwrap();
+    place.run_on(&worker);
+    assert_eq!(count(&worker), 5);
+    place.open("100/day");
+    assert_eq!(count(&worker), 100);
+}
+
+#[test]
+fn a_changed_max_keys_keeps_the_size_and_the_usage() {
+    let place = Place::new();
+    place.open("10/day").check("alice").unwrap();
+    let larger = builder(Quota::per_day(10)).max_keys(9_000).clock(place.clock.clone()).open(&place.path).unwrap();
+    assert_eq!((larger.max_keys(), remaining(&larger, "alice")), (100, 9));
+}
+
+#[test]
+fn a_limit_that_the_states_cannot_hold_is_refused() {
+    let (place, quota) = (Place::new(), Quota::per_day(10));
+    place.open("10/day").check("alice").unwrap();
+    let refused =
+        |kind, words, builder: Builder<str>| assert_refused(&place.path, kind, words, || builder.open(&place.path));
+    let window = quota.with_algorithm(Algorithm::FixedWindow);
+    refused(ErrorKind::Mismatch, "is for token-bucket, not fixed-window", builder(window));
+    refused(ErrorKind::Mismatch, "not adjustable token-bucket", builder(quota).adjustable());
+    refused(ErrorKind::OutOfRange, "choose another path", builder(Quota::per_second(1 << 30)));
+}
+
+#[test]
+fn a_change_to_a_file_that_was_removed_or_replaced_is_an_error() {
+    let place = Place::new();
+    let limiter = place.open("10/day");
+    fs::remove_file(&place.path).unwrap();
+    let change = || limiter.set_quota(Quota::per_day(5)).unwrap_err().to_string();
+    assert!(change().contains("removed or replaced"));
+    let newcomer = place.open("10/day");
+    assert!(change().contains("removed or replaced"));
+    assert_eq!([&limiter, &newcomer].map(count), [10, 10]);
+}

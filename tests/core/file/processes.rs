@@ -1,0 +1,81 @@
+//! Other processes: this test program, started again to take orders on its standard input.
+
+use std::{
+    io::{BufRead, BufReader, Lines, Write, stdin},
+    path::Path,
+    process::{Child, ChildStdout, Command, Stdio},
+};
+
+use weirgate::{Algorithm, Limiter, Quota};
+
+use super::Subject;
+
+/// What a worker's answers begin with, to tell them from the test harness's own output.
+const ANSWER: &str = "answer: ";
+
+/// A process that is killed when this is dropped.
+pub struct Worker {
+    child: Child,
+    answers: Lines<BufReader<ChildStdout>>,
+}
+
+impl Worker {
+    /// Starts a process for the table at `path`, under the command `wrapper` if there is one.
+    pub fn start(wrapper: &[&str], path: &Path) -> Self {
+        let mut command = Command::new("env");
+        command.args(wrapper).arg(std::env::current_exe().unwrap());
+        command.args(["--exact", "file::processes::worker", "--ignored", "--nocapture"]).env("TABLE_PATH", path);
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        Self { answers: BufReader::new(child.stdout.take().unwrap()).lines(), child }
+    }
+
+    pub fn send(&mut self, order: &str) {
+        writeln!(self.child.stdin.as_ref().unwrap(), "{order}").unwrap();
+    }
+
+    pub fn answer(&mut self) -> String {
+        let answer = self.answers.find_map(|line| Some(line.unwrap().split_once(ANSWER)?.1.to_owned()));
+        answer.expect("the worker ended; it may need unshare, faketime or user namespaces")
+    }
+
+    pub fn ask(&mut self, order: &str) -> String {
+        self.send(order);
+        self.answer()
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // A wrapper's own child ends when its input does.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+#[test]
+#[ignore = "the program of a worker, which other tests start"]
+fn worker() {
+    let Some(path) = std::env::var_os("TABLE_PATH") else { return };
+    let mut limiter = None::<Subject>;
+    for order in stdin().lines().map(Result::unwrap) {
+        let answer = match order.split(' ').collect::<Vec<_>>()[..] {
+            ["open", limit, algorithm, max_keys] => {
+                let quota = limit.parse::<Quota>().unwrap().with_algorithm(algorithm.parse::<Algorithm>().unwrap());
+                let opened = Limiter::builder(quota).max_keys(max_keys.parse().unwrap()).open(&path);
+                opened.map(|opened| limiter = Some(opened)).map_or_else(|error| error.to_string(), |()| "ok".into())
+            }
+            // Checks each of the keys "0", "1" and so on, `rounds` times, and tells how many were admitted.
+            ["take", keys, rounds] => {
+                let (keys, rounds): (usize, usize) = (keys.parse().unwrap(), rounds.parse().unwrap());
+                let check = |turn: usize| limiter.as_ref().unwrap().check(&(turn % keys).to_string());
+                (0..keys * rounds).filter(|turn| check(*turn).is_ok()).count().to_string()
+            }
+            // The milliseconds until the key "0" has its whole capacity.
+            ["reset"] => limiter.as_ref().unwrap().peek("0", 0).unwrap().reset_after().as_millis().to_string(),
+            _ => panic!("{order}"),
+        };
+        println!("{ANSWER}{answer}");
+    }
+    // Nobody is left to read the harness's report.
+    std::process::exit(0);
+}

@@ -1,0 +1,35 @@
+//! `--state`: counts that outlast the server, and that other processes share.
+
+use weirgate::policy::{Policy, Request};
+
+use super::rule;
+use super::support::serve::Serve;
+
+const CLIENT: &str = "203.0.113.7";
+
+#[test]
+fn servers_and_an_application_share_one_limit_that_survives_sigkill() {
+    let directory = tempfile::tempdir().unwrap();
+    let state = directory.path().join("missing/state");
+    let policy = rule("ip", "4/day", "max_keys = 100");
+    let start = |policy: &str| Serve::start_with(policy, &["--state", state.to_str().unwrap()]);
+
+    let servers = [start(&policy), start(&policy)];
+    assert_eq!(servers.each_ref().map(|server| server.check(CLIENT).status), [200, 200]);
+    let application = Policy::open(policy.parse().unwrap(), &state).unwrap();
+    assert!(application.check(&Request::new().ip([203, 0, 113, 7])).is_allowed());
+    drop((servers, application));
+
+    let mut server = start(&rule("ip", "4/day", "max_keys = 200"));
+    server.process.wait_for_output("keeps max_keys = 100");
+    assert_eq!([0; 2].map(|_| server.check(CLIENT).status), [200, 429]);
+    server.reload(&rule("ip", "5/day", "max_keys = 100"));
+    assert_eq!([0; 2].map(|_| server.check(CLIENT).status), [200, 429]);
+}
+
+#[test]
+fn it_is_refused_beside_redis() {
+    let flags = ["serve", "--policy", "policy.toml", "--state", "state", "--redis", "redis://127.0.0.1:1"];
+    let output = std::process::Command::new(Serve::PROGRAM).args(flags).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("'--state <DIR>' cannot be used with '--redis <URL>'"));
+}
