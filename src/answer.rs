@@ -136,6 +136,11 @@ impl Denied {
         self.standing.time_to_earn(cost).map_or(*self, |wait| Self::from_figures(self.standing.figures(wait), 0))
     }
 
+    #[inline(always)]
+    pub(crate) fn cost(&self) -> u64 {
+        self.cost
+    }
+
     pub(crate) fn retry_nanos(&self) -> Option<u64> {
         self.standing.retry(self.cost)
     }

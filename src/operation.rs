@@ -39,12 +39,15 @@ pub(crate) enum Verb {
 /// The time that a verb is applied at, on the limiter's timeline.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum When {
-    /// A recent reading of the clock. It may admit, but the clock is read again before a denial:
+    /// An earlier reading of the clock. It may admit, but the clock is read again before a denial:
     /// a thread that was paused would otherwise deny what has been earned since.
     Since(u64),
     /// Exactly this time.
     At(u64),
-    /// The clock is read after the state.
+    /// The clock is read after the state, in the cheapest way. That reading can be slightly early,
+    /// so a denial that was close is decided again.
+    Recent,
+    /// The clock is read after the state, exactly.
     Now,
 }
 

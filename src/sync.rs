@@ -15,7 +15,7 @@ pub(crate) use pausable::AtomicU64;
 #[cfg(all(not(weirgate_loom), not(test)))]
 pub(crate) use std::sync::atomic::AtomicU64;
 
-/// Stands where a `SeqCst` write must come before the `SeqCst` loads that follow it. The memory model
+/// Stands where earlier `SeqCst` accesses must come before the `SeqCst` loads that follow. The memory model
 /// promises that, but loom takes those accesses for `AcqRel`, and orders them only with a fence.
 #[inline(always)]
 pub(crate) fn seq_cst_for_loom() {

@@ -6,6 +6,11 @@ use std::{fmt::Write, hash::Hash, net::IpAddr};
 pub trait Key: Hash + Eq + Clone + Send + Sync + 'static {
     /// The key as text, for throttlecrab, which takes nothing else.
     fn text<'a>(&'a self, buffer: &'a mut String) -> &'a str;
+
+    /// The key as an address, for rater, which takes nothing else.
+    fn address(&self) -> Option<IpAddr> {
+        None
+    }
 }
 
 impl Key for u64 {
@@ -13,6 +18,10 @@ impl Key for u64 {
         buffer.clear();
         buffer.extend((0..11).map(|place| char::from(b'0' + (self >> (6 * place) & 63) as u8)));
         buffer
+    }
+
+    fn address(&self) -> Option<IpAddr> {
+        Some(IpAddr::V4((*self as u32).into()))
     }
 }
 
@@ -27,6 +36,10 @@ impl Key for IpAddr {
         buffer.clear();
         let _ = write!(buffer, "{self}");
         buffer
+    }
+
+    fn address(&self) -> Option<IpAddr> {
+        Some(*self)
     }
 }
 

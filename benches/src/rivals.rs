@@ -4,14 +4,14 @@ use std::{
     num::NonZeroU32,
     sync::{
         Mutex,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicU64, AtomicUsize, Ordering},
     },
     time::{Duration, SystemTime},
 };
 
-use weirgate::{Algorithm, Limiter, Quota};
+use weirgate::{Algorithm, Clock, Limiter, Quota};
 
-use crate::keys::Key;
+use crate::keys::{self, Key};
 
 /// Checks each key once, and tells how many were admitted.
 pub type Checks<K> = Box<dyn Fn(&[K]) -> usize + Sync>;
@@ -66,6 +66,21 @@ pub fn weirgate<K: Key>(quota: Quota, max_keys: usize) -> Checks<K> {
     each(move |key| limiter.check(key).is_ok())
 }
 
+pub fn weirgate_with_coarse_clock<K: Key>(quota: Quota, max_keys: usize) -> Checks<K> {
+    let limiter = Limiter::builder(quota).max_keys(max_keys).clock(Clock::coarse()).build().unwrap();
+    each(move |key| limiter.check(key).is_ok())
+}
+
+/// A limiter of [`Limit::IN_DEBT`] that holds the first `count` keys. They arrived at the end of a
+/// steady turnover, in which `count` keys were always in debt, so they lie where that put them.
+pub fn weirgate_after_turnover(count: usize) -> Checks<u64> {
+    let limiter = limiter(Limit::IN_DEBT.quota(), count);
+    for (turn, index) in (0..3 * count).rev().enumerate() {
+        limiter.check_at(&keys::nth(index), 1, Limit::IN_DEBT.interval.mul_f64(turn as f64 / count as f64)).unwrap();
+    }
+    each(move |key| limiter.check(key).is_ok())
+}
+
 pub fn weirgate_in_batches<K: Key>(quota: Quota, max_keys: usize) -> Checks<K> {
     let limiter = limiter(quota, max_keys);
     Box::new(move |keys| {
@@ -79,6 +94,27 @@ pub fn weirgate_in_batches<K: Key>(quota: Quota, max_keys: usize) -> Checks<K> {
 
 pub fn governor<K: Key>(limit: Limit) -> Checks<K> {
     let limiter = governor::RateLimiter::keyed(limit.for_governor());
+    each(move |key| limiter.check_key(key).is_ok())
+}
+
+/// governor, which drops its refilled keys after every `count` checks, as a flood of new keys needs.
+pub fn governor_with_retain_recent<K: Key>(limit: Limit, count: usize) -> Checks<K> {
+    let (limiter, checks) = (governor::DefaultKeyedRateLimiter::<K>::keyed(limit.for_governor()), AtomicUsize::new(0));
+    Box::new(move |keys: &[K]| {
+        let run = |keys: &[K]| {
+            if checks.fetch_add(keys.len(), Ordering::Relaxed) % count < keys.len() {
+                limiter.retain_recent();
+            }
+            keys.iter().filter(|key| limiter.check_key(key).is_ok()).count()
+        };
+        keys.chunks(1_000).map(run).sum()
+    })
+}
+
+/// governor with a clock that a thread of its own updates each millisecond.
+pub fn governor_with_upkeep_clock<K: Key>(limit: Limit) -> Checks<K> {
+    let clock = governor::clock::QuantaUpkeepClock::from_interval(Duration::from_millis(1)).unwrap();
+    let limiter = governor::RateLimiter::dashmap_with_clock(limit.for_governor(), clock);
     each(move |key| limiter.check_key(key).is_ok())
 }
 
@@ -108,12 +144,48 @@ pub fn pingora<K: Key>(limit: Limit) -> Checks<K> {
     each(move |key| rate.observe(key, 1) <= limit.burst as isize)
 }
 
-/// No limiter, but the least that one must do: a clock read, a hash and one CAS. For one thread.
-pub fn floor<K: Key>() -> Checks<K> {
-    let (clock, hasher, word) = (quanta::Clock::new(), ahash::RandomState::new(), AtomicU64::new(0));
+/// rater's limiter by address. It holds under 9,000 keys, and refills by the millisecond.
+pub fn rater<K: Key>(limit: Limit, keys: usize, sample: &K) -> Option<Checks<K>> {
+    let millis = limit.interval.as_millis() as u64;
+    (keys < 9_000 && millis > 0 && sample.address().is_some()).then(|| {
+        let manager = rater::IpRateLimiterManager::new(rater::RateLimiterConfig::new(limit.burst.into(), 1, millis));
+        each(move |key: &K| key.address().is_some_and(|address| manager.try_acquire(address)))
+    })
+}
+
+/// What one would write by hand: GCRA in an `scc::HashMap` that is sized in advance, with aHash.
+pub fn scc<K: Key>(limit: Limit, keys: usize) -> Checks<K> {
+    let (clock, map) = (quanta::Clock::new(), scc::HashMap::with_capacity_and_hasher(keys, ahash::RandomState::new()));
+    let (start, interval) = (clock.raw(), limit.interval.as_nanos() as u64);
+    let tolerance = interval * u64::from(limit.burst - 1);
+    each(move |key: &K| {
+        let now = clock.delta_as_nanos(start, clock.raw());
+        let take = |full_at: &AtomicU64| {
+            let next = |full_at: u64| (full_at <= now + tolerance).then(|| full_at.max(now) + interval);
+            full_at.fetch_update(Ordering::AcqRel, Ordering::Acquire, next).is_ok()
+        };
+        map.read_sync(key, |_, full_at| take(full_at))
+            .unwrap_or_else(|| take(&map.entry_sync(key.clone()).or_default()))
+    })
+}
+
+/// No limiter, but the least that one must do: a hash, a clock read and one CAS, at a random place in
+/// as many bytes as a table for `max_keys`. Those bytes get huge pages where the table's do.
+pub fn floor<K: Key>(max_keys: usize) -> Checks<K> {
+    const HUGE_PAGE: usize = 2 << 20;
+    let bytes = Limiter::<K>::builder(Quota::per_second(1)).max_keys(max_keys).memory().unwrap();
+    let mut words = Vec::<AtomicU64>::with_capacity((bytes + HUGE_PAGE) / 8);
+    let first = words.as_ptr().align_offset(HUGE_PAGE);
+    #[cfg(target_os = "linux")]
+    // SAFETY: the range lies inside the vector's capacity, and this advice changes no contents.
+    unsafe {
+        libc::madvise(words.as_mut_ptr().add(first).cast(), bytes - bytes % HUGE_PAGE, libc::MADV_HUGEPAGE);
+    }
+    words.resize_with(first + bytes / 8, || AtomicU64::new(1));
+    let (clock, hasher, count) = (quanta::Clock::new(), ahash::RandomState::new(), bytes as u128 / 8);
     each(move |key| {
+        let word = &words[first + ((u128::from(hasher.hash_one(key)) * count) >> 64) as usize];
         let old = word.load(Ordering::Acquire);
-        let new = old ^ hasher.hash_one(key) ^ clock.raw();
-        word.compare_exchange(old, new, Ordering::AcqRel, Ordering::Relaxed).is_ok()
+        word.compare_exchange(old, old ^ clock.raw(), Ordering::AcqRel, Ordering::Relaxed).is_ok()
     })
 }

@@ -10,6 +10,7 @@ mod joint;
 mod kinds;
 mod log;
 mod newcomers;
+mod overflow;
 mod quotas;
 mod redis_cache;
 mod reservations;

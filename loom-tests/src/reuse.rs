@@ -7,7 +7,6 @@ fn full(rig: Rig) -> Rig {
     rig.spend([1], 1).spend(2..=4, 4)
 }
 
-/// A newcomer takes one refilled slot, and vacates others beside it.
 #[test]
 fn reuse_loses_no_charge() {
     for key in 1..=4 {
@@ -63,6 +62,17 @@ fn an_old_time_does_not_refill_a_key_that_lost_its_slot() {
             assert_eq!(count([early, rig.admits_at(key, 10)]), 1);
         });
     }
+}
+
+/// Between one thread's decision and its commit, the key is inserted, refills and loses its slot.
+#[test]
+fn a_decision_is_not_committed_after_its_key_came_and_went() {
+    model(1, || {
+        let rig = Rig::new(burst(1)).spend([2], 20);
+        let come_and_go = |rig: &Rig| rig.admits_at(1, 0) & rig.admits_at(5, 10);
+        let [paused, other] = race(&rig, [|rig| rig.admits_at(1, 0), come_and_go]);
+        assert!(count([paused, other, rig.admits_at(1, 10)]) <= 2);
+    });
 }
 
 /// The second newcomer leaves the watermark alone, trusting the first to have raised it.

@@ -250,6 +250,11 @@ impl<const PACED: bool> Meter for Bucket<PACED> {
     }
 
     #[inline(always)]
+    fn covers(&self, now: u64) -> bool {
+        now.checked_sub(self.origin).is_some_and(|elapsed| elapsed <= self.span)
+    }
+
+    #[inline(always)]
     fn origin(&self) -> u64 {
         self.origin
     }

@@ -92,6 +92,9 @@ pub(crate) trait Meter: Settings {
         *self
     }
 
+    /// Whether [`rank`](Self::rank) is the state itself.
+    const RANKS_BY_STATE: bool = true;
+
     /// The highest state that is free of debt at `now`.
     fn floor(&self, now: u64) -> u64;
 
@@ -116,6 +119,13 @@ pub(crate) trait Meter: Settings {
     /// Whether a request denied at `now` might pass within about two microseconds, which is more
     /// than a clock that is read out of order can be behind.
     fn is_close(&self, state: u64, now: u64, cost: u64) -> bool;
+
+    /// Whether `now` needs no clamping to the time that these settings are for. A caller that has
+    /// tested this is compiled without the clamps.
+    #[inline(always)]
+    fn covers(&self, _now: u64) -> bool {
+        true
+    }
 
     /// The first time that these settings are for. Earlier times count as this one.
     fn origin(&self) -> u64;

@@ -213,6 +213,8 @@ impl Settings for Sliding {
 }
 
 impl Meter for Sliding {
+    const RANKS_BY_STATE: bool = false;
+
     #[inline(always)]
     fn floor(&self, now: u64) -> u64 {
         (self.oldest(now) << self.bits << self.bits) - 1

@@ -8,7 +8,7 @@ use crate::{
     Algorithm,
     algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding},
     operation::{Answer, Verb, When, step},
-    table::SlotSnapshot,
+    table::{Lookup, SlotSnapshot},
 };
 
 /// How many keys of a batch are fetched from memory together.
@@ -27,44 +27,47 @@ impl Prepared<'_> {
 }
 
 impl Engine {
-    /// Takes `cost` now. The token bucket's fast path is inlined into the caller.
+    /// Takes `cost` now. The fast path of a token bucket on the TSC is inlined into the caller.
     #[inline(always)]
     pub(crate) fn check(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
-        match self.algorithm {
-            Algorithm::TokenBucket => self.check_in_table::<Bucket<false>>(hash, cost, limit),
-            _ => (self.check_other)(self, hash, cost, limit),
+        match self.inline_clock {
+            Some(clock) => self.check_in_table::<Bucket<false>>(hash, cost, limit, || clock.try_read()),
+            None => (self.check_other)(self, hash, cost, limit),
         }
     }
 
     /// What [`check`](Self::check) does for `algorithm`, to be called in one jump.
     pub(super) fn check_of(algorithm: Algorithm) -> fn(&Self, u64, u64, KeyLimit) -> Answer {
         with_meter!(algorithm,
-            M => Self::check_in_table::<M>,
+            M => |engine, hash, cost, limit| {
+                engine.check_in_table::<M>(hash, cost, limit, #[inline(always)] || Some(engine.time::<M>(When::Recent)))
+            },
             log => |engine, hash, cost, limit| engine.apply_in_log(hash, Verb::Take(cost), When::Now, limit).0)
     }
 
     #[inline(always)]
-    fn check_in_table<M: Meter>(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
+    fn check_in_table<M: Meter>(
+        &self,
+        hash: u64,
+        cost: u64,
+        limit: KeyLimit,
+        recent: impl FnOnce() -> Option<u64>,
+    ) -> Answer {
         if let Some(found) = self.storage.table().find(hash)
-            && let now = self.read_clock::<M>()
+            && let Some(now) = recent()
             && let Some(meter) = self.storage.settings().try_load::<M>()
-            && let Some((answer, _)) = quick(&meter.under(limit), found, Verb::Take(cost), When::Since(now))
-            && (answer.is_ok() || !self.timeline.clock.is_coarse())
+            && let Some((answer, _)) =
+                self.apply_in_place(&meter.under(limit), found, Verb::Take(cost), now, When::Recent)
         {
             return answer;
         }
         self.take_slowly::<M>(hash, cost, limit)
     }
 
-    #[inline(always)]
-    fn read_clock<M: Meter>(&self) -> u64 {
-        if M::IS_ALIGNED { self.timeline.roughly_now() } else { self.timeline.clock.read() }
-    }
-
     /// Takes 1 for each hash in turn, all at one time.
     #[inline(always)]
     pub(crate) fn check_batch(&self, mut hashes: impl Iterator<Item = u64>, mut each: impl FnMut(usize, Answer)) {
-        let (table, mut chunk, mut done, mut time) = (self.storage.table(), [0; BATCH], 0, None);
+        let (table, mut chunk, mut done, mut time) = (*self.storage.table(), [0; BATCH], 0, None);
         loop {
             let mut len = 0;
             for (place, hash) in chunk.iter_mut().zip(&mut hashes) {
@@ -80,7 +83,8 @@ impl Engine {
             for (at, &hash) in chunk[..len].iter().enumerate() {
                 if let Some(bucket) = &bucket
                     && let Some(found) = table.find(hash)
-                    && let Some((Ok(allowed), _)) = quick(bucket, found, Verb::Take(1), When::At(time))
+                    && let Some((Ok(allowed), _)) =
+                        self.apply_in_place(bucket, found, Verb::Take(1), time, When::At(time))
                 {
                     each(done + at, Ok(allowed));
                 } else {
@@ -95,7 +99,7 @@ impl Engine {
     }
 
     fn prefetch_overflow(&self, hashes: &[u64]) {
-        let table = self.storage.table();
+        let table = *self.storage.table();
         hashes.iter().for_each(|hash| table.prefetch_overflow(*hash));
     }
 
@@ -110,7 +114,7 @@ impl Engine {
         let drained = with_meter!(self.algorithm,
             M => self.storage.settings().load::<M>(&self.timeline).charge(0, time, denied.capacity()),
             log => return answer);
-        if receipt.before > drained { self.take(hash, 1, When::Since(time), KeyLimit::NONE).0 } else { answer }
+        if receipt.before > drained { self.take(hash, 1, When::Now, KeyLimit::NONE).0 } else { answer }
     }
 
     /// Takes `cost` at `when`.
@@ -139,7 +143,7 @@ impl Engine {
         receipt: &mut Receipt,
     ) -> Option<Prepared<'_>> {
         let (slot, state) =
-            self.storage.table().find(hash).or_else(|| self.find_in_debt(hash, now)).filter(|_| cost > 0)?;
+            self.storage.table().find(hash).or_else(|| self.find_in_overflow(hash, now)).filter(|_| cost > 0)?;
         with_meter!(self.algorithm,
             M => {
                 let meter = self.storage.settings().try_load::<M>()?.under(limit);
@@ -153,10 +157,11 @@ impl Engine {
     }
 
     #[cold]
-    fn find_in_debt(&self, hash: u64, now: u64) -> Option<(SlotSnapshot<'_>, u64)> {
+    fn find_in_overflow(&self, hash: u64, now: u64) -> Option<(SlotSnapshot<'_>, u64)> {
         let floor =
             with_meter!(self.algorithm, M => self.storage.settings().try_load::<M>()?.floor(now), log => return None);
-        self.storage.table().find_in_debt(hash, floor)
+        let Lookup::Live(live) = self.storage.table().lookup(hash) else { return None };
+        live.may_stay(floor).then_some((live.slot, live.state))
     }
 
     /// Starts to load the key's home line.
@@ -166,43 +171,73 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn apply_quickly(&self, hash: u64, verb: Verb, when: When, limit: KeyLimit) -> (Answer, Receipt) {
+    fn apply_quickly(&self, hash: u64, verb: Verb, given: When, limit: KeyLimit) -> (Answer, Receipt) {
         let attempt = |found| {
-            // The caller's reading is older than this state, so it cannot deny.
-            let when = if let When::Since(_) = when { When::Since(self.timeline.roughly_now()) } else { when };
-            with_meter!(self.algorithm, M => quick(&self.storage.settings().try_load::<M>()?.under(limit), found, verb, when), log => None)
+            // The caller's reading is older than this state, so it could not deny.
+            let when = if let When::Since(_) = given { When::Recent } else { given };
+            with_meter!(self.algorithm,
+                M => {
+                    let now = self.time::<M>(when);
+                    self.apply_in_place(&self.storage.settings().try_load::<M>()?.under(limit), found, verb, now, when)
+                },
+                log => None)
         };
-        self.storage
-            .table()
-            .find(hash)
-            .and_then(attempt)
-            .filter(|(answer, _)| answer.is_ok() || !self.timeline.clock.is_coarse())
-            .unwrap_or_else(|| self.apply(hash, verb, when, limit))
+        self.storage.table().find(hash).and_then(attempt).unwrap_or_else(|| self.apply(hash, verb, given, limit))
+    }
+
+    /// Applies a peek or a take to a live slot, if that needs nothing unusual. `now` is the time of `when`.
+    #[inline(always)]
+    fn apply_in_place<M: Meter>(
+        &self,
+        meter: &M,
+        (slot, state): (SlotSnapshot<'_>, u64),
+        verb: Verb,
+        now: u64,
+        when: When,
+    ) -> Option<(Answer, Receipt)> {
+        if !meter.covers(now) {
+            return None;
+        }
+        let (answer, receipt) = step(meter, verb, state, now);
+        let stands = match &answer {
+            Ok(_) => receipt.cost == 0 || slot.set(receipt.after),
+            Err(denied) => self.denial_stands(meter, state, now, denied, when),
+        };
+        stands.then_some((answer, receipt))
+    }
+
+    /// The slow path, compiled for a take alone, since a flood of new keys comes this way. Each part is a
+    /// function of its own, so that its values fit the registers.
+    #[cold]
+    #[inline(never)]
+    fn take_slowly<M: Meter>(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
+        match self.storage.table().is_plainly_absent(hash) {
+            true => self.take_absent::<M>(hash, cost, limit),
+            false => self.take_after_lookup::<M>(hash, cost, limit),
+        }
+    }
+
+    #[inline(never)]
+    fn take_after_lookup<M: Meter>(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
+        match self.storage.table().lookup(hash) {
+            Lookup::Live(live) => {
+                let outcome = self.change_live::<M>(live, Verb::Take(cost), When::Recent, limit);
+                outcome.map_or_else(|| self.take_again(hash, cost, limit), |(answer, _)| answer)
+            }
+            Lookup::Absent(None) => self.take_absent::<M>(hash, cost, limit),
+            Lookup::Absent(Some(_)) => self.take_again(hash, cost, limit),
+        }
+    }
+
+    #[inline(never)]
+    fn take_absent<M: Meter>(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
+        let outcome = self.change_absent::<M>(hash, None, Verb::Take(cost), When::Recent, limit);
+        outcome.map_or_else(|| self.take_again(hash, cost, limit), |(answer, _)| answer)
     }
 
     #[cold]
     #[inline(never)]
-    fn take_slowly<M: Meter>(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
-        self.apply_in_table::<M>(hash, Verb::Take(cost), When::Since(self.read_clock::<M>()), limit).0
+    fn take_again(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
+        self.apply(hash, Verb::Take(cost), When::Now, limit).0
     }
-}
-
-/// Applies a peek or a take to a live slot, if that needs nothing unusual. A `When::Since` must have
-/// been read after the slot.
-#[inline(always)]
-fn quick<M: Meter>(
-    meter: &M,
-    (slot, state): (SlotSnapshot<'_>, u64),
-    verb: Verb,
-    when: When,
-) -> Option<(Answer, Receipt)> {
-    let (Verb::Peek(cost) | Verb::Take(cost), When::Since(now) | When::At(now)) = (verb, when) else {
-        return None;
-    };
-    let (answer, receipt) = step(meter, verb, state, now);
-    let stands = match answer {
-        Ok(_) => receipt.cost == 0 || slot.set(receipt.after),
-        Err(_) => matches!(when, When::At(_)) || !meter.is_close(state, now, cost),
-    };
-    stands.then_some((answer, receipt))
 }

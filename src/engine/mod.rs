@@ -10,7 +10,7 @@ pub(crate) use fast::Prepared;
 use crate::{
     Algorithm, Clock, Error, ErrorKind, Quota, WhenFull,
     algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding, WORDS, Windows},
-    clock::{END_OF_TIME, Timeline},
+    clock::{END_OF_TIME, InlineClock, Timeline},
     operation::{Answer, Verb, When},
     store::{
         Event, Shape, Storage,
@@ -122,6 +122,8 @@ pub(crate) struct Engine {
     pub(crate) timeline: Timeline,
     algorithm: Algorithm,
     adjustable: bool,
+    /// Only for a token bucket on the TSC, whose check then needs no call and no further test.
+    inline_clock: Option<InlineClock>,
     check_other: fn(&Self, u64, u64, KeyLimit) -> Answer,
     when_full: WhenFull,
     pub(crate) max_keys: usize,
@@ -159,6 +161,7 @@ impl Engine {
         let (check_other, when_full) = (Self::check_of(algorithm), plan.when_full);
         Self {
             storage,
+            inline_clock: timeline.clock.inline().filter(|_| algorithm == Algorithm::TokenBucket),
             timeline,
             algorithm,
             adjustable,

@@ -164,9 +164,10 @@ fn a_killed_recovery_is_made_good_by_the_next() {
         kill_at(step, || assert!(limiter.check(&KEY).is_ok())).unwrap();
         (fill(&limiter, SLOTS) < SLOTS).then_some(limiter)
     };
-    let initializing = (0..).find(|step| leak(*step).is_some()).unwrap();
+    let initializing = (0..).find(|step| (0..3).any(|_| leak(*step).is_some())).unwrap();
     at_every_step(60, |step| {
-        let limiter = leak(initializing).unwrap();
+        // Under one secret in 256 the key's tag matches the empty groups, and its steps come later.
+        let limiter = (0..10).find_map(|_| leak(initializing)).unwrap();
         kill_at(step, || drop(machine.open("a", CAPACITY)))?;
         machine.open("a", CAPACITY);
         assert_eq!(fill(&limiter, SLOTS), SLOTS, "step {step}");

@@ -17,9 +17,9 @@ const COST: u64 = 2;
 const SLOTS: u64 = 20;
 
 /// An insert makes at least this many atomic accesses.
-const INSERT: usize = 30;
+const INSERT: usize = 20;
 
-/// A thread that makes more atomic accesses than this is spinning. An insert makes about a hundred.
+/// A thread that makes more atomic accesses than this is spinning. An eviction makes about a hundred.
 const MOST_ACCESSES: usize = 5_000;
 
 /// A thread that takes longer than this is blocked.
@@ -132,6 +132,30 @@ fn a_paused_insert_keeps_one_slot_at_most_from_other_keys() {
             });
         }
     }
+}
+
+/// Two overflow slots of one group have their tags in one word.
+#[test]
+fn a_paused_insert_in_the_overflow_area_hides_no_other_key() {
+    let fill = |limiter: &Subject| (100..112).for_each(|key| assert!(limiter.check(&key).is_ok()));
+    at_every_step(INSERT, |step| {
+        let limiter = limiter(Algorithm::TokenBucket, Table::Empty, WhenFull::Deny);
+        assert!((1..=4).all(|key| limiter.check(&key).is_ok()));
+        pause_at(step, &limiter, request, fill)?;
+        let is_charged = |key| limiter.peek(&key, 0).unwrap().remaining() < CAPACITY;
+        assert!((100..112).chain([KEY]).all(is_charged), "step {step}");
+        Some(())
+    });
+}
+
+#[test]
+fn a_key_that_got_the_last_slot_from_another_thread_is_not_refused() {
+    at_every_step(INSERT, |step| {
+        let limiter = limiter(Algorithm::TokenBucket, Table::Empty, WhenFull::Deny);
+        assert!((1..SLOTS).all(|key| limiter.check(&key).is_ok()));
+        assert_eq!(pause_at(step, &limiter, request, request)?.0, COST, "step {step}");
+        Some(())
+    });
 }
 
 #[test]

@@ -60,9 +60,8 @@ impl Shape {
 }
 
 impl Region {
-    #[inline(always)]
-    pub(super) fn table<'a>(&'a self, shape: &'a Shape) -> Table<'a> {
-        Table { layout: &shape.table, words: &self.words, watermark: &self.watermark }
+    pub(super) fn table(&self, shape: &Shape) -> Table<'_> {
+        Table::new(&shape.table, &self.words, &self.watermark)
     }
 
     /// Relaxed is enough, since a count publishes nothing else.

@@ -20,6 +20,8 @@ use crate::{
 
 pub(crate) struct Storage {
     region: NonNull<Region>,
+    /// A view of the region, made once. It is lent out only for as long as `self` lives.
+    table: Table<'static>,
     shape: Shape,
     memory: Memory,
 }
@@ -61,7 +63,7 @@ impl Storage {
             (&raw mut (*region).watermark).write(Watermark::default());
             let words = (&raw mut (*region).words).cast::<AtomicU64>();
             (0..shape.words()).for_each(|at| words.add(at).write(AtomicU64::new(0)));
-            Ok(Self { region: NonNull::new_unchecked(region), shape, memory: Memory::Heap(allocation) })
+            Ok(Self::new(region, shape, Memory::Heap(allocation)))
         }
     }
 
@@ -74,8 +76,14 @@ impl Storage {
     pub(super) unsafe fn borrowing(start: *mut u8, shape: Shape, owner: std::sync::Arc<dyn Send + Sync>) -> Self {
         let region = slice_from_raw_parts_mut(start.cast::<AtomicU64>(), shape.words()) as *mut Region;
         // SAFETY: the caller vouches for the memory, and any bytes are a valid region.
-        let region = unsafe { NonNull::new_unchecked(region) };
-        Self { region, shape, memory: Memory::Mapped { _owner: owner } }
+        unsafe { Self::new(region, shape, Memory::Mapped { _owner: owner }) }
+    }
+
+    /// # Safety
+    /// `region` is initialized, and stays valid for as long as `memory` lives.
+    unsafe fn new(region: *mut Region, shape: Shape, memory: Memory) -> Self {
+        // SAFETY: the caller vouches for it.
+        unsafe { Self { region: NonNull::new_unchecked(region), table: (*region).table(&shape), shape, memory } }
     }
 
     #[inline(always)]
@@ -90,8 +98,8 @@ impl Storage {
     }
 
     #[inline(always)]
-    pub(crate) fn table(&self) -> Table<'_> {
-        self.region().table(&self.shape)
+    pub(crate) fn table(&self) -> &Table<'_> {
+        &self.table
     }
 
     #[inline]

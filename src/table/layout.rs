@@ -4,7 +4,10 @@
 //! | home lines: 4 slots each | overflow groups: 8 slots each | one word of tags for each group |
 //! ```
 
-use super::slot::{Slot, SlotWords};
+use super::{
+    slot::{Slot, SlotWords},
+    watermark::Watermark,
+};
 use crate::{
     math::{MIX, mul_high},
     sync::AtomicU64,
@@ -26,56 +29,67 @@ const KEYS_A_GROUP_PAIR: usize = 57;
 /// In a small table, chance moves the share that overflows by more. It gets up to this many more pairs.
 const SPARE_PAIRS: usize = 6;
 
+/// How many of each part a table has.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layout {
     lines: usize,
-    /// The groups in each half of the overflow area. A key has one group in each half.
-    half: usize,
-    /// The index of the first group, if all the words were groups.
-    pub(super) first_group: usize,
-    pub(super) first_tag_word: usize,
+    groups: usize,
 }
 
 impl Layout {
-    /// The layout for `max_keys` keys in debt. If no machine could hold it, its size saturates.
+    /// The layout for `max_keys` keys in debt.
     pub(crate) fn new(max_keys: usize) -> Self {
-        let lines = max_keys.div_ceil(KEYS_A_LINE).max(1);
-        let half = max_keys / KEYS_A_GROUP_PAIR + (1 + max_keys / 8).min(SPARE_PAIRS);
-        let first_group = lines.saturating_mul(LINE).div_ceil(GROUP);
-        Self { lines, half, first_group, first_tag_word: (first_group + 2 * half).saturating_mul(2 * GROUP) }
+        let pairs = max_keys / KEYS_A_GROUP_PAIR + (1 + max_keys / 8).min(SPARE_PAIRS);
+        Self { lines: max_keys.div_ceil(KEYS_A_LINE).max(1), groups: 2 * pairs }
     }
 
-    /// The size of the table in words of 64 bits.
+    /// The words of the home lines, rounded up so that each group starts on a multiple of its size.
+    fn home_words(&self) -> usize {
+        self.lines.saturating_mul(LINE).div_ceil(GROUP).saturating_mul(2 * GROUP)
+    }
+
+    /// The size of the table in words of 64 bits. It saturates.
     pub(crate) fn words(&self) -> usize {
-        self.first_tag_word.saturating_add(2 * self.half)
+        self.home_words().saturating_add(self.groups * (2 * GROUP + 1))
+    }
+}
+
+/// A view of a table's data. All zeroes is an empty table.
+#[derive(Clone, Copy)]
+pub(crate) struct Table<'a> {
+    pub(super) lines: &'a [[SlotWords; LINE]],
+    /// Two halves. A key has one group in each.
+    pub(super) groups: &'a [[SlotWords; GROUP]],
+    /// A word for each group.
+    pub(super) tags: &'a [AtomicU64],
+    pub(crate) watermark: &'a Watermark,
+}
+
+impl<'a> Table<'a> {
+    /// `words` are at least [`Layout::words`], and start on a multiple of 128 bytes.
+    pub(crate) fn new(layout: &Layout, words: &'a [AtomicU64], watermark: &'a Watermark) -> Self {
+        let (lines, rest) = words.split_at(layout.home_words());
+        let (groups, tags) = rest.split_at(layout.groups * 2 * GROUP);
+        let lines = &lines.as_chunks().0.as_chunks().0[..layout.lines];
+        Self { lines, groups: groups.as_chunks().0.as_chunks().0, tags: &tags[..layout.groups], watermark }
     }
 
     /// The line is chosen by the top bits of a product, so that it is independent of the fingerprint,
     /// and spreads even a hasher that passes integers through.
     #[inline(always)]
-    pub(super) fn home_line<'a>(&self, words: &'a [AtomicU64], hash: u64) -> &'a [SlotWords; LINE] {
-        &words.as_chunks().0.as_chunks().0[mul_high(hash.wrapping_mul(MIX), self.lines as u64) as usize]
+    pub(super) fn home_line(&self, hash: u64) -> &'a [SlotWords; LINE] {
+        &self.lines[mul_high(hash.wrapping_mul(MIX), self.lines.len() as u64) as usize]
     }
 
     /// The numbers of the key's two groups.
     #[inline(always)]
     pub(super) fn groups_of(&self, hash: u64) -> [usize; 2] {
-        let (mixed, half) = (hash.wrapping_mul(MIX).rotate_left(32).wrapping_mul(MIX), self.half as u64);
+        let (mixed, half) = (hash.wrapping_mul(MIX).rotate_left(32).wrapping_mul(MIX), self.tags.len() as u64 / 2);
         [mul_high(mixed, half) as usize, (half + mul_high(mixed.wrapping_mul(half), half)) as usize]
     }
 
-    #[inline(always)]
-    pub(super) fn group<'a>(&self, words: &'a [AtomicU64], number: usize) -> &'a [SlotWords; GROUP] {
-        &words.as_chunks().0.as_chunks().0[self.first_group + number]
-    }
-
-    #[inline(always)]
-    pub(super) fn tags<'a>(&self, words: &'a [AtomicU64], group: usize) -> &'a AtomicU64 {
-        &words[self.first_tag_word + group]
-    }
-
     /// Every slot, at home and in the overflow area.
-    pub(super) fn slots<'a>(&self, words: &'a [AtomicU64]) -> impl Iterator<Item = Slot<'a>> + use<'a> {
-        words[..self.first_tag_word].as_chunks().0.iter().map(Slot)
+    pub(super) fn slots(&self) -> impl Iterator<Item = Slot<'a>> + use<'a> {
+        self.lines.as_flattened().iter().chain(self.groups.as_flattened()).map(Slot)
     }
 }

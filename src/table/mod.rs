@@ -2,13 +2,14 @@
 //!
 //! A key has 20 candidate slots: the four of its *home line*, which is one cache line, and two *groups*
 //! of eight in a small overflow area. It overflows only when all four home slots are in debt.
-//! [`Table::find`] looks only in the home line; [`Table::update`] is the whole protocol.
+//! [`Table::find`] looks only in the home line; [`Table::lookup`] looks everywhere.
 //!
 //! A state at or below the caller's *floor* means the same as no entry, so its slot can be reused.
 //!
 //! Every access here is `SeqCst`, so the proofs in `docs/design.md` need only consider interleavings.
 //! On x86-64 that costs nothing, since every write is a read-modify-write anyway.
 
+mod insert;
 mod layout;
 mod probe;
 #[cfg(feature = "file")]
@@ -16,75 +17,96 @@ mod recover;
 mod slot;
 #[cfg(all(test, not(weirgate_loom)))]
 mod tests;
-mod update;
 mod victim;
 mod watermark;
 
-pub(crate) use layout::Layout;
+pub(crate) use insert::{Decision, Insertion};
+pub(crate) use layout::{Layout, Table};
+pub(crate) use probe::{Live, Lookup, Victim};
 #[cfg(feature = "file")]
 pub(crate) use recover::Suspect;
 pub(crate) use slot::SlotSnapshot;
-pub(crate) use update::{Change, Decision, Full};
 pub(crate) use watermark::Watermark;
 
-use crate::{memory::prefetch, sync::AtomicU64};
-use layout::LINE;
-use probe::{Lookup, Probe};
-use slot::{Fingerprint, Slot};
-
-/// A view of a table's data. All zeroes is an empty table.
-#[derive(Clone, Copy)]
-pub(crate) struct Table<'a> {
-    pub(crate) layout: &'a Layout,
-    /// At least [`Layout::words`] of them, starting on a multiple of 128 bytes.
-    pub(crate) words: &'a [AtomicU64],
-    pub(crate) watermark: &'a Watermark,
-}
+use crate::memory::prefetch;
+use probe::Probe;
+use slot::Fingerprint;
 
 impl<'a> Table<'a> {
     /// The key's slot and state, if it is live in its home line. `None` does not mean that it is absent.
     #[inline(always)]
-    pub(crate) fn find(self, hash: u64) -> Option<(SlotSnapshot<'a>, u64)> {
-        let (line, fingerprint) = (self.layout.home_line(self.words, hash), Fingerprint::of(hash));
-        // The first match, or else the last slot. A vacated slot keeps its key word, but a key that
-        // returns takes the first vacant slot, so a stale match never hides a live one.
-        let likely = fingerprint.matches(&line[..LINE - 1], 1).trailing_zeros() as usize;
-        let slot = Slot(&line[likely % LINE]).load().filter(|slot| slot.belongs_to(fingerprint))?;
+    pub(crate) fn find(&self, hash: u64) -> Option<(SlotSnapshot<'a>, u64)> {
+        let (line, fingerprint) = (self.home_line(hash), Fingerprint::of(hash));
+        let slot = fingerprint.likely_slot(line).load().filter(|slot| slot.belongs_to(fingerprint))?;
         Some((slot, slot.state()?))
     }
 
-    /// The key's slot and state, if it is live anywhere and above `floor`. Changing such a slot in
-    /// place is all that [`update`](Self::update) would do.
+    /// Whether a [`lookup`](Self::lookup) would find nothing, as far as that is quickly seen.
     #[inline(always)]
-    pub(crate) fn find_in_debt(self, hash: u64, floor: u64) -> Option<(SlotSnapshot<'a>, u64)> {
-        match Probe::new(self.layout, self.words, hash).lookup() {
-            Lookup::Live { slot, state, .. } if state > floor => Some((slot, state)),
-            _ => None,
-        }
+    pub(crate) fn is_plainly_absent(&self, hash: u64) -> bool {
+        !Probe::new(self, hash).has_matches()
     }
 
-    /// Applies `change` to the key's state as one atomic step.
+    /// Searches all of the key's candidate slots.
     #[inline(always)]
-    pub(crate) fn update(self, hash: u64, change: &mut impl Change) -> Result<(), Full> {
-        update::run(&Probe::new(self.layout, self.words, hash), self.watermark, change)
+    pub(crate) fn lookup(&self, hash: u64) -> Lookup<'a> {
+        Probe::new(self, hash).lookup()
+    }
+
+    /// Gives a live key its next state. `false` means that the caller must start again.
+    #[inline(always)]
+    pub(crate) fn update(&self, live: Live<'a>, Decision { next, time, floor }: Decision) -> bool {
+        if next != 0 && live.may_stay(floor) {
+            return live.slot.set(next);
+        }
+        // The key is removed. If it is to have a state, the caller's next attempt inserts it.
+        self.watermark.cover(live.state, time, floor);
+        live.slot.set(0) && next == 0
+    }
+
+    /// Tries to give an absent key a free slot of its home line. `None` if there is none.
+    #[inline(always)]
+    pub(crate) fn insert_at_home(&self, hash: u64, decision: Decision) -> Option<Insertion> {
+        let probe = Probe::new(self, hash);
+        let victim = victim::lowest_at_home(&probe);
+        (victim.value <= decision.floor).then(|| insert::insert(&probe, victim, decision))
+    }
+
+    /// The best free slot for a key, at home or in the overflow area. If all are busy, the error is the one
+    /// with the lowest state.
+    #[inline(always)]
+    pub(crate) fn free_slot(&self, hash: u64, floor: u64) -> Result<Victim, Victim> {
+        victim::free_slot(&Probe::new(self, hash), floor)
+    }
+
+    /// The key's candidate slot whose state has the lowest `rank`.
+    #[inline(always)]
+    pub(crate) fn lowest_ranked(&self, hash: u64, rank: impl Fn(u64) -> u64) -> Victim {
+        victim::lowest_ranked(&Probe::new(self, hash), rank)
+    }
+
+    /// Tries to give an absent key the slot `victim`.
+    #[inline(always)]
+    pub(crate) fn insert(&self, hash: u64, victim: Victim, decision: Decision) -> Insertion {
+        insert::insert(&Probe::new(self, hash), victim, decision)
     }
 
     /// Starts to load the key's home line.
     #[inline(always)]
-    pub(crate) fn prefetch(self, hash: u64) {
-        prefetch(self.layout.home_line(self.words, hash));
+    pub(crate) fn prefetch(&self, hash: u64) {
+        prefetch(self.home_line(hash));
     }
 
     /// Starts to load whatever else a lookup of the key will read, once its home line has arrived.
     #[inline(always)]
-    pub(crate) fn prefetch_overflow(self, hash: u64) {
-        if Fingerprint::of(hash).matches(self.layout.home_line(self.words, hash), 0) == 0 {
-            Probe::new(self.layout, self.words, hash).prefetch_matches();
+    pub(crate) fn prefetch_overflow(&self, hash: u64) {
+        if !self.home_line(hash).iter().fold(false, |found, slot| found | Fingerprint::of(hash).matches(slot)) {
+            probe::prefetch_matches(self, hash);
         }
     }
 
     /// Every live state. Reads every slot.
-    pub(crate) fn states(self) -> impl Iterator<Item = u64> {
-        self.layout.slots(self.words).filter_map(|slot| slot.load()?.state())
+    pub(crate) fn states(&self) -> impl Iterator<Item = u64> + use<'a> {
+        self.slots().filter_map(|slot| slot.load()?.state())
     }
 }

@@ -6,118 +6,174 @@
 //! tag only costs a look at the slot.
 
 use super::{
-    layout::{GROUP, LINE, Layout},
-    slot::{Content, Fingerprint, Slot, SlotSnapshot, SlotWords},
+    layout::{GROUP, LINE, Table},
+    slot::{Content, Fingerprint, PENDING, Slot, SlotSnapshot, SlotWords},
 };
 use crate::{
     memory::prefetch,
     sync::{AtomicU64, Ordering::SeqCst},
 };
 
-/// The lowest bit of each byte that holds a tag.
-const EACH_TAG: u64 = (u64::MAX / 0xFF) >> (64 - 8 * GROUP);
-
-pub(super) struct Probe<'a> {
-    layout: &'a Layout,
-    words: &'a [AtomicU64],
+pub(super) struct Probe<'t, 'a> {
+    pub(super) table: &'t Table<'a>,
+    hash: u64,
+    pub(super) fingerprint: Fingerprint,
     pub(super) home: &'a [SlotWords; LINE],
     groups: [usize; 2],
-    pub(super) fingerprint: Fingerprint,
 }
 
-/// One of a key's candidate slots, as the number of its bit in a mask. Every thread looks at the slots in
-/// this order.
-///
-/// The home slots are bits 0 to 3. Byte `n` has slot `n` of the two groups in its bits 6 and 7.
-#[derive(Clone, Copy)]
-pub(super) struct Position(u32);
+/// One of a key's candidate slots: the home line's, then the first group's, then the second's. Every
+/// thread looks at them in this order.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Position(pub(super) usize);
 
 impl Position {
     #[inline(always)]
-    pub(super) fn home(index: usize) -> Self {
-        Self(index as u32)
-    }
-
-    #[inline(always)]
     pub(super) fn overflow(group: usize, index: usize) -> Self {
-        Self((8 * index + 6 + group) as u32)
+        Self(LINE + group * GROUP + index)
     }
 
     /// Which of the two groups and which of its slots, or `None` for a home slot.
     #[inline(always)]
     fn in_overflow(self) -> Option<(usize, usize)> {
-        let bit = self.0 as usize;
-        (bit >= LINE).then_some((bit % 2, bit / 8 % GROUP))
+        self.0.checked_sub(LINE).map(|at| (at / GROUP, at % GROUP))
     }
 }
 
-pub(super) enum Lookup<'a> {
-    Live {
-        slot: SlotSnapshot<'a>,
-        state: u64,
-        has_overflowed: bool,
-    },
-    /// No live slot. This is the first pending one, if any, and the others have been withdrawn.
-    Absent(Option<SlotSnapshot<'a>>),
-    /// A pending slot changed before it could be withdrawn, so it may be live now.
-    Raced,
+#[derive(Clone, Copy)]
+pub(crate) enum Lookup<'a> {
+    Live(Live<'a>),
+    /// No live slot. This is the key's first pending slot, if it has one.
+    Absent(Option<Victim>),
 }
 
-impl<'a> Probe<'a> {
+#[derive(Clone, Copy)]
+pub(crate) struct Live<'a> {
+    pub(crate) slot: SlotSnapshot<'a>,
+    pub(crate) state: u64,
+    has_overflowed: bool,
+}
+
+impl Live<'_> {
+    /// Whether the key may be charged where it lies.
+    ///
+    /// If refilled keys went back into debt in the overflow area, they could fill it while their home
+    /// lines had room. So such a key is removed, and inserted anew.
     #[inline(always)]
-    pub(super) fn new(layout: &'a Layout, words: &'a [AtomicU64], hash: u64) -> Self {
+    pub(crate) fn may_stay(&self, floor: u64) -> bool {
+        !self.has_overflowed || self.state > floor
+    }
+}
+
+/// A slot for a new key, and the value that it was chosen for.
+#[derive(Clone, Copy)]
+pub(crate) struct Victim {
+    pub(super) position: Position,
+    pub(super) value: u64,
+}
+
+impl Victim {
+    /// The state that it was chosen for, unless another insert holds the slot.
+    #[inline(always)]
+    pub(crate) fn state(&self) -> Option<u64> {
+        (self.value < PENDING).then_some(self.value)
+    }
+}
+
+impl<'t, 'a> Probe<'t, 'a> {
+    #[inline(always)]
+    pub(super) fn new(table: &'t Table<'a>, hash: u64) -> Self {
         Self {
-            layout,
-            words,
-            home: layout.home_line(words, hash),
-            groups: layout.groups_of(hash),
+            table,
+            hash,
             fingerprint: Fingerprint::of(hash),
+            home: table.home_line(hash),
+            groups: table.groups_of(hash),
         }
     }
 
     #[inline(always)]
     pub(super) fn group(&self, which: usize) -> &'a [SlotWords; GROUP] {
-        self.layout.group(self.words, self.groups[which])
+        &self.table.groups[self.group_number(which)]
+    }
+
+    #[inline(always)]
+    fn tags(&self, which: usize) -> &'a AtomicU64 {
+        &self.table.tags[self.group_number(which)]
+    }
+
+    /// Indexing would put the whole probe in memory.
+    #[inline(always)]
+    fn group_number(&self, which: usize) -> usize {
+        if which == 0 { self.groups[0] } else { self.groups[1] }
     }
 
     #[inline(always)]
     pub(super) fn slot(&self, position: Position) -> Slot<'a> {
         Slot(match position.in_overflow() {
-            None => &self.home[position.0 as usize],
+            None => &self.home[position.0],
             Some((group, index)) => &self.group(group)[index],
         })
     }
 
-    /// A mask of the [positions](Position) that may hold the key. It has all that do.
+    /// A bit mask of the overflow slots whose tag matches, the first slot lowest.
     #[inline(always)]
-    fn matches(&self) -> u64 {
-        let tags = |group: usize| {
-            let differences =
-                self.layout.tags(self.words, group).load(SeqCst) ^ (EACH_TAG * u64::from(self.fingerprint.tag()));
-            // The top bit of each byte that is zero, and now and then of the byte above it.
-            differences.wrapping_sub(EACH_TAG) & !differences & (EACH_TAG << 7)
-        };
-        u64::from(self.fingerprint.matches(self.home, 0)) | (tags(self.groups[0]) >> 1) | tags(self.groups[1])
+    fn tag_matches(&self) -> u32 {
+        equal_bytes([self.tags(0).load(SeqCst), self.tags(1).load(SeqCst)], self.fingerprint.tag())
+    }
+
+    /// Whether any slot might hold the key. This is the usual end of a lookup of a new key.
+    #[inline(always)]
+    pub(super) fn has_matches(&self) -> bool {
+        self.home.iter().any(|slot| self.fingerprint.matches(slot)) || self.tag_matches() != 0
     }
 
     /// Finds the key's live slot, and withdraws all its pending slots but the first.
     #[inline(always)]
     pub(super) fn lookup(&self) -> Lookup<'a> {
         let mut first = None;
-        for position in positions(self.matches()) {
-            let Some(slot) = self.slot(position).load().filter(|slot| slot.belongs_to(self.fingerprint)) else {
-                continue;
-            };
-            match slot.content() {
-                Content::Live(state) => {
-                    return Lookup::Live { slot, state, has_overflowed: position.in_overflow().is_some() };
-                }
-                Content::Pending if first.is_none() => first = Some(slot),
-                Content::Pending if !slot.set(0) => return Lookup::Raced,
-                Content::Pending | Content::Vacant | Content::Initializing => {}
+        for (at, slot) in self.home.iter().enumerate() {
+            if self.fingerprint.matches(slot)
+                && let Some((slot, state)) = self.examine(Position(at), &mut first)
+            {
+                return Lookup::Live(Live { slot, state, has_overflowed: false });
             }
         }
-        Lookup::Absent(first)
+        for position in positions(self.tag_matches()) {
+            if let Some((slot, state)) = self.examine(position, &mut first) {
+                return Lookup::Live(Live { slot, state, has_overflowed: true });
+            }
+        }
+        Lookup::Absent(first.map(|position| Victim { position, value: PENDING }))
+    }
+
+    /// The slot and its state, if the key is live in it. A pending slot is noted as `first`, or withdrawn.
+    #[inline(always)]
+    fn examine(&self, position: Position, first: &mut Option<Position>) -> Option<(SlotSnapshot<'a>, u64)> {
+        loop {
+            let slot = self.slot(position).load().filter(|slot| slot.belongs_to(self.fingerprint))?;
+            match slot.content() {
+                Content::Live(state) => return Some((slot, state)),
+                Content::Pending if first.is_none() => *first = Some(position),
+                // A slot that cannot be withdrawn may be live now, so it is read again.
+                Content::Pending if !slot.set(0) => continue,
+                Content::Pending | Content::Vacant | Content::Initializing => {}
+            }
+            return None;
+        }
+    }
+
+    /// Whether a lookup finds no live slot, and no pending slot before the one at `position`.
+    #[inline(always)]
+    pub(super) fn is_first(&self, position: Position) -> bool {
+        // Usually that slot is the only match. If the only match is another, the commit will fail.
+        let at_home: u32 = self.home.iter().map(|slot| u32::from(self.fingerprint.matches(slot))).sum();
+        let tags = self.tag_matches();
+        let is_alone = match position.0.checked_sub(LINE) {
+            None => at_home == 1 && tags == 0,
+            Some(at) => at_home == 0 && tags == 1 << at,
+        };
+        is_alone || is_first_among_several(self.table, self.hash, position)
     }
 
     /// Leaves `slot`, which lies at `position`, pending for this key, unless it has changed.
@@ -129,24 +185,44 @@ impl<'a> Probe<'a> {
                     |tags: u64| tags & !(0xFF << (8 * index)) | u64::from(self.fingerprint.tag()) << (8 * index);
                 // The slot stays this thread's, unless it is recovered from a process that was taken for dead.
                 let update = |tags| pending.is_current().then(|| with_tag(tags));
-                let _ = self.layout.tags(self.words, self.groups[group]).fetch_update(SeqCst, SeqCst, update);
+                let _ = self.tags(group).fetch_update(SeqCst, SeqCst, update);
             }
         })
     }
-
-    /// Starts to load the slots that a lookup will read.
-    #[inline(never)]
-    pub(super) fn prefetch_matches(&self) {
-        positions(self.matches()).for_each(|position| prefetch(self.slot(position).0));
-    }
 }
 
-/// The positions in `mask`, lowest first.
+#[cold]
+fn is_first_among_several(table: &Table<'_>, hash: u64, position: Position) -> bool {
+    matches!(Probe::new(table, hash).lookup(), Lookup::Absent(Some(first)) if first.position == position)
+}
+
+/// Starts to load the slots that a lookup will read.
+#[inline(never)]
+pub(super) fn prefetch_matches(table: &Table<'_>, hash: u64) {
+    let probe = Probe::new(table, hash);
+    positions(probe.tag_matches()).for_each(|position| prefetch(probe.slot(position).0));
+}
+
+/// The overflow slots in a bit mask, lowest first.
 #[inline(always)]
-fn positions(mut mask: u64) -> impl Iterator<Item = Position> {
+fn positions(mut mask: u32) -> impl Iterator<Item = Position> {
     std::iter::from_fn(move || {
-        let lowest = (mask != 0).then(|| Position(mask.trailing_zeros()));
+        let lowest = (mask != 0).then(|| Position(LINE + mask.trailing_zeros() as usize));
         mask &= mask.wrapping_sub(1);
         lowest
     })
+}
+
+/// A bit mask of the tags in two groups' words that equal `tag`.
+#[inline(always)]
+fn equal_bytes(words: [u64; 2], tag: u8) -> u32 {
+    #[cfg(all(target_arch = "x86_64", not(weirgate_loom)))]
+    // SAFETY: these touch no memory, and are part of SSE2, which every x86-64 processor has.
+    return unsafe {
+        use std::arch::x86_64::{_mm_cmpeq_epi8, _mm_movemask_epi8, _mm_set_epi64x, _mm_set1_epi8};
+        let tags = _mm_set_epi64x(words[1].cast_signed(), words[0].cast_signed());
+        _mm_movemask_epi8(_mm_cmpeq_epi8(tags, _mm_set1_epi8(tag.cast_signed()))).cast_unsigned()
+    };
+    #[cfg(not(all(target_arch = "x86_64", not(weirgate_loom))))]
+    (0..2 * GROUP).map(|at| u32::from(words[at / GROUP].to_le_bytes()[at % GROUP] == tag) << at).sum()
 }

@@ -29,7 +29,7 @@ fn digest(slot: &SlotSnapshot<'_>) -> u64 {
 impl<'a> Table<'a> {
     /// The number of slots. Those of the home lines come first.
     pub(crate) fn slot_count(&self) -> usize {
-        self.layout.first_tag_word / 2
+        self.lines.as_flattened().len() + self.groups.as_flattened().len()
     }
 
     /// Vacates every slot that is stuck both before and after `wait`, which is called only if there is one.
@@ -64,10 +64,11 @@ impl<'a> Table<'a> {
 
     #[inline]
     fn stuck(&self, index: usize) -> Option<SlotSnapshot<'a>> {
-        let in_overflow = index.checked_sub(self.layout.first_group * GROUP);
-        let slot = Slot(&self.words.as_chunks().0[index]).load()?;
+        let (home, overflow) = (self.lines.as_flattened(), self.groups.as_flattened());
+        let in_overflow = index.checked_sub(home.len());
+        let slot = Slot(in_overflow.map_or_else(|| &home[index], |at| &overflow[at])).load()?;
         let lacks_tag = |at: usize| {
-            let tag = self.layout.tags(self.words, at / GROUP).load(SeqCst).to_le_bytes()[at % GROUP];
+            let tag = self.tags[at / GROUP].load(SeqCst).to_le_bytes()[at % GROUP];
             tag != Fingerprint::of(slot.key_word() >> 16).tag()
         };
         match slot.content() {

@@ -7,6 +7,8 @@
 //! | pending | the pending bit alone | any thread with that key: live or vacant |
 //! | live | a state above zero | any thread with that key: live or vacant; any insert: initializing |
 
+use std::hint::select_unpredictable;
+
 use crate::{
     math::MIX,
     sync::{AtomicU64, Ordering::SeqCst},
@@ -46,13 +48,20 @@ impl Fingerprint {
         (self.0.wrapping_mul(MIX) >> 56) as u8
     }
 
-    /// Returns a bit mask of the slots whose fingerprint matches, with `high_bits` above it.
+    /// The first slot whose fingerprint matches, or else the last.
     ///
-    /// Which slot matches is a coin toss, so a branch would be mispredicted. The compiler turns
-    /// even an "unpredictable" selection back into a branch, but it leaves arithmetic alone.
+    /// A vacated slot keeps its key word. But a key that returns takes the first vacant slot, so a stale
+    /// match seldom hides a live one.
     #[inline(always)]
-    pub(super) fn matches(self, slots: &[SlotWords], high_bits: u32) -> u32 {
-        slots.iter().rev().fold(high_bits, |bits, [key, _]| 2 * bits + u32::from(self.is_in(key.load(SeqCst))))
+    pub(super) fn likely_slot<const N: usize>(self, slots: &[SlotWords; N]) -> Slot<'_> {
+        let first_match = |later, at: usize| select_unpredictable(self.matches(&slots[at]), at, later);
+        Slot(&slots[(0..N - 1).rev().fold(N - 1, first_match)])
+    }
+
+    /// Whether the slot's key word has this fingerprint. Only a hint, until [`Slot::load`] confirms it.
+    #[inline(always)]
+    pub(super) fn matches(self, [key, _]: &SlotWords) -> bool {
+        self.is_in(key.load(SeqCst))
     }
 
     #[inline(always)]
@@ -84,7 +93,7 @@ impl<'a> Slot<'a> {
 
     /// The [value](SlotSnapshot::value), which can be anything if the owner changes meanwhile.
     #[inline(always)]
-    pub(super) fn load_unchecked(self) -> u64 {
+    pub(super) fn load_racy(self) -> u64 {
         let [key_word, state_word] = self.0;
         mask(key_word.load(SeqCst)) ^ state_word.load(SeqCst)
     }
@@ -129,12 +138,6 @@ impl<'a> SlotSnapshot<'a> {
     #[inline(always)]
     pub(super) fn state(&self) -> Option<u64> {
         (self.value().cast_signed() > 0).then_some(self.value())
-    }
-
-    /// Whether both show the same slot in the same generation.
-    #[inline(always)]
-    pub(super) fn is(&self, other: &Self) -> bool {
-        std::ptr::eq(self.slot.0, other.slot.0) && self.key == other.key
     }
 
     /// Gives the slot's key a new state. Zero vacates the slot.
@@ -185,16 +188,9 @@ mod tests {
         for hash in [1, 1, 2, 3] {
             let stale = live(&words, 1, 5);
             let current = live(&words, hash, 5);
-            assert!(!stale.is(&current) && !stale.set(6));
+            assert!(!stale.set(6));
             assert!(current.set(6));
         }
-    }
-
-    #[test]
-    fn equal_words_in_two_slots_are_told_apart() {
-        let slots = <[SlotWords; 2]>::default();
-        let (first, second) = (live(&slots[0], 1, 5), live(&slots[1], 1, 5));
-        assert!(first.is(&Slot(&slots[0]).load().unwrap()) && !first.is(&second));
     }
 
     #[test]

@@ -1,66 +1,47 @@
 //! Where keys are put, which speed and room depend on though no answer shows it, and what a thread
 //! makes of slots that others have left half changed.
 
-use std::{cell::Cell, collections::HashSet};
+use std::collections::HashSet;
 
-use super::{layout::GROUP, probe::Position, slot::Content, *};
-use crate::{limiter::pause_tests::before_each_access, sync::pausable::BEFORE_ACCESS};
+use super::{
+    layout::{GROUP, LINE},
+    probe::Position,
+    slot::Content,
+    *,
+};
+use crate::{
+    limiter::pause_tests::before_each_access,
+    sync::{AtomicU64, pausable::BEFORE_ACCESS},
+};
 
 /// A table that lives for ever, so that other threads can use it.
-fn table(max_keys: usize) -> Table<'static> {
-    let layout = Box::leak(Box::new(Layout::new(max_keys)));
+fn table(max_keys: usize) -> &'static Table<'static> {
+    let layout = Layout::new(max_keys);
     let words = (0..layout.words()).map(|_| AtomicU64::new(0)).collect::<Vec<_>>().leak();
-    Table { layout, words, watermark: Box::leak(Box::default()) }
+    Box::leak(Box::new(Table::new(&layout, words, Box::leak(Box::default()))))
 }
 
-fn probe(table: Table<'_>, hash: u64) -> Probe<'_> {
-    Probe::new(table.layout, table.words, hash)
+/// Gives a key the state `next`, at a time when states up to `floor` have refilled, as the engine
+/// would. Returns the number of evictions.
+fn put(table: &Table<'_>, hash: u64, next: u64, floor: u64) -> usize {
+    let decision = Decision { next, time: floor, floor };
+    let pending = match table.lookup(hash) {
+        Lookup::Live(live) if table.update(live, decision) => return 0,
+        Lookup::Live(_) => None,
+        Lookup::Absent(pending) => pending,
+    };
+    let insertion = pending.is_none().then(|| table.insert_at_home(hash, decision)).flatten().unwrap_or_else(|| {
+        let (Ok(victim) | Err(victim)) = pending.map_or_else(|| table.free_slot(hash, floor), Ok);
+        table.insert(hash, victim, decision)
+    });
+    assert!(insertion.committed);
+    insertion.evicted.into()
 }
 
-/// Gives a key the state `next`, at a time when states up to `floor` have refilled.
-#[derive(Default)]
-struct Put<'a> {
-    next: u64,
-    floor: u64,
-    keeps_debts: bool,
-    /// What another thread does while this one reads the clock again.
-    meanwhile: Option<&'a dyn Fn()>,
-    /// The floor once it has.
-    later_floor: u64,
-    /// The arguments of the last decision.
-    asked: (u64, u64),
-    evictions: Cell<usize>,
-}
-
-impl Change for Put<'_> {
-    fn decide(&mut self, state: u64, not_before: u64) -> Decision {
-        self.asked = (state, not_before);
-        Decision { next: self.next, time: self.floor.max(not_before), floor: self.floor }
-    }
-
-    fn refresh_time(&mut self) {
-        self.meanwhile.take().inspect(|other| other());
-        self.floor = self.floor.max(self.later_floor);
-    }
-
-    fn rank(&self, state: u64) -> u64 {
-        state
-    }
-
-    fn may_evict(&self) -> bool {
-        !self.keeps_debts
-    }
-
-    fn evicted(&self) {
-        self.evictions.set(self.evictions.get() + 1);
-    }
-}
-
-/// Returns the number of evictions.
-fn put(table: Table<'_>, hash: u64, next: u64, floor: u64) -> usize {
-    let mut change = Put { next, floor, ..Put::default() };
-    assert!(table.update(hash, &mut change).is_ok());
-    change.evictions.get()
+fn state(table: &Table<'_>, hash: u64) -> Option<u64> {
+    let Lookup::Live(live) = table.lookup(hash) else { return None };
+    assert!(!table.is_plainly_absent(hash));
+    Some(live.state)
 }
 
 fn random_hashes(count: usize) -> Vec<u64> {
@@ -75,8 +56,7 @@ fn nineteen_keys_in_twenty_are_at_home_in_a_fresh_table() {
         assert_eq!(hashes.iter().map(|hash| put(table, *hash, 5, 1)).sum::<usize>(), 0);
         let at_home = hashes.iter().filter(|hash| table.find(**hash).is_some()).count();
         assert!(at_home >= 9_500, "{at_home}");
-        assert!(hashes.iter().all(|hash| table.find_in_debt(*hash, 4).is_some_and(|(_, state)| state == 5)));
-        assert!(hashes.iter().all(|hash| table.find_in_debt(*hash, 5).is_none()));
+        assert!(hashes.iter().all(|hash| state(table, *hash) == Some(5)));
         assert_eq!(table.states().count(), hashes.len());
     }
 }
@@ -87,7 +67,7 @@ fn nine_keys_in_ten_are_at_home_in_steady_turnover_and_none_is_evicted() {
     let table = table(keys);
     assert!((0..).zip(&hashes).all(|(time, hash)| put(table, *hash, time + keys as u64, time) == 0));
     let in_debt = &hashes[hashes.len() - keys..];
-    assert!(in_debt.iter().all(|hash| table.find_in_debt(*hash, 0).is_some()));
+    assert!(in_debt.iter().all(|hash| state(table, *hash).is_some()));
     assert!((4_450..4_600).contains(&in_debt.iter().filter(|hash| table.find(**hash).is_some()).count()));
 }
 
@@ -95,7 +75,7 @@ fn nine_keys_in_ten_are_at_home_in_steady_turnover_and_none_is_evicted() {
 fn every_line_goes_with_every_pair_of_groups_and_every_tag_is_used() {
     let table = table(20);
     let slots = |hash| {
-        let probe = probe(table, hash);
+        let probe = Probe::new(table, hash);
         (probe.home.as_ptr(), probe.group(0).as_ptr(), probe.group(1).as_ptr())
     };
     assert_eq!(random_hashes(2_000).into_iter().map(slots).collect::<HashSet<_>>().len(), 10 * 3 * 3);
@@ -106,13 +86,13 @@ fn every_line_goes_with_every_pair_of_groups_and_every_tag_is_used() {
 const NEW: u64 = 100;
 
 fn positions() -> impl Iterator<Item = Position> {
-    (0..LINE).map(Position::home).chain((0..2 * GROUP).map(|at| Position::overflow(at / GROUP, at % GROUP)))
+    (0..LINE + 2 * GROUP).map(Position)
 }
 
 /// The smallest table, drawn with a mark for each slot. A digit is a state, refilled up to 4, `.` is
 /// vacant, `p` is pending for another key and `n` for the new key. `r` is the new key, refilled, `d` is
 /// the new key in debt, and `N` is the new key with its new state.
-fn drawn(marks: &str) -> Table<'static> {
+fn drawn(marks: &str) -> &'static Table<'static> {
     let table = table(1);
     for ((at, position), mark) in (1..).zip(positions()).zip(marks.replace(' ', "").chars()) {
         let (hash, state) = match mark {
@@ -122,15 +102,15 @@ fn drawn(marks: &str) -> Table<'static> {
             'd' => (0, Some(5)),
             _ => (at, mark.to_digit(10)),
         };
-        let probe = probe(table, hash);
+        let probe = Probe::new(table, hash);
         let slot = probe.take_over(position, probe.slot(position).load().unwrap()).unwrap();
         assert!(state.is_none_or(|state| slot.set(state.into())));
     }
     table
 }
 
-fn picture(table: Table<'_>) -> String {
-    let mark = |position| match probe(table, 0).slot(position).load().unwrap().content() {
+fn picture(table: &Table<'_>) -> String {
+    let mark = |position| match Probe::new(table, 0).slot(position).load().unwrap().content() {
         Content::Vacant => '.',
         Content::Live(NEW) => 'N',
         Content::Live(state) => char::from_digit(state as u32, 10).unwrap(),
@@ -161,53 +141,69 @@ fn a_key_takes_the_best_slot() {
     ] {
         let table = drawn(before);
         assert_eq!((put(table, 0, NEW, 4), picture(table).as_str()), (evictions, after), "{why}");
-        assert_eq!(table.find_in_debt(0, 4).map(|(_, state)| state), Some(NEW), "{why}");
+        assert_eq!(state(table, 0), Some(NEW), "{why}");
     }
 }
 
 #[test]
 fn a_key_without_room_is_told_the_first_state_to_refill() {
-    for (marks, keeps_debts, lowest) in [("pppp pppppppp pppppppp", false, 0), ("9p99 99999979 99999999", true, 7)] {
-        let refusal = drawn(marks).update(0, &mut Put { next: NEW, floor: 4, keeps_debts, ..Put::default() });
-        assert_eq!(refusal.map_err(|full| full.lowest), Err(lowest));
+    for (marks, lowest) in [("pppp pppppppp pppppppp", None), ("9p99 99999979 99999999", Some(7))] {
+        assert_eq!(drawn(marks).free_slot(0, 4).err().map(|victim| victim.state()), Some(lowest));
     }
 }
 
 #[test]
-fn a_slot_that_refills_during_the_search_is_not_evicted() {
-    let (table, mut change) =
-        (drawn("9999 99999999 99999995"), Put { next: NEW, floor: 4, later_floor: 5, ..Put::default() });
-    assert!(table.update(0, &mut change).is_ok());
-    assert_eq!((picture(table).as_str(), change.evictions.get()), ("9999 99999999 9999999N", 0));
-    assert_eq!(table.watermark.time(), 5);
+fn a_rank_can_put_another_state_first() {
+    let highest_first = |marks| drawn(marks).lowest_ranked(0, |state| 10 - state).state();
+    assert_eq!(["5p65 55555555 55555555", "5p55 55555555 5555p585"].map(highest_first), [Some(6), Some(8)]);
+    assert_eq!(highest_first("pppp pppppppp pppppppp"), None);
 }
 
 #[test]
-fn a_key_that_got_the_last_slot_from_another_thread_is_not_refused() {
-    let table = drawn("9999 99999999 99999995");
-    let other = || assert_eq!(put(table, 0, 50, 5), 0);
-    let mut change = Put { next: NEW, floor: 4, keeps_debts: true, meanwhile: Some(&other), ..Put::default() };
-    assert!(table.update(0, &mut change).is_ok());
-    assert_eq!(change.asked, (50, 0));
+fn an_insert_that_is_out_of_date_leaves_nothing_behind() {
+    let decision = Decision { next: NEW, time: 4, floor: 4 };
+    for (why, before, after) in [
+        ("the key is live at home", ".d99 ........ ........", ".599 ........ ........"),
+        ("the key is live in the overflow area", "9999 ........ d.......", "9999 ........ 5......."),
+        ("it is live at home as well as tagged", "9d99 ........ ........", "9599 ........ ........"),
+        ("the key has an earlier pending slot", "n.99 ........ ........", "p.99 ........ ........"),
+        ("the least indebted key is this key", "9d99 99999999 99999999", "9599 99999999 99999999"),
+    ] {
+        let table = drawn(before);
+        let (Ok(victim) | Err(victim)) = table.free_slot(0, 4);
+        assert_eq!(table.insert(0, victim, decision), Insertion { committed: false, evicted: false }, "{why}");
+        assert_eq!(picture(table), after, "{why}");
+    }
+    let table = drawn("9.99 ........ ........");
+    table.watermark.cover(5, 5, 5);
+    assert!(!table.insert_at_home(0, decision).unwrap().committed);
+    assert_eq!(picture(table), "9.99 ........ ........");
 }
 
 #[test]
 fn the_watermark_moves_only_for_a_state_that_it_does_not_cover() {
     let table = table(1);
     for (state, dropped_at, watermark) in [(3, 4, 4), (4, 8, 4), (5, 9, 9)] {
-        put(table, 0, state, 0);
+        put(table, 0, state, table.watermark.time());
         put(table, 0, 0, dropped_at);
-        let mut absent = Put::default();
-        assert!(table.update(0, &mut absent).is_ok());
-        assert_eq!(absent.asked, (0, watermark));
+        assert_eq!(table.watermark.time(), watermark);
     }
+    table.watermark.cover(20, 10, 9);
+    assert_eq!(table.watermark.time(), 9, "a debt that is paid back while the floor stands");
+}
+
+#[test]
+fn most_new_keys_are_plainly_absent_from_a_full_table() {
+    let (table, hashes) = (table(1_000), random_hashes(6_000));
+    hashes[..5_000].iter().for_each(|hash| _ = put(table, *hash, 5, 1));
+    assert!(hashes[5_000..].iter().filter(|hash| table.is_plainly_absent(**hash)).count() > 900);
 }
 
 #[test]
 fn a_key_is_not_absent_if_its_later_slot_goes_live_during_the_lookup() {
     let mut commits = 0;
-    for step in 0..40 {
-        let probe = probe(drawn("n... ........ .n......"), 0);
+    for step in 0..80 {
+        let probe = Probe::new(drawn("n... ........ .n......"), 0);
         let later = probe.slot(Position::overflow(1, 1));
         let pending = later.load().unwrap();
         before_each_access(move |access| {
@@ -221,5 +217,5 @@ fn a_key_is_not_absent_if_its_later_slot_goes_live_during_the_lookup() {
         assert_ne!(is_absent, is_live, "committed at step {step}");
         commits += usize::from(is_live);
     }
-    assert!((1..40).contains(&commits), "the steps must reach past the lookup's end");
+    assert!((1..80).contains(&commits), "the steps must reach past the lookup's end");
 }

@@ -4,79 +4,69 @@
 //! slot if there is one, and else a free slot in the less busy of its two groups. Among free slots it
 //! takes the lowest value: a vacant slot, or else the key that refilled longest ago.
 
-use std::{array, hint::select_unpredictable};
+use std::hint::select_unpredictable;
 
 use super::{
-    layout::{GROUP, LINE},
-    probe::{Position, Probe},
+    probe::{Position, Probe, Victim},
     slot::{PENDING, Slot, SlotWords},
 };
 
-/// A slot, and the value that it was chosen for.
-#[derive(Clone, Copy)]
-pub(super) struct Victim {
-    pub(super) position: Position,
-    pub(super) value: u64,
-}
-
-/// The values of a key's candidate slots, when all are busy.
-pub(super) struct AllBusy {
-    home: [u64; LINE],
-    groups: [[u64; GROUP]; 2],
-    /// The lowest live state, if any slot is live.
-    pub(super) lowest: Option<u64>,
-}
-
-/// The best of the key's slots whose value is at most `floor`.
+/// The home slot with the lowest value.
 #[inline(always)]
-pub(super) fn free_slot(probe: &Probe<'_>, floor: u64) -> Result<Victim, AllBusy> {
-    let home = values(probe.home);
-    let (index, value) = lowest(&home, |value| value);
-    if value <= floor {
-        return Ok(Victim { position: Position::home(index), value });
-    }
-
-    let groups = [values(probe.group(0)), values(probe.group(1))];
-    let least = groups.as_flattened().iter().copied().fold(value, u64::min);
-    if least > floor {
-        return Err(AllBusy { home, groups, lowest: (least < PENDING).then_some(least) });
-    }
-    let busy = |group: usize| groups[group].iter().filter(|value| **value > floor).count();
-    let group = usize::from(busy(1) < busy(0));
-    let (index, value) = lowest(&groups[group], |value| value);
-    Ok(Victim { position: Position::overflow(group, index), value })
+pub(super) fn lowest_at_home(probe: &Probe<'_, '_>) -> Victim {
+    lowest(probe.home, Position(0), |value| value)
 }
 
-impl AllBusy {
-    /// The live slot whose state has the lowest `rank`. On a tie a home slot goes first.
-    #[inline(always)]
-    pub(super) fn least_indebted(&self, rank: impl Fn(u64) -> u64) -> Option<Victim> {
-        let order = |value: u64| rank(value & !PENDING) | (value & PENDING);
-        let groups: &[u64; 2 * GROUP] = self.groups.as_flattened().try_into().ok()?;
-        let ((at_home, home_order), (at, overflow_order)) = (lowest(&self.home, order), lowest(groups, order));
-        let victim = if home_order <= overflow_order {
-            Victim { position: Position::home(at_home), value: self.home[at_home] }
-        } else {
-            Victim { position: Position::overflow(at / GROUP, at % GROUP), value: groups[at] }
-        };
-        (victim.value < PENDING).then_some(victim)
-    }
-}
-
+/// The best free slot. If all are busy, the error is the one with the lowest value.
 #[inline(always)]
-fn values<const N: usize>(slots: &[SlotWords; N]) -> [u64; N] {
-    array::from_fn(|index| Slot(&slots[index]).load_unchecked())
+pub(super) fn free_slot(probe: &Probe<'_, '_>, floor: u64) -> Result<Victim, Victim> {
+    let home = lowest_at_home(probe);
+    if home.value <= floor {
+        return Ok(home);
+    }
+    let ((first, first_busy), (second, second_busy)) = (survey(probe, 0, floor), survey(probe, 1, floor));
+    let best = select_unpredictable(second_busy < first_busy, second, first);
+    if best.value <= floor { Ok(best) } else { Err(lower(lower(home, first), second)) }
 }
 
-/// The index of the first value with the lowest `order`, and that order. Which one it is is a coin
-/// toss, so this selects without branching.
+/// A group's slot with the lowest value, and how many of its slots are busy.
 #[inline(always)]
-fn lowest<const N: usize>(values: &[u64; N], order: impl Fn(u64) -> u64) -> (usize, u64) {
-    let (mut best, mut least) = (0, order(values[0]));
-    for (index, value) in values.iter().enumerate().skip(1) {
-        let next = order(*value);
-        best = select_unpredictable(next < least, index, best);
-        least = select_unpredictable(next < least, next, least);
+fn survey(probe: &Probe<'_, '_>, group: usize, floor: u64) -> (Victim, usize) {
+    let mut busy = 0;
+    let count = |value| {
+        busy += usize::from(value > floor);
+        value
+    };
+    (lowest(probe.group(group), Position::overflow(group, 0), count), busy)
+}
+
+/// The slot whose state has the lowest `rank`. Slots that are not live come last.
+#[inline(always)]
+pub(super) fn lowest_ranked(probe: &Probe<'_, '_>, rank: impl Fn(u64) -> u64) -> Victim {
+    let order = |value: u64| if value < PENDING { rank(value) } else { value };
+    let in_group = |group| lowest(probe.group(group), Position::overflow(group, 0), order);
+    let Victim { position, .. } = lower(lower(lowest(probe.home, Position(0), order), in_group(0)), in_group(1));
+    Victim { position, value: probe.slot(position).load_racy() }
+}
+
+/// The first of `slots`, which begin at `start`, whose value has the lowest `order`, with that order as its value.
+#[inline(always)]
+fn lowest<const N: usize>(slots: &[SlotWords; N], start: Position, mut order: impl FnMut(u64) -> u64) -> Victim {
+    let mut victim =
+        |at: usize| Victim { position: Position(start.0 + at), value: order(Slot(&slots[at]).load_racy()) };
+    let mut best = victim(0);
+    for at in 1..N {
+        best = lower(best, victim(at));
     }
-    (best, least)
+    best
+}
+
+/// Which of the two is lower is a coin toss, so this selects without branching.
+#[inline(always)]
+fn lower(earlier: Victim, later: Victim) -> Victim {
+    let is_lower = later.value < earlier.value;
+    Victim {
+        position: select_unpredictable(is_lower, later.position, earlier.position),
+        value: select_unpredictable(is_lower, later.value, earlier.value),
+    }
 }

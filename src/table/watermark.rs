@@ -6,7 +6,7 @@ use crate::sync::{AtomicU64, Ordering::SeqCst};
 ///
 /// A key with no slot is decided no earlier. So a clock that goes back, or a thread that read it long
 /// ago, cannot hand a key again what it has spent. The watermark moves only when a state above its floor
-/// is dropped, which is about once in each turnover of the table, so threads do not fight over it.
+/// is dropped, and the floor has risen since. That is about once in each turnover of the table.
 #[derive(Debug, Default)]
 #[repr(C, align(128))]
 pub(crate) struct Watermark {
@@ -16,10 +16,10 @@ pub(crate) struct Watermark {
 }
 
 impl Watermark {
-    /// To be called before the CAS that drops `state`, which has refilled by `time`, whose floor is `floor`.
+    /// To be called before the CAS that drops `state` at `time`, whose floor is `floor`.
     #[inline(always)]
     pub(super) fn cover(&self, state: u64, time: u64, floor: u64) {
-        if state > self.floor.load(SeqCst) {
+        if state.min(floor) > self.floor.load(SeqCst) {
             // The time rises first, because whoever sees the new floor leaves the time alone.
             self.time.fetch_max(time, SeqCst);
             self.floor.fetch_max(floor, SeqCst);
@@ -28,7 +28,7 @@ impl Watermark {
 
     /// To be read after the lookup that found a key absent.
     #[inline(always)]
-    pub(super) fn time(&self) -> u64 {
+    pub(crate) fn time(&self) -> u64 {
         self.time.load(SeqCst)
     }
 }

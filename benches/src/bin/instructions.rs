@@ -12,7 +12,7 @@ const RECORD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/instructions.txt");
 const ALLOWED_GROWTH: f64 = 1.05;
 const KEYS: usize = 10_000;
 
-const WORKS: [&str; 9] = [
+const WORKS: [&str; 11] = [
     "one-key",
     "denied",
     "token-bucket",
@@ -20,7 +20,9 @@ const WORKS: [&str; 9] = [
     "fixed-window",
     "sliding-window",
     "batch",
+    "after-turnover",
     "new-keys",
+    "turnover",
     "evictions",
 ];
 
@@ -41,6 +43,25 @@ fn limiter(quota: Quota, known: &[u64]) -> Seeded {
     let hasher = ahash::RandomState::with_seeds(keys::nth(1), keys::nth(2), keys::nth(3), keys::nth(4));
     let limiter = Limiter::builder(quota).max_keys(KEYS).clock(Clock::tsc()).hasher(hasher).build().unwrap();
     limiter.check_batch(known, |_, _| ());
+    limiter
+}
+
+/// Brings `new` keys, 20 at a time, as the same number of `old` ones leave. Under callgrind no clock is
+/// steady, so the old keys are reset where in use they would refill. The table is as full either way.
+fn turn_over(limiter: &Seeded, old: &[u64], new: &[u64], check: fn(&Seeded, &[u64]) -> usize) -> usize {
+    let turn = |(old, new): (&[u64], &[u64])| {
+        old.iter().for_each(|key| limiter.reset(key));
+        check(limiter, new)
+    };
+    old.chunks(20).zip(new.chunks(20)).map(turn).sum()
+}
+
+/// A limiter that holds the last `KEYS` of `keys`, after all the others have passed through it.
+fn after_turnover(keys: &[u64]) -> Seeded {
+    let limiter = limiter(Limit::IN_DEBT.quota(), &keys[..KEYS]);
+    turn_over(&limiter, keys, &keys[KEYS..], |limiter, keys| {
+        keys.iter().filter(|key| limiter.check(key).is_ok()).count()
+    });
     limiter
 }
 
@@ -67,6 +88,8 @@ fn run(work: &str) {
         "denied" => counted_singly(&limiter(Limit::STRICT.quota(), &one), &one),
         "batch" => counted_in_batches(&limiter(in_debt, some), some),
         "new-keys" => counted_singly(&limiter(in_debt, &[]), some),
+        "after-turnover" => counted_singly(&after_turnover(others), &others[3 * KEYS..]),
+        "turnover" => turn_over(&after_turnover(others), &others[3 * KEYS..], some, counted_singly),
         "evictions" => counted_singly(&limiter(in_debt, others), some),
         algorithm => counted_singly(&limiter(Limit::roomy(algorithm.parse::<Algorithm>().unwrap()), some), some),
     };

@@ -22,12 +22,22 @@ fn histogram(checks: &Checks<u64>, keys: &[u64]) -> Histogram<u64> {
     histogram
 }
 
+/// Takes about as long as a check, so it meets as many of the machine's own pauses.
+fn wait() -> Checks<u64> {
+    let clock = quanta::Clock::new();
+    Box::new(move |keys| {
+        let start = clock.raw();
+        while clock.delta_as_nanos(start, clock.raw()) < 200 {}
+        keys.len()
+    })
+}
+
 pub fn print(options: &Options) {
     let (keys, limit) = (keys::distinct(KEYS), Limit::IN_DEBT);
     let field: [(&str, &dyn Fn() -> Checks<u64>); 5] = [
         ("weirgate", &|| rivals::weirgate(limit.quota(), KEYS)),
         ("governor", &|| rivals::governor(limit)),
-        ("the floor, which shows the machine's own pauses", &rivals::floor),
+        ("a wait of 200 ns that touches no memory", &wait),
         ("pingora-limits", &|| rivals::pingora(limit)),
         ("throttlecrab", &|| rivals::throttlecrab(limit)),
     ];

@@ -1,4 +1,4 @@
-//! Prints weirgate beside governor, throttlecrab and pingora-limits, as Markdown tables.
+//! Prints weirgate beside other limiters, as Markdown tables.
 
 mod latency;
 mod plot;
@@ -16,9 +16,13 @@ enum Part {
     Large,
     /// Strings, Zipf, a log's addresses, and one key.
     Shapes,
-    /// New keys.
+    /// New keys, in an empty and in an overfull table.
     Flood,
-    /// Each algorithm beside the token bucket, and one key beside the floor.
+    /// New keys in steady turnover.
+    Turnover,
+    /// Known keys on the coarse clock.
+    Coarse,
+    /// Each algorithm beside the token bucket.
     Algorithms,
     /// The slowest checks while 10M keys arrive.
     Latency,
@@ -34,7 +38,7 @@ struct Options {
     /// The most threads. Rows are run on one, two, four and so on.
     #[arg(long, default_value_t = 2)]
     threads: usize,
-    /// Compare with governor alone, which is quicker.
+    /// Compare with governor and the floor alone, which is quicker.
     #[arg(long)]
     governor_only: bool,
     /// An access log whose client addresses are used as keys.
@@ -59,10 +63,10 @@ fn main() -> std::io::Result<()> {
 
     let mut table = throughput::Table::new(&options);
     if wanted(Part::Keys) {
-        [1_000, 100_000, 1_000_000].into_iter().for_each(|keys| table.random_keys(keys));
+        [1_000, 100_000, 1_000_000].into_iter().for_each(|keys| table.known_keys(keys));
     }
     if wanted(Part::Large) {
-        table.random_keys(10_000_000);
+        table.known_keys(10_000_000);
     }
     if wanted(Part::Shapes) {
         table.shapes(&std::fs::read(&options.log)?);
@@ -70,6 +74,12 @@ fn main() -> std::io::Result<()> {
     if wanted(Part::Flood) {
         [100_000, 1_000_000, 10_000_000].into_iter().for_each(|keys| table.flood(keys, keys));
         table.flood(1_000_000, 100_000);
+    }
+    if wanted(Part::Turnover) {
+        [100_000, 1_000_000].into_iter().for_each(|keys| table.turnover(keys));
+    }
+    if wanted(Part::Coarse) {
+        throughput::coarse_clock(&options);
     }
     if wanted(Part::Algorithms) {
         throughput::algorithms(&options);

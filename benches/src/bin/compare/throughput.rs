@@ -1,6 +1,6 @@
 //! The rows that measure time for each check.
 
-use std::{collections::HashSet, net::IpAddr};
+use std::{collections::HashSet, net::IpAddr, time::Duration};
 
 use weirgate::Algorithm;
 use weirgate_benches::{
@@ -13,6 +13,13 @@ use crate::{Options, plot::Bar};
 
 /// Timed checks in a round.
 const CHECKS: usize = 1_000_000;
+
+/// Each contender's nanoseconds for a check.
+const COLUMNS: [&str; 8] =
+    ["weirgate", "governor", "floor", "governor, aHash", "scc", "pingora-limits", "rater", "throttlecrab"];
+
+/// The contenders that can do a row's work.
+type Field<K> = Vec<Option<Checks<K>>>;
 
 pub struct Table<'a> {
     options: &'a Options,
@@ -36,42 +43,59 @@ impl<'a> Table<'a> {
         (0..=self.options.threads.ilog2()).map(|power| 1 << power)
     }
 
-    /// The contenders, in the order of the columns. Each has seen every key of `known`.
-    fn field<K: Key>(&self, limit: Limit, max_keys: usize, known: &[K]) -> Vec<Checks<K>> {
-        let mut field = vec![rivals::weirgate(limit.quota(), max_keys), rivals::governor(limit)];
+    /// The contenders, in the order of [`COLUMNS`]. Each has seen every key of `known`.
+    fn field<K: Key>(&self, limit: Limit, max_keys: usize, known: &[K]) -> Field<K> {
+        let mut field = vec![
+            Some(rivals::weirgate(limit.quota(), max_keys)),
+            Some(rivals::governor(limit)),
+            Some(rivals::floor(max_keys)),
+        ];
         if !self.options.governor_only {
-            field.extend([rivals::governor_with_ahash(limit), rivals::pingora(limit), rivals::throttlecrab(limit)]);
+            let rivals = [rivals::governor_with_ahash(limit), rivals::scc(limit, max_keys), rivals::pingora(limit)];
+            field.extend(rivals.map(Some));
+            field.extend([
+                known.first().and_then(|key| rivals::rater(limit, max_keys, key)),
+                Some(rivals::throttlecrab(limit)),
+            ]);
         }
-        for checks in &field {
+        for checks in field.iter().flatten() {
             checks(known);
         }
         field
     }
 
-    fn row<K: Key>(&mut self, work: &str, field: &[Checks<K>], keys: &[K], threads: usize) {
-        // throttlecrab, the fifth, cannot be shared between threads.
-        let field: Vec<_> = field.iter().take(if threads == 1 { 5 } else { 4 }).collect();
-        self.print(work, threads, &interleave(&field, keys, threads, CHECKS, self.options.rounds));
+    fn row<K: Key>(&mut self, work: &str, field: &[Option<Checks<K>>], keys: &[K], threads: usize) {
+        // throttlecrab, the last column, cannot be shared between threads.
+        let field = &field[..field.len().min(COLUMNS.len() - usize::from(threads > 1))];
+        let present: Vec<_> = field.iter().flatten().collect();
+        let mut results = interleave(&present, keys, threads, CHECKS, self.options.rounds).into_iter();
+        self.print(
+            work,
+            threads,
+            &field.iter().map(|checks| checks.as_ref().and_then(|_| results.next())).collect::<Vec<_>>(),
+        );
     }
 
-    fn print(&mut self, work: &str, threads: usize, results: &[Rounds]) {
+    fn print(&mut self, work: &str, threads: usize, results: &[Option<Rounds>]) {
         if self.bars.is_empty() {
             println!(
-                "\n| Work | Threads | Admitted | weirgate, ns | governor, ns | Times faster | governor with aHash, ns | pingora-limits, ns | throttlecrab, ns |"
+                "\n| Work | Threads | Admitted | Times faster than governor | Times the floor | {} |",
+                COLUMNS.join(" | ")
             );
-            println!("|---|--:|--:|--:|--:|--:|--:|--:|--:|");
+            println!("|---|{}", "--:|".repeat(4 + COLUMNS.len()));
         }
-        let (ours, governor) = (&results[0], &results[1]);
-        let other = |at: usize| results.get(at).map_or("–".to_owned(), |rounds| format!("{:.0}", rounds.median()));
+        let column = |at: usize, figure: &dyn Fn(&Rounds) -> String| {
+            results.get(at).and_then(Option::as_ref).map_or("–".to_owned(), figure)
+        };
+        let [Some(ours), Some(governor), ..] = results else { panic!("weirgate and governor are in every row") };
+        let times: Vec<_> =
+            (0..COLUMNS.len()).map(|at| column(at, &|rounds| format!("{:.0}", rounds.median()))).collect();
         println!(
-            "| {work} | {threads} | {:.0}% | {:.1} | {:.1} | **{:.2}** | {} | {} | {} |",
+            "| {work} | {threads} | {:.0}% | **{:.2}** | {} | {} |",
             ours.admitted_percent(),
-            ours.median(),
-            governor.median(),
             ours.times_faster_than(governor),
-            other(2),
-            other(3),
-            other(4),
+            column(2, &|floor| format!("{:.2}", floor.times_faster_than(ours))),
+            times.join(" | "),
         );
         assert!((ours.admitted_percent() - governor.admitted_percent()).abs() < 0.5, "the two did different work");
         if threads == 1 {
@@ -80,18 +104,22 @@ impl<'a> Table<'a> {
     }
 
     /// The table is built for exactly `count` keys, so it is as full as it is meant to get.
-    pub fn random_keys(&mut self, count: usize) {
-        let (known, draws) = (keys::distinct(count), keys::uniform(count));
-        for (state, limit) in [("in debt", Limit::IN_DEBT), ("refilled", Limit::REFILLED)] {
+    pub fn known_keys(&mut self, count: usize) {
+        let (known, draws, name) = (keys::distinct(count), keys::uniform(count), short(count));
+        for (state, limit) in [("refilled", Limit::REFILLED), ("in debt", Limit::IN_DEBT)] {
             let mut field = self.field(limit, count, &known);
             for threads in self.thread_counts() {
-                self.row(&format!("{} u64 keys, {state}", short(count)), &field, &draws, threads);
+                self.row(&format!("{name} keys, {state}"), &field, &draws, threads);
             }
-            if count >= 1_000_000 && state == "in debt" {
-                field.truncate(2);
-                field[0] = rivals::weirgate_in_batches(limit.quota(), count);
-                field[0](&known);
-                self.row(&format!("{} u64 keys, {state}, batches of 32", short(count)), &field, &draws, 1);
+            if state == "refilled" {
+                continue;
+            }
+            field.truncate(3);
+            field[0] = Some(rivals::weirgate_after_turnover(count));
+            self.row(&format!("{name} keys, after turnover"), &field, &draws, 1);
+            if count >= 1_000_000 {
+                field[0].insert(rivals::weirgate_in_batches(limit.quota(), count))(&known);
+                self.row(&format!("{name} keys, batches of 32"), &field[..2], &draws, 1);
             }
         }
     }
@@ -101,7 +129,7 @@ impl<'a> Table<'a> {
         self.row("100k strings of 20 bytes", &field, &keys::as_strings(&keys::uniform(100_000)), 1);
 
         let field = self.field(Limit::DEEP, 1_000_000, &keys::distinct(1_000_000));
-        self.row("1M u64 keys, Zipf", &field, &keys::zipf(1_000_000), 1);
+        self.row("1M keys, Zipf", &field, &keys::zipf(1_000_000), 1);
 
         let log = String::from_utf8_lossy(log);
         let addresses: Vec<IpAddr> = log.lines().filter_map(|line| line.split(' ').next()?.parse().ok()).collect();
@@ -121,16 +149,57 @@ impl<'a> Table<'a> {
         let is_overfull = max_keys < count;
         let all = keys::distinct(count + if is_overfull { 3 * max_keys } else { 0 });
         let (fresh, earlier) = all.split_at(count);
-        let mut results = Vec::new();
+        let mut results = vec![None::<Rounds>; COLUMNS.len()];
         for _ in 0..self.options.rounds {
-            let field = self.field(Limit::IN_DEBT, max_keys, earlier);
-            results.resize(field.len(), Rounds::default());
-            for (checks, result) in field.iter().zip(&mut results) {
-                result.time(checks, &Dealer::new(fresh).deal(count, 1));
+            for (checks, result) in self.field(Limit::IN_DEBT, max_keys, earlier).iter().zip(&mut results) {
+                if let Some(checks) = checks {
+                    result.get_or_insert_default().time(checks, &Dealer::new(fresh).deal(count, 1));
+                }
             }
         }
-        let table = if is_overfull { format!(", table for {} overfull", short(max_keys)) } else { String::new() };
-        self.print(&format!("{} new keys{table}", short(count)), 1, &results);
+        let table =
+            if is_overfull { format!("overfull table for {}", short(max_keys)) } else { "empty table".to_owned() };
+        self.print(&format!("{} new keys, {table}", short(count)), 1, &results);
+    }
+
+    /// Every key is new, and refills in the time that its limiter takes for `count` checks. So about
+    /// `count` keys are in debt throughout, and each takes the place of one that has refilled.
+    pub fn turnover(&mut self, count: usize) {
+        // A key comes round again only when it has long been dropped.
+        let (keys, checks) = (keys::distinct(12 * count.max(CHECKS)), CHECKS.max(2 * count));
+        let at_its_own_pace = |build: &dyn Fn(Limit) -> Checks<u64>| {
+            let limit = |nanos: f64| Limit { interval: Duration::from_nanos((nanos * count as f64) as u64), burst: 1 };
+            let pace = |nanos| interleave(&[&build(limit(nanos))], &keys, 1, checks, 1)[0].median();
+            build(limit(pace(pace(50.0))))
+        };
+        let ours = at_its_own_pace(&|limit| rivals::weirgate(limit.quota(), count));
+        let governor = at_its_own_pace(&|limit| rivals::governor_with_retain_recent(limit, count));
+        let results = interleave(&[&ours, &governor, &rivals::floor(count)], &keys, 1, checks, self.options.rounds);
+        self.print(
+            &format!("new keys in turnover, table for {}", short(count)),
+            1,
+            &results.into_iter().map(Some).collect::<Vec<_>>(),
+        );
+    }
+}
+
+pub fn coarse_clock(options: &Options) {
+    println!(
+        "\n| Keys in debt | weirgate, coarse clock | governor | Times faster | governor, upkeep clock | Times faster |"
+    );
+    println!("|--:|--:|--:|--:|--:|--:|");
+    for count in [1_000, 100_000, 1_000_000, 10_000_000] {
+        let (limit, known) = (Limit::IN_DEBT, keys::distinct(count));
+        let field = [
+            &rivals::weirgate_with_coarse_clock(limit.quota(), count),
+            &rivals::governor(limit),
+            &rivals::governor_with_upkeep_clock(limit),
+        ];
+        assert!(field.iter().all(|checks| checks(&known) == count));
+        let results = interleave(&field, &keys::uniform(count), 1, CHECKS, options.rounds);
+        let rival =
+            |at: usize| format!("{:.0} | **{:.2}**", results[at].median(), results[0].times_faster_than(&results[at]));
+        println!("| {} | {:.0} | {} | {} |", short(count), results[0].median(), rival(1), rival(2));
     }
 }
 
@@ -147,12 +216,4 @@ pub fn algorithms(options: &Options) {
             println!("| {algorithm} | {} | {admitted:.0}% | {:.1} | {ratio:.2} |", short(count), result.median());
         }
     }
-    let field = [&rivals::floor(), &rivals::weirgate(Limit::DEEP.quota(), 1_000)];
-    let results = interleave(&field, &vec![keys::nth(0); 1 << 12], 1, CHECKS, options.rounds);
-    println!(
-        "\nOne admitted key takes {:.1} ns, which is {:.2} times the floor of {:.1} ns (a clock read, a hash and a CAS).",
-        results[1].median(),
-        results[0].times_faster_than(&results[1]),
-        results[0].median(),
-    );
 }
