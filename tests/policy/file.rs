@@ -77,6 +77,7 @@ fn a_wrong_line_in_a_rule_is_named_with_its_cure() {
         ("lockout = '0s'", "zero"),
         ("lockout = '9years'", "cannot last this long"),
         ("hold = '1min'", "only for a rule with concurrent"),
+        ("overrides.jo.doe = '2/s'", "a name with a dot needs quotes"),
         ("adjustable = false\noverrides.al = '2/s'", "overrides make a rule adjustable"),
         ("overrides.al = '2/s queue 1'", "leaky-bucket"),
         ("overrides.al = '2/min'\nalgorithm = 'fixed-window'", "period"),
@@ -115,6 +116,7 @@ fn other_mistakes_are_named_with_their_line() {
         ("algorithm = 'sliding-log'", "takes no algorithm"),
         ("unit = 'tokens'", "takes no unit"),
         ("cost = 2", "takes no cost"),
+        ("hold = '0s'", "hold must be longer than zero"),
         ("plans.pro = '9/s'", "a whole number"),
     ] {
         assert_mistake(&format!("{concurrent}{line}"), 5, words);
@@ -227,6 +229,7 @@ fn settings_that_help_an_attacker_or_deny_everyone_are_warned_of() {
         ("'user'", "5/min", "lockout = '1h'", "anyone can lock anyone out"),
         ("'ip'", "0/min", "", "denies every request"),
         ("'ip'", "1000/M", "", "M means minutes"),
+        ("'ip'", "1/min", "lockout = '1M'", "M means minutes"),
         ("'ip'", "1/min", "plans.pro = '9 per 3M'", "M means minutes"),
         ("'ip'", "1/min", "overrides.al = '9/min'", "is not by user"),
     ] {

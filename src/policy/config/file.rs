@@ -181,11 +181,16 @@ fn rule(table: Value<'_>) -> Result<Rule, Error> {
     };
 
     let mut rule = Rule::new(name, by, quota);
-    rule.capital_m = table.get("limit").and_then(Value::with_capital_m);
+    rule.capital_m = ["limit", "lockout", "hold"].into_iter().find_map(|key| table.get(key)?.with_capital_m());
     // A limit with a queue makes the rule a leaky bucket without `algorithm` saying so.
     let algorithm = algorithm.or(Some(quota.algorithm()).filter(|a| *a != Algorithm::TokenBucket));
     for (key, limits) in [("plans", &mut rule.plans), ("overrides", &mut rule.overrides)] {
         for (name, limit) in table.read(key, Value::entries)?.unwrap_or_default() {
+            if limit.value.get_ref().is_table() {
+                return Err(
+                    limit.error(format!("a name with a dot needs quotes in {key}, as in \"jo.doe\" = \"100/min\""))
+                );
+            }
             let quota = match quota.algorithm() {
                 Algorithm::Concurrent => Quota::concurrent(limit.number()?, quota.period()),
                 _ => limit.quota(algorithm)?,
@@ -362,10 +367,13 @@ impl<'a> Value<'a> {
         if !self.value.get_ref().is_str() {
             return Err(self.expected("a time in quotes, such as \"10min\""));
         }
-        self.parse(parse_duration)
+        match self.parse(parse_duration)? {
+            Duration::ZERO => Err(self.error(format!("{} must be longer than zero", self.key))),
+            duration => Ok(duration),
+        }
     }
 
-    /// The text of a limit whose period has the unit `M`.
+    /// The text of a limit or a time that has the unit `M`.
     fn with_capital_m(self) -> Option<String> {
         let text = self.value.get_ref().as_str()?;
         text.split(|c: char| !c.is_alphabetic()).any(|word| word == "M").then(|| text.trim().into())

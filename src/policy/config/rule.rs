@@ -35,7 +35,7 @@ pub struct Rule {
     pub(crate) local: bool,
     pub(crate) lease: bool,
     pub(crate) on_outage: Option<OnOutage>,
-    /// The first limit that a file wrote with the unit `M`, which is minutes and may be meant as months.
+    /// The first limit or time that a file wrote with the unit `M`, which is minutes and may be meant as months.
     pub(crate) capital_m: Option<String>,
 }
 

@@ -34,7 +34,7 @@ impl Config {
             warn(&format!("costs {}, which never fits in {quota}", rule.cost));
         }
         if let Some(limit) = &rule.capital_m {
-            warn(&format!("has the limit {limit:?}, in which M means minutes; write /min, or /month for a month"));
+            warn(&format!("has {limit:?}, in which M means minutes and not months; write the unit in full"));
         }
         if rule.reset_status.is_some() && !by_account {
             warn(
