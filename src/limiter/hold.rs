@@ -30,9 +30,14 @@ pub(super) fn next_sleep(holds: &[Hold]) -> Option<Duration> {
     holds.iter().map(sleep).max().filter(|sleep| !sleep.is_zero())
 }
 
-/// Gives the units back to their limiters, as far as that is safe.
-pub(super) fn give_back(holds: &[Hold]) {
-    for hold in holds.iter().filter(|hold| hold.receipt.cost > 0) {
-        let _ = hold.engine.apply(hold.hash, Verb::Undo(hold.receipt), When::Now, hold.limit);
+/// Gives the units back to their limiters, as far as that is safe. A hold keeps its cost only if
+/// nothing came back, as when a later turn has been promised.
+pub(super) fn give_back(holds: &mut [Hold]) {
+    for hold in holds.iter_mut().filter(|hold| hold.receipt.cost > 0) {
+        let (_, undone) = hold.engine.apply(hold.hash, Verb::Undo(hold.receipt), When::Now, hold.limit);
+        // A key with no state has nothing left to give back, and a sliding log always can.
+        if undone.after != undone.before || undone.before == 0 {
+            hold.receipt.cost = 0;
+        }
     }
 }

@@ -34,8 +34,8 @@ impl Reservation {
     /// A key's last reservation comes back whole. One with others behind it stays spent, because
     /// they have been told their times. One that had no delay comes back less what the bucket has
     /// refilled since.
-    pub fn cancel(self) {
-        give_back(&self.holds);
+    pub fn cancel(mut self) {
+        give_back(&mut self.holds);
     }
 
     /// Blocks the thread until the turn comes.
@@ -55,7 +55,7 @@ impl Reservation {
 
         impl Drop for CancelOnDrop {
             fn drop(&mut self) {
-                give_back(&self.0);
+                give_back(&mut self.0);
             }
         }
 

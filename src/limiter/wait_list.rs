@@ -37,8 +37,8 @@ struct Turn {
     holds: Vec<Hold>,
     /// The units of each hold that no task has.
     unused: Vec<u64>,
-    /// Small tasks can share the turn of a large one.
-    tasks: Vec<u64>,
+    /// How many tasks have this turn. Small ones can share the turn of a large one.
+    tasks: usize,
 }
 
 struct Task {
@@ -54,6 +54,8 @@ struct WaitList {
     /// The turns that have unused units.
     abandoned: BTreeSet<TurnId>,
     tasks: BTreeMap<u64, Task>,
+    /// The tasks by their turns.
+    order: BTreeSet<(TurnId, u64)>,
     next_number: u64,
     /// Used once the lock is released, since waking a task can run any code.
     to_wake: Vec<Waker>,
@@ -65,7 +67,8 @@ impl WaitList {
         self.next_number += 1;
         let turn = (holds[0].receipt.time, holds[0].receipt.after, number);
         let costs = holds.iter().map(|hold| hold.receipt.cost).collect();
-        self.turns.insert(turn, Turn { unused: vec![0; holds.len()], holds, tasks: vec![number] });
+        self.turns.insert(turn, Turn { unused: vec![0; holds.len()], holds, tasks: 1 });
+        self.order.insert((turn, number));
         self.tasks.insert(number, Task { turn, costs, has_moved: false, waker: None });
         number
     }
@@ -74,39 +77,52 @@ impl WaitList {
     fn leave(&mut self, number: u64, went: bool) -> Option<Task> {
         let task = self.tasks.remove(&number)?;
         let turn = self.turns.get_mut(&task.turn)?;
-        turn.tasks.retain(|other| *other != number);
+        turn.tasks -= 1;
+        self.order.remove(&(task.turn, number));
         if went {
             // What has been used must not go back to the limiter.
             turn.holds.iter_mut().for_each(|hold| hold.receipt.cost = 0);
         } else {
             turn.unused.iter_mut().zip(&task.costs).for_each(|(unused, cost)| *unused += cost);
         }
-        if !went || turn.tasks.is_empty() {
+        if !went || turn.tasks == 0 {
             self.abandoned.insert(task.turn);
         }
         Some(task)
     }
 
-    /// Moves tasks from the end of the list into abandoned turns, and gives back the turns at the end.
+    /// Moves the tasks with the last turns into abandoned ones, and gives back the turns at the end.
     fn fill_gaps(&mut self) {
-        while let Some(last) = self.turns.last_entry() {
-            let Some(&number) = last.get().tasks.last() else {
-                self.abandoned.remove(last.key());
-                give_back(&last.remove().holds);
-                continue;
-            };
+        loop {
+            self.give_back_last_turns();
             self.forget_past_turns();
+            let Some(&(_, number)) = self.order.last() else { return };
             let Some(earlier) = self.earlier_turn(&self.tasks[&number]) else { return };
             let (Some(mut task), Some(turn)) = (self.leave(number, false), self.turns.get_mut(&earlier)) else {
                 return;
             };
             turn.unused.iter_mut().zip(&task.costs).for_each(|(unused, cost)| *unused -= cost);
-            turn.tasks.push(number);
+            turn.tasks += 1;
+            self.order.insert((earlier, number));
             if turn.unused.contains(&0) {
                 self.abandoned.remove(&earlier);
             }
             self.to_wake.extend(task.waker.take());
             self.tasks.insert(number, Task { turn: earlier, has_moved: true, ..task });
+        }
+    }
+
+    /// A limiter refuses a turn while a later one is out, such as that of a task which has reserved
+    /// but not yet joined. The turn then stays here, to be used or given back later.
+    fn give_back_last_turns(&mut self) {
+        while let Some(mut last) = self.turns.last_entry().filter(|last| last.get().tasks == 0) {
+            let Turn { holds, unused, .. } = last.get_mut();
+            give_back(holds);
+            unused.iter_mut().zip(&*holds).for_each(|(unused, hold)| *unused = hold.receipt.cost.min(*unused));
+            if holds.iter().any(|hold| hold.receipt.cost > 0) {
+                return;
+            }
+            self.abandoned.remove(&last.remove_entry().0);
         }
     }
 
@@ -116,7 +132,7 @@ impl WaitList {
             && next_sleep(&self.turns[&first].holds).is_none()
         {
             self.abandoned.remove(&first);
-            if self.turns[&first].tasks.is_empty() {
+            if self.turns[&first].tasks == 0 {
                 self.turns.remove(&first);
             }
         }

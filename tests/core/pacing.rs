@@ -176,6 +176,19 @@ mod tasks {
         assert_eq!(hours(), 1);
     }
 
+    #[test]
+    fn a_turn_that_is_abandoned_while_another_task_is_joining_is_not_lost() {
+        let (limiter, _) = bucket("1/s");
+        limiter.check(&0).unwrap();
+        let turn = || limiter.reserve(&0, 1, FOREVER).unwrap();
+        let (first, second, joining) = (turn().wait_async(), turn().wait_async(), turn());
+        drop(second);
+        let joined = joining.wait_async();
+        assert_eq!(limiter.check(&0).unwrap_err().retry_after(), Some(seconds(3.0)));
+        drop((first, joined));
+        assert_eq!(limiter.check(&0).unwrap_err().retry_after(), Some(seconds(1.0)));
+    }
+
     #[tokio::test(start_paused = true)]
     async fn a_pause_holds_those_already_waiting_and_keeps_their_order_and_spacing() {
         let (pacer, clock) = pacer(Quota::per_second(10).burst(1));
