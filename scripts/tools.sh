@@ -41,6 +41,7 @@ need() {
             cargo-*) cargo install -q --debug --locked --root .tools/cargo "$program" ;;
             faketime) from_debian faketime || from_conda libfaketime ;;
             python3) from_debian python3-venv || from_conda python ;;
+            unshare) from_debian util-linux || from_conda util-linux ;;
             promtool) from_debian promtool prometheus || from_conda prometheus ;;
             etcd) from_conda etcd ;;
             kube-apiserver) from_conda kubernetes-server ;;

@@ -164,10 +164,13 @@ fn a_killed_recovery_is_made_good_by_the_next() {
         kill_at(step, || assert!(limiter.check(&KEY).is_ok())).unwrap();
         (fill(&limiter, SLOTS) < SLOTS).then_some(limiter)
     };
-    let initializing = (0..).find(|step| (0..3).any(|_| leak(*step).is_some())).unwrap();
+    // The first step that leaks leaves the slot initializing.
+    let limiter = (0..).find_map(leak).unwrap();
+    let (file, leaking) = (fs::File::options().write(true).open(machine.path("a")), fs::read(machine.path("a")));
+    let (file, leaking) = (file.unwrap(), leaking.unwrap());
     at_every_step(60, |step| {
-        // Under one secret in 256 the key's tag matches the empty groups, and its steps come later.
-        let limiter = (0..10).find_map(|_| leak(initializing)).unwrap();
+        file.write_all_at(&leaking, 0).unwrap();
+        assert_eq!(fill(&limiter, SLOTS), SLOTS - 1);
         kill_at(step, || drop(machine.open("a", CAPACITY)))?;
         machine.open("a", CAPACITY);
         assert_eq!(fill(&limiter, SLOTS), SLOTS, "step {step}");

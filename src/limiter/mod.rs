@@ -247,6 +247,16 @@ impl<K: ?Sized, S> Limiter<K, S> {
         self.engine.max_keys
     }
 
+    /// Makes sure that a process which opened this limiter's path now would share its table. A check cannot
+    /// notice that the file has gone, so call this from a health check. It does nothing for a table in memory.
+    ///
+    /// # Errors
+    /// If the file has been removed or replaced, or can no longer be opened.
+    #[cfg(feature = "file")]
+    pub fn verify_file(&self) -> Result<(), Error> {
+        self.engine.file.as_ref().map_or(Ok(()), |file| file.ensure_at_path())
+    }
+
     /// The file of a limiter that has one.
     #[cfg(feature = "file")]
     pub(crate) fn file(&self) -> &crate::store::file::TableFile {

@@ -249,10 +249,14 @@ impl Policy {
         )
     }
 
-    /// A sentence for each rule whose files keep another `max_keys` than the policy asks for. Log
-    /// them after [`open`](Self::open) and [`reload`](Self::reload).
+    /// A sentence for each rule whose files keep another `max_keys` than the policy asks for, and for each
+    /// file that has been removed, so that new processes do not share it. It looks at every file: call it after
+    /// [`open`](Self::open) and [`reload`](Self::reload) and from a health check, not for each request.
     pub fn state_warnings(&self) -> Vec<String> {
-        self.shared.rules.load().state_warnings.clone()
+        let rules = self.shared.rules.load_full();
+        let limiters = rules.rules.iter().flat_map(|rule| rule.all_tables()).map(|table| &table.limiter);
+        let lost = limiters.chain(rules.storage.control()).filter_map(|limiter| limiter.verify_file().err());
+        rules.size_warnings.iter().cloned().chain(lost.map(|error| error.to_string())).collect()
     }
 }
 

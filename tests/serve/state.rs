@@ -25,6 +25,10 @@ fn servers_and_an_application_share_one_limit_that_survives_sigkill() {
     assert_eq!([0; 2].map(|_| server.check(CLIENT).status), [200, 429]);
     server.reload(&rule("ip", "5/day", "max_keys = 100"));
     assert_eq!([0; 2].map(|_| server.check(CLIENT).status), [200, 429]);
+
+    std::fs::remove_dir_all(&state).unwrap();
+    server.process.wait_for_output("removed or replaced");
+    assert_eq!(server.check(CLIENT).status, 429);
 }
 
 #[test]

@@ -5,7 +5,7 @@
 //! | Module | Subject |
 //! |---|---|
 //! | `http`, `grpc` | the routes for proxies, services and operators; Envoy's rate-limit service |
-//! | `listener`, `reload` | accepting connections; following the policy file |
+//! | `listener`, `reload`, `state` | accepting connections; following the policy file and the state directory |
 //! | `server` | what every protocol shares: the decision, trust, limits and metrics |
 //! | `args`, `redis`, `process` | flags; the log, signals and the system's limits |
 
@@ -18,6 +18,7 @@ mod process;
 mod redis;
 mod reload;
 mod server;
+mod state;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -102,6 +103,9 @@ async fn serve(args: Args, log: &Log) -> anyhow::Result<()> {
     let grpc_listener = args.grpc_listen.map(grpc::bind).transpose()?;
     server.set_ready(true);
     info!(%address, policy = &*args.policy.to_string_lossy(), "listening");
+    if args.state.is_some() {
+        tokio::spawn(state::watch(server.clone()));
+    }
     tokio::spawn(file.follow(server.clone(), hangups, args.watch));
 
     let connections = Connections::new(settings.max_connections, server.telemetry.connections.clone());

@@ -22,7 +22,7 @@ const LABEL_BYTES: usize = 120;
 
 pub(crate) struct Directory {
     path: PathBuf,
-    control: Limiter<u64, StableHasher>,
+    pub(super) control: Limiter<u64, StableHasher>,
     /// Only in a test.
     clock: Option<Clock>,
 }

@@ -146,7 +146,7 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
         unmatched: old.map_or_else(Tally::new, |old| old.unmatched.clone()),
         seed: storage.seed.clone(),
         #[cfg(feature = "file")]
-        state_warnings: rules.iter().zip(&wanted).filter_map(|(rule, wanted)| size_warning(rule, wanted)).collect(),
+        size_warnings: rules.iter().zip(&wanted).filter_map(|(rule, wanted)| size_warning(rule, wanted)).collect(),
         storage: Arc::clone(storage),
         scope,
         rules,
@@ -171,8 +171,8 @@ pub(crate) fn error_of(cause: &crate::Error, message: String) -> Error {
 #[cfg(feature = "file")]
 fn size_warning(rule: &ActiveRule, wanted: &ValidRule<'_>) -> Option<String> {
     let asked = wanted.table.max_keys;
-    let tables = rule.tables().chain(rule.lockout.iter().map(|lockout| &lockout.table));
-    let size = tables.filter(|table| table.is_file).map(|table| table.settings.max_keys).find(|size| *size != asked)?;
+    let files = rule.all_tables().filter(|table| table.is_file);
+    let size = files.map(|table| table.settings.max_keys).find(|size| *size != asked)?;
     let name = &rule.name;
     Some(format!("rule {name:?} keeps max_keys = {size} with its usage; to start afresh with {asked}, rename the rule"))
 }

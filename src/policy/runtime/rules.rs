@@ -30,7 +30,7 @@ pub(crate) struct Rules {
     /// Outlives reloads, as the keys hashed with it do.
     pub(crate) seed: StableHasher,
     #[cfg(feature = "file")]
-    pub(crate) state_warnings: Vec<String>,
+    pub(crate) size_warnings: Vec<String>,
     pub(crate) storage: Arc<Storage>,
 }
 
@@ -135,6 +135,12 @@ impl ActiveRule {
     /// Each table of buckets, once.
     pub(crate) fn tables(&self) -> impl Iterator<Item = &Table> {
         self.plans.iter().take(if self.adjustable { 1 } else { usize::MAX }).map(|plan| &plan.table)
+    }
+
+    /// Each table of buckets, and that of the lockouts.
+    #[cfg(feature = "file")]
+    pub(crate) fn all_tables(&self) -> impl Iterator<Item = &Table> {
+        self.tables().chain(self.lockout.iter().map(|lockout| &lockout.table))
     }
 
     pub(crate) fn is_concurrent(&self) -> bool {

@@ -110,6 +110,12 @@ impl Storage {
         Self { clock: Clock::default(), local_quota: None, seed: directory.hasher(), directory: Some(directory) }
     }
 
+    /// The table that gives a directory its secret.
+    #[cfg(feature = "file")]
+    pub(crate) fn control(&self) -> Option<&Limiter<u64, StableHasher>> {
+        self.directory.as_ref().map(|directory| &directory.control)
+    }
+
     pub(crate) fn is_directory(&self) -> bool {
         #[cfg(feature = "file")]
         return self.directory.is_some();

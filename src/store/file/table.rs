@@ -112,13 +112,17 @@ impl TableFile {
         self.reopen().and_then(|file| Exclusive::wait_for(file, TURN_LOCK)).map_err(|why| self.unusable(why))
     }
 
+    /// Fails if a process that opened the path now would not get this file.
+    pub(crate) fn ensure_at_path(&self) -> Result<(), Error> {
+        self.reopen().map(drop).map_err(|why| self.unusable(why))
+    }
+
     /// The same file, opened anew so that its locks are shared with no other thread or forked process.
     pub(super) fn reopen(&self) -> io::Result<File> {
-        let gone = || io::Error::other("it has been removed or replaced, so new processes no longer share this limit");
         match system::open(&self.path) {
             Ok(file) if system::inode(&file)? == self.inode => Ok(file),
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-            _ => Err(gone()),
+            _ => Err(io::Error::other("it has been removed or replaced, so new processes do not share this limit")),
         }
     }
 

@@ -72,10 +72,12 @@ fn a_limit_that_the_states_cannot_hold_is_refused() {
 }
 
 #[test]
-fn a_change_to_a_file_that_was_removed_or_replaced_is_an_error() {
+fn a_file_that_was_removed_or_replaced_is_reported() {
     let place = Place::new();
     let limiter = place.open("10/day");
+    limiter.verify_file().unwrap();
     fs::remove_file(&place.path).unwrap();
+    assert_eq!(limiter.verify_file().unwrap_err().kind(), ErrorKind::Storage);
     let change = || limiter.set_quota(Quota::per_day(5)).unwrap_err().to_string();
     assert!(change().contains("removed or replaced"));
     let newcomer = place.open("10/day");

@@ -65,7 +65,6 @@ impl Server {
             (None, Some(directory)) => measured(Policy::open(config, directory)?, &mut registry),
             (None, None) => measured(Policy::new(config)?, &mut registry),
         };
-        limits.policy().state_warnings().iter().for_each(|warning| warn!("{warning}"));
         Ok(Self {
             limits,
             ready: watch::Sender::new(false),
@@ -79,6 +78,11 @@ impl Server {
     /// The policy in force. Drop it before a long wait, since it keeps old tables alive.
     pub fn snapshot(&self) -> Snapshot {
         self.limits.policy().snapshot()
+    }
+
+    /// What is amiss with the files of a state directory.
+    pub fn state_warnings(&self) -> Vec<String> {
+        self.limits.policy().state_warnings()
     }
 
     /// Decides a request and charges for it.
@@ -164,7 +168,6 @@ impl Server {
         match &result {
             Ok(reload) => {
                 self.warned_of_skip.store(false, Relaxed);
-                self.limits.policy().state_warnings().iter().for_each(|warning| warn!("{warning}"));
                 for (rule, change) in &reload.rules {
                     info!("rule {rule}: {change}");
                 }
