@@ -10,10 +10,10 @@ use http::request::Parts;
 use http::{HeaderMap, Response, StatusCode};
 
 use super::caller::{Caller, Identity};
-use super::headers::{LimitHeaders, PendingHeaders};
 use super::limits::Limits;
-use super::problem::Problem;
-use super::usage::{SettleGuard, Usage};
+use super::response::headers::{LimitHeaders, PendingHeaders};
+use super::response::problem::Problem;
+use super::settle::{SettleGuard, Usage};
 use super::warnings::Warnings;
 use crate::policy::{Error, Permit, Policy, Snapshot, Verdict};
 
@@ -51,7 +51,7 @@ pub struct Gate {
 #[must_use = "dropping it settles the request"]
 pub struct Admission {
     pub(super) headers: PendingHeaders,
-    pub(super) delay: Duration,
+    delay: Duration,
     pub(super) guard: Option<SettleGuard>,
 }
 
@@ -93,9 +93,10 @@ impl Gate {
         identity: &Identity<'_>,
     ) -> Result<Admission, Response<Bytes>> {
         let snapshot = self.limits.policy().snapshot();
-        let caller = self.identify(&snapshot, request, peer, identity);
-        caller
-            .and_then(|caller| self.check(&snapshot, request, &caller))
+        let caller = self.identify(&snapshot, request, peer, identity).map_err(|problem| problem.answer(request))?;
+        let mut permit = None;
+        let verdict = check(&snapshot, request, &caller, &mut permit);
+        self.conclude(&verdict, permit, &snapshot, request, &caller)
             .map_err(|refusal| self.refuse(&refusal, refusal.problem().answer(request), false))
     }
 
@@ -106,21 +107,8 @@ impl Gate {
         request: &'a Parts,
         peer: Option<IpAddr>,
         identity: &'a Identity<'a>,
-    ) -> Result<Caller<'a>, Refusal> {
-        Caller::of(request, peer, identity, snapshot, &self.warnings).map_err(Refusal::Undecided)
-    }
-
-    /// Charges the request in this process's tables.
-    #[inline]
-    pub(super) fn check(
-        &self,
-        snapshot: &Snapshot,
-        request: &Parts,
-        caller: &Caller<'_>,
-    ) -> Result<Admission, Refusal> {
-        let (lists, mut permit) = (caller.term_lists(), None);
-        let verdict = snapshot.admit(&caller.request(request, lists.as_ref()), &mut permit);
-        self.conclude(&verdict, permit, snapshot, request, caller)
+    ) -> Result<Caller<'a>, Problem<'static>> {
+        Caller::of(request, peer, identity, snapshot, &self.warnings)
     }
 
     /// Charges the request in Redis.
@@ -136,8 +124,8 @@ impl Gate {
         self.conclude(&verdict, permit, &snapshot, request, caller)
     }
 
-    #[inline(always)]
-    fn conclude(
+    /// Turns the result of a check into an admission or a refusal.
+    pub(super) fn conclude(
         &self,
         verdict: &Result<Verdict, Error>,
         permit: Option<Permit>,
@@ -175,6 +163,17 @@ impl Gate {
         }
         response
     }
+}
+
+/// Charges the request in this process's tables.
+#[inline(always)]
+pub(super) fn check(
+    snapshot: &Snapshot,
+    request: &Parts,
+    caller: &Caller<'_>,
+    permit: &mut Option<Permit>,
+) -> Result<Verdict, Error> {
+    snapshot.admit(&caller.request(request, caller.term_lists().as_ref()), permit)
 }
 
 impl Admission {

@@ -5,33 +5,25 @@
 //! [`Gate`], or can build on [`forwarded_address`], [`forwarded_identity`], [`LimitHeaders`] and
 //! [`Problem`].
 
-mod body;
+// Imports point one way: `layer`; `gate` and `stale`; `settle`; `limits` and `single_quota`;
+// `caller`; `response` and `warnings`.
 mod caller;
-mod degrade;
 mod gate;
-mod grpc;
-mod headers;
 mod layer;
 mod limits;
-mod pipeline;
-mod problem;
-mod service;
+mod response;
+mod settle;
 mod single_quota;
 mod stale;
-mod usage;
 mod warnings;
-mod watcher;
 
-pub use self::body::ResponseBody;
 pub use self::caller::{
     AddressError, Identity, forwarded_address, forwarded_client, forwarded_identity, parse_address,
 };
-pub use self::degrade::{DegradedAnswer, Limited};
 pub use self::gate::{Admission, Gate};
-pub use self::headers::LimitHeaders;
-pub use self::layer::RateLimitLayer;
+pub use self::layer::{DegradedAnswer, Limited, RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
 pub use self::limits::Limits;
-pub use self::problem::Problem;
-pub use self::service::{RateLimit, ResponseFuture};
+pub use self::response::headers::LimitHeaders;
+pub use self::response::problem::Problem;
+pub use self::settle::Usage;
 pub use self::stale::StaleCache;
-pub use self::usage::Usage;

@@ -3,7 +3,7 @@
 
 use std::net::IpAddr;
 
-use super::headers::{self, LimitHeaders, PendingHeaders};
+use super::response::headers::{self, LimitHeaders, PendingHeaders};
 use crate::policy::{AddressLimiter, Policy};
 use crate::{Algorithm, Quota};
 
@@ -29,7 +29,7 @@ impl SingleQuota {
     /// Admits a request of cost 1. `None` has charged nothing.
     #[inline(always)]
     pub(super) fn admit(&self, address: IpAddr, headers: LimitHeaders) -> Option<PendingHeaders> {
-        let allowed = self.limiter.check(address).ok()?;
-        Some(headers.pending(|| self.described.clone(), &self.quota, allowed))
+        let answer = self.limiter.check(address);
+        Some(headers.pending(|| self.described.clone(), &self.quota, answer.as_ref().ok()?))
     }
 }

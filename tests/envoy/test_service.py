@@ -231,6 +231,16 @@ def test_two_servers_share_one_limit_in_redis_and_an_outage_is_no_error(serve, r
     assert (response.overall_code, headers(response)["weirgate-reason"]) == (OVER_LIMIT, "unavailable")
     assert hasty.ask(refund(1, **IP)).overall_code == OK
 
+    # Envoy gives up on a slow call and admits its request, so that must show in the metrics.
+    request = rls_pb2.RateLimitRequest(descriptors=[descriptor(remote_address="203.0.113.9")])
+    stub = rls_pb2_grpc.RateLimitServiceStub(one.channel)
+
+    def is_counted():
+        assert error_of(lambda: stub.ShouldRateLimit(request, timeout=0.1)).code() == grpc.StatusCode.DEADLINE_EXCEEDED
+        return one.refused("abandoned") > 0
+
+    eventually("a cancelled call is counted", is_counted)
+
 
 def test_grpcurl(serve, tmp_path):
     server = serve(rule("ip", "1/hour"))

@@ -1,4 +1,4 @@
-//! A lone quota takes a shorter path than a policy, and must answer as a policy of one rule does.
+//! A single quota takes a shorter path than a policy, and must answer as a policy of one rule does.
 
 use std::time::Duration;
 
@@ -15,11 +15,11 @@ async fn it_answers_as_a_policy_does() {
     let clients = ["192.0.2.1", "::ffff:192.0.2.1", "192.0.2.1", "2001:db8::1", "2001:db8::2", "2001:db8::3"];
     for algorithm in [Algorithm::TokenBucket, Algorithm::FixedWindow, Algorithm::SlidingWindow, Algorithm::SlidingLog] {
         let quota = Quota::new(2, YEAR).with_algorithm(algorithm);
-        let [lone, whole] = [RateLimitLayer::new(quota), RateLimitLayer::new(Policy::from_quota(quota).unwrap())];
+        let [single, whole] = [RateLimitLayer::new(quota), RateLimitLayer::new(Policy::from_quota(quota).unwrap())];
         let mut verdicts = String::new();
         for client in clients {
             let request = || get("/").extension(peer(client));
-            let (ours, theirs) = (call(&lone, &hello(), request()).await, call(&whole, &hello(), request()).await);
+            let (ours, theirs) = (call(&single, &hello(), request()).await, call(&whole, &hello(), request()).await);
             for name in ["ratelimit-policy", "x-ratelimit-limit", "x-ratelimit-remaining"] {
                 assert_eq!(ours.header(name), theirs.header(name), "{algorithm:?}, {client}");
             }

@@ -17,7 +17,7 @@ use self::forwarded::proxy_line;
 pub use self::forwarded::{AddressError, forwarded_address, forwarded_client, forwarded_identity};
 pub use self::identity::Identity;
 use self::terms::{TermLists, Terms};
-use super::problem::Problem;
+use super::response::problem::Problem;
 use super::warnings::Warnings;
 use crate::policy::{self, Client, Snapshot};
 

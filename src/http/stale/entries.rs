@@ -10,7 +10,7 @@ use lru::LruCache;
 
 use super::key::Key;
 use super::validity::Validity;
-use crate::http::degrade;
+use crate::http::response::headers::mark_degraded;
 
 pub(super) struct Entry {
     pub(super) headers: Vec<(HeaderName, HeaderValue)>,
@@ -42,7 +42,7 @@ impl Entry {
         let headers = response.headers_mut();
         headers.extend(self.headers.iter().cloned());
         headers.insert(header::AGE, self.requested.elapsed().saturating_add(self.prior_age).as_secs().into());
-        degrade::mark(headers, "stale");
+        mark_degraded(headers, "stale");
         response
     }
 }

@@ -19,8 +19,7 @@ use self::entries::{Entries, Entry};
 use self::key::{Key, Url};
 use self::validity::{Validities, Validity};
 use super::caller::Caller;
-use super::degrade;
-use super::headers::is_limit_header;
+use super::response::headers::{DEGRADED, is_limit_header};
 
 /// What an entry, and each header of it, takes beyond its text: nodes, slots and allocator slack.
 const ENTRY_OVERHEAD: usize = 576;
@@ -212,7 +211,7 @@ impl Read {
         // These say nothing about the resource, so its last good response stands.
         if status.is_server_error()
             || matches!(status, StatusCode::NOT_MODIFIED | StatusCode::TOO_MANY_REQUESTS)
-            || headers.contains_key(degrade::DEGRADED)
+            || headers.contains_key(DEGRADED)
         {
             return None;
         }

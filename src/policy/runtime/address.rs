@@ -29,9 +29,20 @@ impl AddressLimiter {
 
     #[inline(always)]
     pub(crate) fn check(&self, address: IpAddr) -> Answer {
+        self.limiter.check(&if address.is_ipv4() { self.key(address) } else { self.ipv6_key(address) })
+    }
+
+    /// Out of line, so that an IPv4 address, which needs no hash, does not pay for building a `Key`.
+    #[inline(never)]
+    fn ipv6_key(&self, address: IpAddr) -> u64 {
+        self.key(address)
+    }
+
+    #[inline(always)]
+    fn key(&self, address: IpAddr) -> u64 {
         let address = Some(self.client.address(&address));
         let key =
             Key { parts: KeyParts::ADDRESS, request: &Request::new(), address: &address, method: &[], endpoint: &[] };
-        self.limiter.check(&key.hash(&self.seed).expect("the key has its address"))
+        key.hash(&self.seed).expect("the key has its address")
     }
 }

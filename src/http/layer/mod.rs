@@ -1,5 +1,11 @@
 //! The layer and its settings.
 
+mod body;
+mod degrade;
+mod pipeline;
+mod service;
+mod watcher;
+
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -8,13 +14,15 @@ use http::request::Parts;
 use http_body::Body;
 use tower_layer::Layer;
 
+pub use self::body::ResponseBody;
+use self::degrade::read_whole;
+pub use self::degrade::{DegradedAnswer, Limited};
+use self::pipeline::Pipeline;
+pub use self::service::{RateLimit, ResponseFuture};
 use super::caller::Identity;
-use super::degrade::{DegradedAnswer, Limited, read_whole};
-use super::headers::LimitHeaders;
 use super::limits::Limits;
-use super::pipeline::Pipeline;
-use super::problem::Problem;
-use super::service::RateLimit;
+use super::response::headers::LimitHeaders;
+use super::response::problem::Problem;
 use super::stale::{Cache, StaleCache};
 
 /// Limits the requests that reach a service. Its clones, and all the services that they wrap,

@@ -54,7 +54,7 @@ impl<'a> Problem<'a> {
     }
 
     /// The problem of a denied request, and `None` for an allowed one. Add the
-    /// [`LimitHeaders`](super::LimitHeaders) to its response.
+    /// [`LimitHeaders`](crate::http::LimitHeaders) to its response.
     ///
     /// It is 429, or 403 with `Weirgate-Reason: blocked` under `[deny]`, or 503 with
     /// `Weirgate-Reason: unavailable` when the limit could not be checked.
@@ -134,14 +134,14 @@ impl<'a> Problem<'a> {
     }
 
     /// The application's own response, with this problem's status and reason.
-    pub(super) fn with_body_of(&self, mut response: Response<Bytes>) -> Response<Bytes> {
+    pub(crate) fn with_body_of(&self, mut response: Response<Bytes>) -> Response<Bytes> {
         *response.status_mut() = self.status;
         self.state_reason(response.headers_mut());
         response
     }
 
     /// The refusal in the protocol that the caller speaks.
-    pub(super) fn answer(self, request: &Parts) -> Response<Bytes> {
+    pub(crate) fn answer(self, request: &Parts) -> Response<Bytes> {
         match grpc::call_content_type(request) {
             Some(content_type) => self.into_grpc(content_type.clone()),
             None => self.into_response(),

@@ -53,27 +53,35 @@ where
         self.inner.poll_ready(cx)
     }
 
-    #[inline]
+    #[inline(never)]
     fn call(&mut self, request: Request<In>) -> Self::Future {
         match self.pipeline.admit_by_address(request.extensions(), self.peer) {
-            Some(admitted) => ResponseFuture { state: State::Called { future: self.inner.call(request), admitted } },
+            Some(admitted) => self.call_inner(request, admitted),
             None => self.decide(request),
         }
     }
 }
 
 impl<S: Clone> RateLimit<S> {
+    /// Out of line, so that the inner future, which may be large, is written in its final place.
+    #[inline(never)]
+    fn call_inner<In>(&mut self, request: Request<In>, admitted: Admitted) -> ResponseFuture<S, In>
+    where
+        S: Service<Request<In>>,
+    {
+        ResponseFuture { state: State::Called { future: self.inner.call(request), admitted } }
+    }
+
     #[inline(never)]
     fn decide<In: Body>(&mut self, request: Request<In>) -> ResponseFuture<S, In>
     where
         S: Service<Request<In>>,
     {
         let (mut head, body) = request.into_parts();
-        let has_body = !body.is_end_stream() && body.size_hint().exact() != Some(0);
+        // Only the stale cache needs to know.
+        let has_body = self.pipeline.stale.is_some() && !body.is_end_stream() && body.size_hint().exact() != Some(0);
         let state = match self.pipeline.decide(&mut head, has_body, self.peer) {
-            Action::Call(admitted) => {
-                State::Called { future: self.inner.call(Request::from_parts(head, body)), admitted }
-            }
+            Action::Call(admitted) => return self.call_inner(Request::from_parts(head, body), admitted),
             Action::Answer(response) => State::Answered { response },
             Action::Wait(wait) => {
                 // Being ready may hold a place, under a concurrency limit say, which a waiting
@@ -81,7 +89,7 @@ impl<S: Clone> RateLimit<S> {
                 self.inner = self.inner.clone();
                 let held = Held {
                     inner: self.inner.clone(),
-                    stage: Stage::Deciding(self.pipeline.wait(head, wait)),
+                    stage: Stage::Deciding(self.pipeline.wait(head, *wait)),
                     body: Some(body),
                 };
                 State::Held { held: Box::new(held) }

@@ -4,7 +4,7 @@ use std::ops::BitOr;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
+use http::header::{CACHE_CONTROL, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 
 use crate::policy::Verdict;
 use crate::{Algorithm, Allowed, Quota, Reason};
@@ -14,6 +14,7 @@ const STATE: HeaderName = HeaderName::from_static("ratelimit");
 const LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 const REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
 const RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+pub(crate) const DEGRADED: HeaderName = HeaderName::from_static("weirgate-degraded");
 const OUTAGE: HeaderName = HeaderName::from_static("weirgate-outage");
 
 /// The largest integer of a structured field (RFC 9651).
@@ -75,22 +76,14 @@ impl LimitHeaders {
 
     /// The headers of an allowed request, for a response that does not exist yet.
     #[inline]
-    pub(super) fn allowed(self, verdict: &Verdict) -> PendingHeaders {
+    pub(crate) fn allowed(self, verdict: &Verdict) -> PendingHeaders {
         let outage = self.marks_outage(verdict);
         match (verdict.answer(), verdict.quota()) {
             (Some(Ok(allowed)), Some(quota)) => PendingHeaders {
                 outage,
-                ..self.pending(|| policy(verdict.rule().unwrap_or_default(), quota), &quota, allowed)
+                ..self.pending(|| policy(verdict.rule().unwrap_or_default(), quota), &quota, &allowed)
             },
-            _ => PendingHeaders {
-                chosen: Self::NONE,
-                outage,
-                capacity: 0,
-                remaining: 0,
-                reset: 0,
-                more: None,
-                policy: None,
-            },
+            _ => PendingHeaders { outage, ..PendingHeaders::NONE },
         }
     }
 
@@ -101,14 +94,22 @@ impl LimitHeaders {
 
     /// Times take a division each, so only those that will be sent are worked out.
     #[inline(always)]
-    pub(super) fn pending(self, policy: impl FnOnce() -> Box<[u8]>, quota: &Quota, allowed: Allowed) -> PendingHeaders {
+    pub(crate) fn pending(
+        self,
+        policy: impl FnOnce() -> Box<[u8]>,
+        quota: &Quota,
+        allowed: &Allowed,
+    ) -> PendingHeaders {
+        if self == Self::NONE {
+            return PendingHeaders::NONE;
+        }
         PendingHeaders {
             chosen: self,
             outage: false,
             capacity: allowed.capacity(),
             remaining: allowed.remaining(),
             reset: if self.has(Self::X_RESET) { seconds(allowed.reset_after()) } else { 0 },
-            more: self.has(Self::IETF).then(|| effective_window(quota, &allowed)).flatten(),
+            more: self.has(Self::IETF).then(|| effective_window(quota, allowed)).flatten(),
             policy: self.has(Self::IETF).then(policy),
         }
     }
@@ -128,7 +129,7 @@ impl BitOr for LimitHeaders {
 }
 
 /// The limit headers of one decision. It is kept small, since it moves with the response's future.
-pub(super) struct PendingHeaders {
+pub(crate) struct PendingHeaders {
     chosen: LimitHeaders,
     outage: bool,
     capacity: u64,
@@ -141,9 +142,19 @@ pub(super) struct PendingHeaders {
 }
 
 impl PendingHeaders {
+    const NONE: Self = Self {
+        chosen: LimitHeaders::NONE,
+        outage: false,
+        capacity: 0,
+        remaining: 0,
+        reset: 0,
+        more: None,
+        policy: None,
+    };
+
     /// Writes them, unless `headers` already tell of a limit with no more left.
     #[inline(always)]
-    pub(super) fn write(&mut self, headers: &mut HeaderMap) {
+    pub(crate) fn write(&mut self, headers: &mut HeaderMap) {
         if self.chosen != LimitHeaders::NONE || self.outage {
             self.write_chosen(headers);
         }
@@ -181,8 +192,15 @@ impl PendingHeaders {
 }
 
 /// Whether `name` says where one client stood at one moment.
-pub(super) fn is_limit_header(name: &HeaderName) -> bool {
+pub(crate) fn is_limit_header(name: &HeaderName) -> bool {
     [POLICY, STATE, LIMIT, REMAINING, RESET, RETRY_AFTER, OUTAGE].contains(name)
+}
+
+/// Says where a degraded response came from, and keeps it out of caches that would give it to
+/// clients within their limit.
+pub(crate) fn mark_degraded(headers: &mut HeaderMap, source: &'static str) {
+    headers.insert(DEGRADED, HeaderValue::from_static(source));
+    headers.entry(CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
 }
 
 fn seconds(duration: Duration) -> u64 {
@@ -205,7 +223,7 @@ fn effective_window(quota: &Quota, allowed: &Allowed) -> Option<u64> {
 }
 
 /// A wait as `Retry-After` states it: never early, and never an invitation to retry at once.
-pub(super) fn retry_seconds(wait: Duration) -> u64 {
+pub(crate) fn retry_seconds(wait: Duration) -> u64 {
     seconds(wait).max(1)
 }
 
@@ -238,7 +256,7 @@ fn number(value: u64) -> HeaderValue {
 }
 
 /// The text of `RateLimit-Policy`.
-pub(super) fn policy(rule: &str, quota: Quota) -> Box<[u8]> {
+pub(crate) fn policy(rule: &str, quota: Quota) -> Box<[u8]> {
     let (count, window) = per_whole_seconds(quota);
     if quota.algorithm() == Algorithm::Concurrent {
         let places = item(rule.as_bytes(), (b'q', quota.count()), (b'w', None));

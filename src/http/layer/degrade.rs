@@ -4,17 +4,14 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header::{CACHE_CONTROL, HeaderName, HeaderValue};
 use http::request::Parts;
-use http::{HeaderMap, Response, StatusCode};
+use http::{Response, StatusCode};
 use http_body::Body;
 use http_body_util::BodyExt;
 
-use super::caller::sent_uri;
-use super::problem::Problem;
+use crate::http::caller::sent_uri;
+use crate::http::response::problem::Problem;
 use crate::policy::Verdict;
-
-pub(super) const DEGRADED: HeaderName = HeaderName::from_static("weirgate-degraded");
 
 /// A denied request, as the handler of [`RateLimitLayer::degrade`](super::RateLimitLayer::degrade)
 /// gets it.
@@ -74,11 +71,4 @@ impl DegradedAnswer<(axum::body::Body,)> for Option<axum::response::Response> {
 pub(super) async fn read_whole<B: Body<Data = Bytes>>(response: Response<B>) -> Option<Response<Bytes>> {
     let (head, body) = response.into_parts();
     Some(Response::from_parts(head, body.collect().await.ok()?.to_bytes()))
-}
-
-/// Says where a degraded response came from, and keeps it out of caches that would give it to
-/// clients within their limit.
-pub(super) fn mark(headers: &mut HeaderMap, source: &'static str) {
-    headers.insert(DEGRADED, HeaderValue::from_static(source));
-    headers.entry(CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
 }

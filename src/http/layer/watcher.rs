@@ -6,8 +6,8 @@ use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use http_body::Frame;
 
-use super::stale::{Access, Exchange, Recording};
-use super::usage::{SettleGuard, Settling};
+use crate::http::settle::{SettleGuard, Settling};
+use crate::http::stale::{Access, Exchange, Recording};
 
 /// Dropping it early drops the recording, and settles the request.
 pub(super) struct Watcher {

@@ -1,20 +1,20 @@
 //! Settling a request that the layer has admitted: once, when its response ends.
 
+mod charge;
+
 use std::fmt;
-use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Waker};
 
 use http::request::Parts;
-use http::{Extensions, HeaderMap, Method, StatusCode, Uri};
+use http::{Extensions, HeaderMap, StatusCode};
 
-use super::caller::{Caller, OwnedCaller, sent_uri};
-use super::grpc;
-#[cfg(feature = "redis")]
-use super::limits::Backend;
+pub(super) use self::charge::Settling;
+use self::charge::{Amounts, Charge, Outcome};
+use super::caller::Caller;
 use super::limits::Limits;
+use super::response::grpc;
 use super::warnings::Warnings;
-use crate::policy::{Permit, Settlement};
+use crate::policy::Permit;
 
 /// Where a handler reports what its request has really used, for rules that have a `unit`.
 ///
@@ -96,9 +96,6 @@ impl<S: Sync> axum::extract::FromRequestParts<S> for Usage {
     }
 }
 
-/// Ends when Redis has the settlement. Dropping it does not stop that.
-pub(super) type Settling = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
-
 /// Settles its request when it is dropped, which covers errors, panics and hang-ups.
 pub(super) struct SettleGuard {
     account: Arc<Account>,
@@ -112,17 +109,7 @@ impl SettleGuard {
         request: &Parts,
         permit: Permit,
     ) -> Self {
-        let charge = Charge {
-            limits: limits.clone(),
-            warnings: Arc::clone(warnings),
-            caller: OwnedCaller::new(caller),
-            method: request.method.clone(),
-            uri: sent_uri(request).clone(),
-            headers: request.headers.clone(),
-            permit,
-            #[cfg(feature = "redis")]
-            runtime: tokio::runtime::Handle::try_current().ok(),
-        };
+        let charge = Charge::new(limits, warnings, caller, request, permit);
         let account =
             Account { charge: Arc::new(charge), outer: Usage::of(&request.extensions), report: Mutex::default() };
         Self { account: Arc::new(account) }
@@ -163,8 +150,6 @@ impl Drop for SettleGuard {
     }
 }
 
-type Amounts = Vec<(String, u64)>;
-
 /// What the guard and the handler's [`Usage`] share.
 struct Account {
     charge: Arc<Charge>,
@@ -196,67 +181,4 @@ impl Drop for Account {
             self.charge.settle(Outcome { status: None, used, corrects: settled });
         }
     }
-}
-
-/// The request as it was checked.
-struct Charge {
-    limits: Limits,
-    warnings: Arc<Warnings>,
-    caller: OwnedCaller,
-    method: Method,
-    uri: Uri,
-    headers: HeaderMap,
-    permit: Permit,
-    /// A body can be dropped on a thread that has no runtime.
-    #[cfg(feature = "redis")]
-    runtime: Option<tokio::runtime::Handle>,
-}
-
-struct Outcome {
-    status: Option<StatusCode>,
-    used: Amounts,
-    /// For a late report, the amounts of the settlement before it.
-    corrects: Option<Amounts>,
-}
-
-impl Charge {
-    fn settle(self: &Arc<Self>, outcome: Outcome) -> Option<Settling> {
-        let charge = Arc::clone(self);
-        let settling = async move { charge.send(&outcome).await };
-        #[cfg(feature = "redis")]
-        if let (Backend::Shared(_), Some(runtime)) = (&self.limits.backend, &self.runtime) {
-            let task = runtime.spawn(settling);
-            return Some(Box::pin(async { _ = task.await }));
-        }
-        // A local policy never waits, so one poll completes it.
-        _ = pin!(settling).poll(&mut Context::from_waker(Waker::noop()));
-        None
-    }
-
-    async fn send(&self, Outcome { status, used, corrects }: &Outcome) {
-        let caller = self.caller.borrow();
-        let lists = caller.term_lists();
-        let (mut costs, mut used) = (borrowed(corrects.as_deref().unwrap_or_default()), borrowed(used));
-        for &(unit, estimate) in lists.iter().flat_map(|lists| lists.costs()) {
-            if costs.iter().all(|(corrected, _)| *corrected != unit) {
-                costs.push((unit, estimate));
-            }
-        }
-        // A unit that a reload has removed must not keep the other rules from being settled.
-        for amounts in [&mut costs, &mut used] {
-            amounts.retain(|(unit, _)| self.limits.policy().snapshot().has_unit(unit));
-        }
-
-        let request = caller.describe(&self.method, &self.uri, &self.headers, lists.as_ref()).costs(&costs);
-        let settlement = Settlement::new().used(&used).permit(&self.permit);
-        let settlement = if corrects.is_some() { settlement.usage_only() } else { settlement };
-        let settlement = status.map_or(settlement, |status| settlement.status(status.as_u16()));
-        if let Err(error) = self.limits.settle(&request, &settlement).await {
-            self.warnings.unsettled.log(format_args!("a request could not be settled, and stays charged: {error}"));
-        }
-    }
-}
-
-fn borrowed(amounts: &[(String, u64)]) -> Vec<(&str, u64)> {
-    amounts.iter().map(|(unit, amount)| (&**unit, *amount)).collect()
 }

@@ -10,15 +10,17 @@ use bytes::Bytes;
 use http::request::Parts;
 use http::{Extensions, Response};
 
-use super::caller::{self, Identity};
-use super::degrade::{self, Limited};
-use super::gate::{Admission, Gate, Refusal};
-use super::grpc;
-use super::headers::PendingHeaders;
-use super::limits::{Backend, Limits};
-use super::problem::Problem;
-use super::stale::{Access, Cache};
+use super::degrade::Limited;
 use super::watcher::Watcher;
+use crate::http::caller::{self, Identity};
+use crate::http::gate::{self, Admission, Gate, Refusal};
+#[cfg(feature = "redis")]
+use crate::http::limits::Backend;
+use crate::http::limits::Limits;
+use crate::http::response::grpc;
+use crate::http::response::headers::{PendingHeaders, mark_degraded};
+use crate::http::response::problem::Problem;
+use crate::http::stale::{Access, Cache};
 
 pub(super) type Boxed<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
@@ -49,11 +51,11 @@ pub(super) enum Action {
     /// Answers in its place.
     Answer(Response<Bytes>),
     /// Gives the request to [`Pipeline::wait`].
-    Wait(Wait),
+    Wait(Box<Wait>),
 }
 
 /// What a request has to wait for.
-#[allow(clippy::large_enum_variant, reason = "it moves into a boxed future at once")]
+#[allow(clippy::large_enum_variant, reason = "it is boxed")]
 pub(super) enum Wait {
     /// Its delay, or a hook that answers its refusal.
     Decided(Result<Admission, Refusal>, Option<Box<Access>>),
@@ -85,32 +87,37 @@ impl Pipeline {
     }
 
     /// Does all that can be done without waiting.
-    #[inline]
     pub(super) fn decide(&self, request: &mut Parts, has_body: bool, peer: Option<IpAddr>) -> Action {
-        let (outcome, access) = {
+        let (outcome, access) = 'decided: {
             static NOBODY: Identity<'static> = Identity::new();
             let identified = self.identify.as_ref().map(|identify| identify(request));
             let identity = identified.as_ref().or_else(|| request.extensions.get::<Identity<'static>>());
             let peer = peer.or_else(|| caller::peer(&request.extensions));
             let snapshot = self.gate.limits.policy().snapshot();
-            match self.gate.identify(&snapshot, request, peer, identity.unwrap_or(&NOBODY)) {
-                Ok(caller) => {
-                    let access = self.stale.as_ref().and_then(|cache| cache.access(request, has_body, &caller));
-                    match &self.gate.limits.backend {
-                        Backend::Local(_) => (self.gate.check(&snapshot, request, &caller), access),
-                        #[cfg(feature = "redis")]
-                        Backend::Shared(_) => {
-                            return Action::Wait(Wait::Redis(caller::OwnedCaller::new(&caller), access));
-                        }
-                    }
-                }
-                Err(refusal) => (Err(refusal), None),
+            let caller = match self.gate.identify(&snapshot, request, peer, identity.unwrap_or(&NOBODY)) {
+                Ok(caller) => caller,
+                Err(problem) => break 'decided (Err(Refusal::Undecided(problem)), None),
+            };
+            let access = self.stale.as_ref().and_then(|cache| cache.access(request, has_body, &caller));
+            #[cfg(feature = "redis")]
+            if let Backend::Shared(_) = self.gate.limits.backend {
+                return Action::Wait(Box::new(Wait::Redis(caller::OwnedCaller::new(&caller), access)));
             }
+            let mut permit = None;
+            let verdict = gate::check(&snapshot, request, &caller, &mut permit);
+            // The usual case, which needs none of the large values below.
+            if let (Ok(verdict), None, None) = (&verdict, &permit, &access)
+                && verdict.is_allowed()
+                && verdict.delay().is_zero()
+            {
+                return Action::Call(Admitted { headers: self.gate.headers.allowed(verdict), watcher: None });
+            }
+            (self.gate.conclude(&verdict, permit, &snapshot, request, &caller), access)
         };
         match outcome {
             Ok(admission) if admission.delay().is_zero() => Action::Call(admitted(request, admission, access)),
             Err(refusal) if !self.has_hooks(request) => Action::Answer(self.refuse(request, &refusal, access)),
-            outcome => Action::Wait(Wait::Decided(outcome, access)),
+            outcome => Action::Wait(Box::new(Wait::Decided(outcome, access))),
         }
     }
 
@@ -192,7 +199,7 @@ impl Pipeline {
             // A handler that only words the refusal its own way has not served the client.
             let served = response.status().as_u16() < 400;
             if served {
-                degrade::mark(response.headers_mut(), "handler");
+                mark_degraded(response.headers_mut(), "handler");
             }
             return self.gate.refuse(refusal, response, served);
         }
@@ -217,7 +224,6 @@ impl Pipeline {
 }
 
 /// The last step before the inner service is called.
-#[inline(always)]
 fn admitted(request: &mut Parts, admission: Admission, access: Option<Box<Access>>) -> Admitted {
     let Admission { headers, guard, .. } = admission;
     if let Some(guard) = &guard {
