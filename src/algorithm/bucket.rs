@@ -14,24 +14,21 @@ use super::{
 use crate::{
     Algorithm, Error, Quota,
     clock::END_OF_TIME,
-    quota::{MAX_CAPACITY, TEN_YEARS},
+    quota::{
+        TEN_YEARS,
+        terms::{FEWEST_TICKS, MOST_TICKS, TICKS_IN_NANOSECOND},
+    },
 };
 
 /// Fraction bits of `Bucket::speed`. The highest rate is 25 ticks a nanosecond, which leaves 59.
 /// Rounding the speed up then gains about half a tick in ten years.
 const SPEED_BITS: u32 = 59;
 
-/// The largest capacity in ticks.
-const MAX_ROOM: u64 = 2 * MAX_CAPACITY;
+/// The largest capacity in ticks. It is the largest capacity of a quota, at two ticks a token.
+const MAX_ROOM: u64 = MOST_TICKS;
 
 /// Up to this count, verdicts on whole milliseconds equal exact arithmetic.
 const EXACT_COUNT: u64 = 1_000;
-
-/// An adjustable limiter's ticks in a nanosecond: the most with which its clock lasts ten years.
-const TICKS_IN_NANOSECOND: u64 = 16;
-
-/// Rounding a token down to whole ticks may raise a rate by at most one part in this many.
-const RATE_TOLERANCE: u64 = 1_000;
 
 /// The longest that an adjustable bucket may take to refill, in whole seconds: 416 days.
 const LONGEST_REFILL: u64 = MAX_ROOM / TICKS_IN_NANOSECOND / 1_000_000_000;
@@ -41,8 +38,8 @@ impl KeyLimit {
     fn of_bucket(quota: &Quota) -> Result<Self, Error> {
         let period = quota.period_nanos() * TICKS_IN_NANOSECOND;
         let Some(unit) = period.checked_div(quota.count()) else { return Ok(Self::count(0)) };
-        if period % quota.count() > period / RATE_TOLERANCE {
-            let always = TICKS_IN_NANOSECOND * 1_000_000_000 / RATE_TOLERANCE;
+        if period % quota.count() > period / FEWEST_TICKS {
+            let always = TICKS_IN_NANOSECOND * 1_000_000_000 / FEWEST_TICKS;
             return Err(quota.refusal(&format!(
                 "an adjustable bucket cannot keep this rate to within 0.1%; it keeps any rate up to {always}/s"
             )));
@@ -56,20 +53,10 @@ impl KeyLimit {
         }
     }
 
-    /// The same for a quota that has not been validated, if it plainly is a valid `algorithm`
-    /// and in range. This is all that a usual quota given with a call costs.
+    /// The same for a quota that has not been validated, if it plainly is a valid `algorithm` and in range.
     #[inline(always)]
     pub(crate) fn of_usual_bucket(quota: &Quota, algorithm: Algorithm) -> Option<Self> {
-        let capacity = quota.capacity_as(algorithm)?;
-        if quota.period().as_secs() > LONGEST_REFILL {
-            return None;
-        }
-        let unit = (quota.period_nanos() * TICKS_IN_NANOSECOND).checked_div(quota.count())?;
-        if unit < RATE_TOLERANCE {
-            return None;
-        }
-        let room = capacity.saturating_mul(unit);
-        (room.wrapping_sub(1) < MAX_ROOM).then_some(Self { unit, room })
+        quota.terms_as(algorithm).map(|terms| Self { unit: terms.length, room: terms.room })
     }
 }
 

@@ -15,7 +15,7 @@ pub(crate) use bucket::Bucket;
 pub(crate) use fixed::Fixed;
 pub(crate) use sliding::Sliding;
 pub(crate) use standing::{Figures, Standing};
-pub(crate) use windows::Windows;
+use windows::Windows;
 
 use crate::{Error, Quota};
 

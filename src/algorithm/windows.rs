@@ -11,7 +11,7 @@ const MONTHS: u64 = 0;
 
 /// The windows of Unix time, counted from the one in which these settings began.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Windows {
+pub(super) struct Windows {
     pub(super) start: u64,
     /// In nanoseconds, or [`MONTHS`].
     pub(super) period: u64,
@@ -21,17 +21,8 @@ pub(crate) struct Windows {
 
 impl Windows {
     /// The `period` of a valid quota's windows.
-    #[inline(always)]
     pub(super) fn period_of(quota: &Quota) -> u64 {
         if quota.is_monthly() { MONTHS } else { quota.period_nanos() }
-    }
-
-    /// The same for a quota that has not been validated, if its period and rate plainly are in range.
-    #[inline(always)]
-    pub(crate) fn usual_period(quota: &Quota) -> Option<u64> {
-        // Up to eight years, and one unit a nanosecond.
-        let is_usual = quota.period().as_secs() < 1 << 28 && quota.count() < quota.period_nanos();
-        is_usual.then(|| Self::period_of(quota))
     }
 
     pub(super) fn new(period: u64, now: u64) -> Self {

@@ -9,9 +9,10 @@ pub(crate) use fast::Prepared;
 
 use crate::{
     Algorithm, Clock, Error, ErrorKind, Quota, WhenFull,
-    algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding, WORDS, Windows},
+    algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding, WORDS},
     clock::{END_OF_TIME, InlineClock, Timeline},
     operation::{Answer, Verb, When},
+    quota::terms::Terms,
     store::{
         Event, Shape, Storage,
         log::{Limit, Logs},
@@ -211,8 +212,7 @@ impl Engine {
     pub(crate) fn key_limit(&self, quota: &Quota) -> Result<KeyLimit, Error> {
         let usual = match self.algorithm {
             _ if !self.adjustable => None,
-            Algorithm::TokenBucket => KeyLimit::of_usual_bucket(quota, Algorithm::TokenBucket),
-            Algorithm::LeakyBucket => KeyLimit::of_usual_bucket(quota, Algorithm::LeakyBucket),
+            Algorithm::TokenBucket | Algorithm::LeakyBucket => KeyLimit::of_usual_bucket(quota, self.algorithm),
             _ => self.usual_window_limit(quota),
         };
         usual.map_or_else(|| self.any_key_limit(quota), Ok)
@@ -221,8 +221,7 @@ impl Engine {
     /// The limit for a window's quota that has not been validated, if it plainly is valid and in range.
     #[inline(always)]
     fn usual_window_limit(&self, quota: &Quota) -> Option<KeyLimit> {
-        let count = quota.capacity_as(self.algorithm)?;
-        let period = Windows::usual_period(quota)?;
+        let Terms { length: period, room: count } = quota.terms_as(self.algorithm)?;
         let settings = self.storage.settings();
         let fits = match self.algorithm {
             Algorithm::FixedWindow => settings.try_load::<Fixed>()?.holds(period, count),

@@ -1,5 +1,6 @@
 //! What a limit is. `text` reads and writes it.
 
+pub(crate) mod terms;
 mod text;
 
 use std::time::Duration;
@@ -7,6 +8,8 @@ use std::time::Duration;
 pub(crate) use text::Period;
 #[cfg(feature = "policy")]
 pub(crate) use text::parse_duration;
+
+use terms::Terms;
 
 use crate::{Error, ErrorKind};
 
@@ -67,44 +70,69 @@ impl Algorithm {
 pub struct Quota {
     count: u64,
     period: Duration,
-    burst: Option<u64>,
-    queue: Option<u64>,
+    // Flags, as two options would take a quota past 64 bytes.
+    burst: u64,
+    has_burst: bool,
+    queue: u64,
+    has_queue: bool,
     algorithm: Option<Algorithm>,
     monthly: bool,
     /// Whether the limiter lets keys have quotas of their own. Only a limiter sets it, on the copy
     /// from which its settings are made.
     pub(crate) adjustable: bool,
+    /// The algorithm, if the quota is usual enough to have `terms`.
+    usual_as: Option<Algorithm>,
+    terms: Terms,
 }
 
 impl Quota {
     /// `count` units for each `period`. A count of zero denies every cost above zero.
+    #[inline]
     pub const fn new(count: u64, period: Duration) -> Self {
-        Self { count, period, burst: None, queue: None, algorithm: None, monthly: false, adjustable: false }
+        Self {
+            count,
+            period,
+            burst: 0,
+            has_burst: false,
+            queue: 0,
+            has_queue: false,
+            algorithm: None,
+            monthly: false,
+            adjustable: false,
+            usual_as: None,
+            terms: Terms::NONE,
+        }
+        .with_terms()
     }
 
     /// `count` units a second.
+    #[inline]
     pub const fn per_second(count: u64) -> Self {
         Self::new(count, Duration::from_secs(1))
     }
 
     /// `count` units a minute.
+    #[inline]
     pub const fn per_minute(count: u64) -> Self {
         Self::new(count, Duration::from_secs(60))
     }
 
     /// `count` units an hour.
+    #[inline]
     pub const fn per_hour(count: u64) -> Self {
         Self::new(count, Duration::from_secs(3_600))
     }
 
     /// `count` units a day.
+    #[inline]
     pub const fn per_day(count: u64) -> Self {
         Self::new(count, Duration::from_secs(86_400))
     }
 
     /// `count` units in each calendar month. It is a fixed window that turns on the 1st at 00:00 UTC.
+    #[inline]
     pub const fn per_month(count: u64) -> Self {
-        Self { monthly: true, algorithm: Some(Algorithm::FixedWindow), ..Self::new(count, NOMINAL_MONTH) }
+        Self { monthly: true, ..Self::new(count, NOMINAL_MONTH) }.with_algorithm(Algorithm::FixedWindow)
     }
 
     /// At most `places` units in use at one time, such as requests in flight.
@@ -118,23 +146,26 @@ impl Quota {
 
     /// Sets a token bucket's whole capacity, which is the count unless set.
     #[must_use]
+    #[inline]
     pub const fn burst(mut self, burst: u64) -> Self {
-        self.burst = Some(burst);
-        self
+        (self.burst, self.has_burst) = (burst, true);
+        self.with_terms()
     }
 
     /// Makes this a leaky bucket in which up to `queue` units wait their turn.
     #[must_use]
+    #[inline]
     pub const fn queue(mut self, queue: u64) -> Self {
-        self.queue = Some(queue);
-        self
+        (self.queue, self.has_queue) = (queue, true);
+        self.with_terms()
     }
 
     /// Chooses the algorithm.
     #[must_use]
+    #[inline]
     pub const fn with_algorithm(mut self, algorithm: Algorithm) -> Self {
         self.algorithm = Some(algorithm);
-        self
+        self.with_terms()
     }
 
     /// The units earned in each period.
@@ -154,8 +185,9 @@ impl Quota {
     }
 
     /// The algorithm that was chosen, else a leaky bucket if there is a queue, else a token bucket.
+    #[inline]
     pub const fn algorithm(&self) -> Algorithm {
-        match (self.algorithm, self.queue) {
+        match (self.algorithm, self.given_queue()) {
             (Some(algorithm), _) => algorithm,
             (None, Some(_)) => Algorithm::LeakyBucket,
             (None, None) => Algorithm::TokenBucket,
@@ -163,8 +195,9 @@ impl Quota {
     }
 
     /// The most that an idle key can spend at once: the burst, the queue plus one, or a window's count.
+    #[inline]
     pub const fn capacity(&self) -> u64 {
-        match (self.algorithm(), self.burst, self.queue) {
+        match (self.algorithm(), self.given_burst(), self.given_queue()) {
             _ if self.count == 0 => 0,
             (Algorithm::TokenBucket, Some(burst), _) => burst,
             (Algorithm::LeakyBucket, _, Some(queue)) => queue.saturating_add(1),
@@ -173,19 +206,36 @@ impl Quota {
         }
     }
 
-    /// The capacity, if the quota has `algorithm` and no option that belongs to another. It is the
-    /// quick part of [`validate`](Self::validate), for quotas that are given with each call.
+    /// The quota's terms, if it plainly is a valid `algorithm`.
     #[inline(always)]
-    pub(crate) fn capacity_as(&self, algorithm: Algorithm) -> Option<u64> {
-        let is_chosen = self.algorithm == Some(algorithm);
-        let is_allowed = (is_chosen || self.algorithm.is_none()) && !self.monthly;
-        match (algorithm, self.burst, self.queue) {
-            (Algorithm::TokenBucket, burst, None) if is_allowed => Some(burst.unwrap_or(self.count)),
-            (Algorithm::LeakyBucket, None, Some(queue)) if is_allowed => queue.checked_add(1),
-            (Algorithm::TokenBucket | Algorithm::LeakyBucket, ..) => None,
-            (_, None, None) if is_chosen => Some(self.count),
+    pub(crate) fn terms_as(&self, algorithm: Algorithm) -> Option<Terms> {
+        (self.usual_as == Some(algorithm)).then_some(self.terms)
+    }
+
+    /// Brings the terms up to date. Every change of another field ends with this.
+    #[inline(always)]
+    const fn with_terms(mut self) -> Self {
+        let (algorithm, Self { count, period, monthly, has_burst, has_queue, .. }) = (self.algorithm(), self);
+        let terms = match (algorithm, has_burst, has_queue, monthly) {
+            (Algorithm::TokenBucket, _, false, false) | (Algorithm::LeakyBucket, false, _, false) => {
+                Terms::of_bucket(count, period, self.capacity())
+            }
+            (Algorithm::FixedWindow, false, false, _) | (_, false, false, false) => {
+                Terms::of_window(count, period, monthly)
+            }
             _ => None,
-        }
+        };
+        (self.usual_as, self.terms) =
+            if let Some(terms) = terms { (Some(algorithm), terms) } else { (None, Terms::NONE) };
+        self
+    }
+
+    const fn given_burst(&self) -> Option<u64> {
+        if self.has_burst { Some(self.burst) } else { None }
+    }
+
+    const fn given_queue(&self) -> Option<u64> {
+        if self.has_queue { Some(self.queue) } else { None }
     }
 
     /// The period of a valid quota.
@@ -215,19 +265,19 @@ impl Quota {
 
     /// Why the quota makes no sense, if it does not.
     fn contradiction(&self) -> Option<String> {
-        let (algorithm, has_size) = (self.algorithm(), self.burst.is_some() || self.queue.is_some());
+        let (algorithm, has_size) = (self.algorithm(), self.has_burst || self.has_queue);
         Some(if self.monthly && (algorithm != Algorithm::FixedWindow || has_size) {
             "a calendar month is a fixed window, with no burst or queue; write \"30days\" for another algorithm"
                 .to_owned()
-        } else if self.burst.is_some() && self.queue.is_some() {
+        } else if self.has_burst && self.has_queue {
             "a limit takes a burst (token-bucket) or a queue (leaky-bucket), not both".to_owned()
-        } else if self.burst.is_some() && algorithm != Algorithm::TokenBucket {
+        } else if self.has_burst && algorithm != Algorithm::TokenBucket {
             format!("only token-bucket has a burst; remove it to use {algorithm}")
-        } else if self.queue.is_some() && algorithm != Algorithm::LeakyBucket {
+        } else if self.has_queue && algorithm != Algorithm::LeakyBucket {
             format!("only leaky-bucket has a queue; remove it to use {algorithm}")
         } else if self.count == 0 && has_size {
             "a count of zero admits nothing, so it takes no burst or queue".to_owned()
-        } else if self.burst == Some(0) {
+        } else if self.given_burst() == Some(0) {
             "the burst is the bucket's whole capacity, so it must be at least 1".to_owned()
         } else {
             return None;

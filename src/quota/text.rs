@@ -79,16 +79,17 @@ impl<'a> Words<'a> {
             let _ = self.symbol(',') || self.symbol(';');
             let rest = self.0.trim();
             let name = self.word();
-            let option = match name {
-                "burst" => &mut quota.burst,
-                "queue" => &mut quota.queue,
+            let (is_repeated, set): (_, fn(Quota, u64) -> Quota) = match name {
+                "burst" => (quota.has_burst, Quota::burst),
+                "queue" => (quota.has_queue, Quota::queue),
                 _ => return Err(format!("expected \"burst N\" or \"queue N\" after the period, found {rest:?}")),
             };
             let _ = self.symbol('=') || self.symbol(':');
             let size = self.number()?.ok_or(format!("expected a whole number after \"{name}\""))?;
-            if option.replace(size).is_some() {
+            if is_repeated {
                 return Err(format!("\"{name}\" is given twice"));
             }
+            quota = set(quota, size);
         }
         Ok(quota)
     }
@@ -179,7 +180,7 @@ impl fmt::Display for Quota {
             (1, name) => format!("{}/{name}", self.count),
             (times, name) => format!("{}/{times}{name}", self.count),
         };
-        for (option, size) in [("burst", self.burst), ("queue", self.queue)] {
+        for (option, size) in [("burst", self.given_burst()), ("queue", self.given_queue())] {
             text.extend(size.map(|size| format!(" {option} {size}")));
         }
         f.pad(&text)

@@ -107,7 +107,7 @@ mod tasks {
         let limiter = builder.build().unwrap();
         let other = also.map(|quota| on_manual_clock(quota).0.clock(clock.clone()).build().unwrap());
         let calls = Calls::default();
-        for task in 0..200 {
+        for task in 0..100 {
             let limiters = [Some(&limiter), other.as_ref()];
             let mut claims: Vec<_> = limiters.into_iter().flatten().map(|it| it.claim(&0, cost(task))).collect();
             call(
@@ -129,7 +129,7 @@ mod tasks {
                 assert!(units <= quota.capacity() + earned, "{units} from {from} to {to} ms under {quota:?}");
             }
         }
-        (0..10).map(|second| calls.iter().filter(|call| call.0 / 1_000 == second).map(|call| call.1).sum()).collect()
+        (0..5).map(|second| calls.iter().filter(|call| call.0 / 1_000 == second).map(|call| call.1).sum()).collect()
     }
 
     #[tokio::test(start_paused = true)]

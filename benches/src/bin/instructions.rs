@@ -5,20 +5,21 @@
 use std::{error::Error, fmt::Write, hint::black_box, process::Command};
 
 use clap::Parser;
-use weirgate::{Algorithm, Clock, Limiter, Quota};
+use weirgate::{Algorithm, Builder, Clock, Limiter, Quota};
 use weirgate_benches::{keys, rivals::Limit};
 
 const RECORD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/instructions.txt");
 const ALLOWED_GROWTH: f64 = 1.05;
 const KEYS: usize = 10_000;
 
-const WORKS: [&str; 11] = [
+const WORKS: [&str; 12] = [
     "one-key",
     "denied",
     "token-bucket",
     "leaky-bucket",
     "fixed-window",
     "sliding-window",
+    "given-quota",
     "batch",
     "after-turnover",
     "new-keys",
@@ -40,8 +41,12 @@ struct Options {
 type Seeded = Limiter<u64, ahash::RandomState>;
 
 fn limiter(quota: Quota, known: &[u64]) -> Seeded {
+    build(Limiter::builder(quota), known)
+}
+
+fn build(builder: Builder<u64>, known: &[u64]) -> Seeded {
     let hasher = ahash::RandomState::with_seeds(keys::nth(1), keys::nth(2), keys::nth(3), keys::nth(4));
-    let limiter = Limiter::builder(quota).max_keys(KEYS).clock(Clock::tsc()).hasher(hasher).build().unwrap();
+    let limiter = builder.max_keys(KEYS).clock(Clock::tsc()).hasher(hasher).build().unwrap();
     limiter.check_batch(known, |_, _| ());
     limiter
 }
@@ -71,6 +76,11 @@ fn counted_singly(limiter: &Seeded, keys: &[u64]) -> usize {
 }
 
 #[inline(never)]
+fn counted_with_quota(limiter: &Seeded, quota: &Quota, keys: &[u64]) -> usize {
+    keys.iter().filter(|key| black_box(limiter).with_quota(*black_box(quota)).unwrap().check(key).is_ok()).count()
+}
+
+#[inline(never)]
 fn counted_in_batches(limiter: &Seeded, keys: &[u64]) -> usize {
     let mut admitted = 0;
     for batch in keys.chunks(32) {
@@ -86,6 +96,10 @@ fn run(work: &str) {
     let admitted = match work {
         "one-key" => counted_singly(&limiter(in_debt, &one), &one),
         "denied" => counted_singly(&limiter(Limit::STRICT.quota(), &one), &one),
+        "given-quota" => {
+            let quota = Quota::per_day(1_000);
+            counted_with_quota(&build(Limiter::builder(quota).adjustable(), some), &quota, some)
+        }
         "batch" => counted_in_batches(&limiter(in_debt, some), some),
         "new-keys" => counted_singly(&limiter(in_debt, &[]), some),
         "after-turnover" => counted_singly(&after_turnover(others), &others[3 * KEYS..]),
