@@ -8,7 +8,7 @@ use weirgate::http::parse_address;
 use weirgate::policy;
 
 use super::address::{address, forwarded};
-use super::fields::{Choice, Names, Role, Values};
+use super::fields::{Description, Names, Role, Values};
 use super::request::{Field, Request, Unreadable, parse_cost, parse_status};
 use super::survey::{Origin, Survey};
 use super::time::TimeReader;
@@ -45,7 +45,7 @@ impl<'a> Line<'a, '_> {
     }
 
     /// As [`text`](Self::text), for a value that needs no escapes.
-    #[inline]
+    #[inline(always)]
     fn plain(&self, role: Role) -> Cow<'a, [u8]> {
         match self.values[role].unwrap_or_default() {
             value if self.syntax == Syntax::Json => json::text(value),
@@ -64,17 +64,17 @@ enum Client<'a> {
 
 pub struct Interpreter {
     settings: policy::Client,
-    choices: Vec<Choice>,
+    pub description: Description,
     times: TimeReader,
     pub survey: Survey,
 }
 
 impl Interpreter {
-    pub fn new(settings: policy::Client, choices: Vec<Choice>) -> Self {
-        Self { settings, choices, times: TimeReader::default(), survey: Survey::default() }
+    pub fn new(settings: policy::Client, description: Description) -> Self {
+        Self { settings, description, times: TimeReader::default(), survey: Survey::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn request<'a>(&mut self, line: &Line<'a, '_>) -> Result<Request<'a>, Unreadable> {
         let (role, client) = self.client(line)?;
         let time = self.times.read(&line.plain(Role::Time))?;
@@ -88,7 +88,9 @@ impl Interpreter {
         if !matches!(line.values[Role::User], None | Some(b"-" | b"\"\"" | [.., b' ' | b'\t', b'-'])) {
             request.user = line.text(Role::User);
         }
-        self.details(line, &mut request);
+        if self.description.details {
+            self.details(line, &mut request);
+        }
 
         let name = line.names[role];
         let is_header = role == Role::Forwarded || (role == Role::Client && looks_forwarded(name));
@@ -97,7 +99,7 @@ impl Interpreter {
         survey.forwarded += u64::from(is_listed || (is_header && !matches!(client, Client::Absent)));
         survey.without_zone += u64::from(!time.zoned && !line.utc);
         survey.after_address += u64::from(!line.prefix.is_empty() && prefix::ends_in_address(line.prefix));
-        for choice in &self.choices {
+        for choice in &self.description.choices {
             survey.found[choice.role] = survey.found[choice.role] || line.text(choice.role).is_some();
         }
         let alternative = if role == Role::Peer { line.names[Role::Forwarded] } else { "" };
@@ -115,8 +117,18 @@ impl Interpreter {
     }
 
     /// The client, and the role of the field that gave it.
-    #[inline]
+    #[inline(always)]
     fn client<'a>(&self, line: &Line<'a, '_>) -> Result<(Role, Client<'a>), Unreadable> {
+        if let (Some(peer), None) = (line.values[Role::Peer], line.values[Role::Client])
+            && let Some(ip) = address(if let [b'"', text @ .., b'"'] = peer { text } else { peer })
+        {
+            return Ok((Role::Peer, Client::Address(ip)));
+        }
+        self.unusual_client(line)
+    }
+
+    #[inline(never)]
+    fn unusual_client<'a>(&self, line: &Line<'a, '_>) -> Result<(Role, Client<'a>), Unreadable> {
         let own = if line.values[Role::Peer].is_some() { Role::Peer } else { Role::Forwarded };
         let client = self.identify(line.plain(own));
         if own == Role::Peer && !is_plausible(line, &client) {
@@ -147,7 +159,7 @@ impl Interpreter {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn details<'a>(&self, line: &Line<'a, '_>, request: &mut Request<'a>) {
         if let Some(text) = line.text(Role::Request) {
             (request.method, request.path) = match text {
@@ -158,7 +170,7 @@ impl Interpreter {
         }
         // The request line is what the client sent. A `$uri` beside it may have been rewritten.
         for (role, field) in [(Role::Method, &mut request.method), (Role::Path, &mut request.path)] {
-            if line.values[role].is_some() && (field.is_none() || self.choices.iter().any(|c| c.role == role)) {
+            if line.values[role].is_some() && (field.is_none() || self.description.chooses(role)) {
                 *field = line.text(role);
             }
         }

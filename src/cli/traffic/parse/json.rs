@@ -46,11 +46,17 @@ fn insert(nodes: &mut Vec<Node>, path: &'static str, usage: (Choice, usize)) {
 }
 
 fn node<'n>(nodes: &'n mut Vec<Node>, key: &'static str) -> &'n mut Node {
-    let place = nodes.iter().position(|node| node.key == key).unwrap_or_else(|| {
-        nodes.push(Node { key, uses: Vec::new(), children: Vec::new() });
-        nodes.len() - 1
+    let place = place(nodes, key).unwrap_or_else(|place| {
+        nodes.insert(place, Node { key, uses: Vec::new(), children: Vec::new() });
+        place
     });
     &mut nodes[place]
+}
+
+/// Nodes are sorted by length first, which settles most comparisons.
+#[inline]
+fn place(nodes: &[Node], key: &str) -> Result<usize, usize> {
+    nodes.binary_search_by(|node| node.key.len().cmp(&key.len()).then_with(|| node.key.bytes().cmp(key.bytes())))
 }
 
 #[derive(Default)]
@@ -91,7 +97,7 @@ impl<'a> Visitor<'a> for Level<'_, 'a> {
     fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<(), A::Error> {
         let Self { nodes, found } = self;
         while let Some(Key(key)) = map.next_key()? {
-            match nodes.iter().find(|node| node.key == key) {
+            match place(nodes, &key).ok().map(|place| &nodes[place]) {
                 None => drop(map.next_value::<IgnoredAny>()?),
                 Some(node) if !node.children.is_empty() => {
                     map.next_value_seed(Level { nodes: &node.children, found })?;

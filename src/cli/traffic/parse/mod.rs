@@ -12,6 +12,7 @@ mod interpret;
 mod json;
 mod prefix;
 mod request;
+mod scan;
 mod survey;
 mod template;
 mod time;
@@ -46,7 +47,6 @@ struct TextFormat {
 
 /// Reads lines of any format, in any mix.
 pub struct Parser {
-    description: Description,
     /// Those with the most landmarks come first.
     texts: Vec<TextFormat>,
     /// The places of all text formats, but for one that a header has added.
@@ -90,8 +90,7 @@ impl Parser {
             texts,
             jsons: jsons.map(|(name, vocabulary)| (name, Picker::new(vocabulary, &description))).collect(),
             seen: Seen::default(),
-            interpreter: Interpreter::new(settings, description.choices.clone()),
-            description,
+            interpreter: Interpreter::new(settings, description),
         })
     }
 
@@ -112,7 +111,7 @@ impl Parser {
 
     fn parse_within<'a>(&mut self, line: &'a [u8], wrapped: bool) -> Result<Option<Request<'a>>, Unreadable> {
         let line = trim(line);
-        let is_described = self.description.template.is_some();
+        let is_described = self.interpreter.description.template.is_some();
         match line {
             [] => return Ok(None),
             [b'#', directive @ ..] if self.read_directive(directive) => return Ok(None),
@@ -158,7 +157,7 @@ impl Parser {
         let Some((name, value)) = str::from_utf8(directive).ok().and_then(|text| text.split_once(':')) else {
             return false;
         };
-        if self.description.template.is_some() {
+        if self.interpreter.description.template.is_some() {
             return name == "Fields" || OTHERS.contains(&name);
         }
         if !name.trim().eq_ignore_ascii_case("Fields") {
@@ -166,7 +165,9 @@ impl Parser {
         }
         self.texts.truncate(self.all_texts.len());
         self.seen.texts.clear();
-        let Some(template) = Template::of_columns(value, formats::W3C, &self.description) else { return false };
+        let Some(template) = Template::of_columns(value, formats::W3C, &self.interpreter.description) else {
+            return false;
+        };
         self.seen.texts.push(self.texts.len());
         self.texts.push(TextFormat { name: "W3C extended log", template, syntax: Syntax::Text, utc: true });
         true
@@ -190,7 +191,7 @@ impl Parser {
         let trace = object.into_request();
         let has_other_time = matches!(trace, Err(Unreadable::NoTime | Unreadable::TraceTime | Unreadable::TooLate));
         let is_trace = is_plain || (has_client && (self.seen.trace || !has_other_time));
-        if !is_trace || !self.description.choices.is_empty() {
+        if !is_trace || !self.interpreter.description.choices.is_empty() {
             match self.server_json(line, false) {
                 Ok(request) => return Ok(request),
                 Err(Unreadable::Shape) if is_message => return Err(Unreadable::Message),
@@ -220,7 +221,7 @@ impl Parser {
             // The user's own format is known by its time, and by its client if they named one.
             let has_client = match place < formats::JSON.len() {
                 true => has(Role::Peer) || has(Role::Forwarded),
-                false => has(Role::Client) || !self.description.chooses(Role::Client),
+                false => has(Role::Client) || !self.interpreter.description.chooses(Role::Client),
             };
             if !has(Role::Time) || !has_client {
                 continue;
@@ -259,22 +260,25 @@ fn search<'a>(
                     continue;
                 }
                 let mut values = Values::default();
-                let outcome = template.read(rest, &mut values).map_err(Unreadable::Mismatch).and_then(|()| {
-                    interpreter.request(&Line {
-                        format: name,
-                        values: &values,
-                        names: &template.names,
-                        syntax,
-                        prefix,
-                        utc,
-                    })
-                });
-                match (outcome, cause) {
-                    (Ok(request), _) => return Ok((place, request)),
-                    (Err(Unreadable::Mismatch(_)), _) if start > 0 => {}
-                    (Err(error), Unreadable::Mismatch(_)) => cause = error,
-                    (Err(error), Unreadable::Client) if !matches!(error, Unreadable::Mismatch(_)) => cause = error,
-                    (Err(_), _) => {}
+                let error = match template.read(rest, &mut values) {
+                    Err(_) if start > 0 => continue,
+                    Err(name) => Unreadable::Mismatch(name),
+                    Ok(()) => {
+                        let line = Line { format: name, values: &values, names: &template.names, syntax, prefix, utc };
+                        match interpreter.request(&line) {
+                            Ok(request) => return Ok((place, request)),
+                            Err(error) => error,
+                        }
+                    }
+                };
+                // Of several causes, the one that got furthest says most.
+                let depth = |cause| match cause {
+                    Unreadable::Mismatch(_) => 0,
+                    Unreadable::Client => 1,
+                    _ => 2,
+                };
+                if depth(error) >= depth(cause) {
+                    cause = error;
                 }
             }
         }

@@ -7,18 +7,16 @@ use memchr::{memchr, memmem};
 use weirgate::http::parse_address;
 
 use super::address::address;
-use super::template::is_space;
+use super::scan::{find, is_space, skip_spaces};
 
 /// The most words that a prefix can have.
 const MAX_WORDS: usize = 16;
 
 /// The next place after `at` where a line's own text could start.
 fn next_start(line: &[u8], at: usize) -> Option<usize> {
-    let (mut end, mut quoted) = (at, false);
-    while let Some(&byte) = line.get(end).filter(|&&byte| !is_space(byte)) {
-        quoted |= byte == b'"';
-        end += 1;
-    }
+    let stop = find(line, at, |byte| is_space(byte) || byte == b'"');
+    let quoted = line.get(stop) == Some(&b'"');
+    let end = if quoted { find(line, stop, is_space) } else { stop };
     let word = &line[at..end];
     if at == 0 {
         if word.starts_with(b"<") && word.ends_with(b">1") {
@@ -32,7 +30,7 @@ fn next_start(line: &[u8], at: usize) -> Option<usize> {
     if quoted && (at > 0 || !matches!(word, [b'"', .., b'"'])) {
         return None;
     }
-    line[end..].iter().position(|&byte| !is_space(byte)).map(|spaces| end + spaces)
+    Some(skip_spaces(line, end)).filter(|&start| start < line.len())
 }
 
 /// Each place where a line's own text could start, from the left.

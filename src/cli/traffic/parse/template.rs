@@ -4,15 +4,16 @@
 //! any run of spaces and tabs. Once the time, the client and the start of the request have been
 //! found, the rest is optional, so a line that is cut off there still counts.
 
-use memchr::{memchr, memchr2};
+use memchr::{memchr, memchr_iter, memchr2};
 
 use super::fields::{Description, Names, Role, Values, Vocabulary};
+use super::scan::{Literal, find, is_space, skip_spaces};
 
 /// No timestamp is longer.
 const MAX_TIME: usize = 64;
 
 pub struct Template {
-    start: Box<[u8]>,
+    start: Literal,
     steps: Vec<Step>,
     pub names: Names,
 }
@@ -22,7 +23,7 @@ struct Step {
     name: &'static str,
     role: Option<Role>,
     scan: Scan,
-    then: Box<[u8]>,
+    then: Literal,
     required: bool,
 }
 
@@ -112,18 +113,18 @@ impl Template {
                 role: role
                     .filter(|&role| description.wants(role) && (role != Role::Forwarded || client == Some(place))),
                 scan: scan(name, role, then),
-                then: literal(then),
+                then: Literal::new(then),
                 required: place <= required,
             })
             .collect();
         steps.truncate(steps.iter().rposition(|step| step.required || step.role.is_some())? + 1);
-        Some(Self { start: literal(start), steps, names })
+        Some(Self { start: Literal::new(start), steps, names })
     }
 
     /// Fills `values` from the start of `line`, or names the variable at which it does not fit.
     #[inline]
     pub fn read<'a>(&self, line: &'a [u8], values: &mut Values<'a>) -> Result<(), &'static str> {
-        let at = skip_literal(&self.start, line, 0).ok_or("")?;
+        let at = self.start.skip(line, 0).ok_or("")?;
         // Free variables are tried at several lengths. The allowance keeps that linear in time.
         let mut matcher = Matcher { line, values, allowance: 16 * line.len() + 256 };
         matcher.run(&self.steps, at)
@@ -168,39 +169,6 @@ fn scan(name: &str, role: Option<Role>, then: &str) -> Scan {
     }
 }
 
-/// With each run of spaces as one.
-fn literal(text: &str) -> Box<[u8]> {
-    let mut bytes = text.as_bytes().to_vec();
-    bytes.dedup_by(|a, b| (*a, *b) == (b' ', b' '));
-    bytes.into()
-}
-
-#[inline(always)]
-pub fn is_space(byte: u8) -> bool {
-    byte == b' ' || byte == b'\t'
-}
-
-/// Where `literal` ends, if `line` has it at `at`. A space within it may be missing, but not one at either end.
-#[inline(always)]
-fn skip_literal(literal: &[u8], line: &[u8], mut at: usize) -> Option<usize> {
-    for (place, &expected) in literal.iter().enumerate() {
-        if expected == b' ' {
-            let before = at;
-            while line.get(at).is_some_and(|&byte| is_space(byte)) {
-                at += 1;
-            }
-            if at == before && (place == 0 || place + 1 == literal.len()) {
-                return None;
-            }
-        } else if line.get(at) == Some(&expected) {
-            at += 1;
-        } else {
-            return None;
-        }
-    }
-    Some(at)
-}
-
 struct Matcher<'a, 'v> {
     line: &'a [u8],
     values: &'v mut Values<'a>,
@@ -210,11 +178,14 @@ struct Matcher<'a, 'v> {
 
 impl Matcher<'_, '_> {
     fn run(&mut self, mut steps: &[Step], mut at: usize) -> Result<(), &'static str> {
-        let line = self.line;
+        let (line, start) = (self.line, at);
         while let [step, later @ ..] = steps {
             let end = match step.scan {
-                Scan::Free => return self.run_free(step, later, at),
                 Scan::Word => self.word(at),
+                Scan::Free => {
+                    self.spend(at - start, step)?;
+                    return self.run_free(step, later, at);
+                }
                 Scan::List => self.list(at),
                 Scan::Host => self.host(at),
                 Scan::TimeWords => self.time_words(at),
@@ -222,26 +193,37 @@ impl Matcher<'_, '_> {
                 Scan::RequestWords => self.request_words(at),
                 Scan::Until => self.until(step, at),
             };
-            self.allowance = self.allowance.checked_sub(end - at + 1).ok_or(step.name)?;
-            let next = skip_literal(&step.then, line, end);
-            // The line may end after a word, or within the request.
-            let is_last = (end == line.len() && step.then[..] == *b" ") || step.role == Some(Role::Request);
-            if let Some(role) = step.role.filter(|_| next.is_some() || is_last) {
+            let Some(next) = step.then.skip(line, end) else {
+                // The line may end after a word, or within the request.
+                let is_cut = (end == line.len() && *step.then.text == *b" ") || step.role == Some(Role::Request);
+                if step.required && !(is_cut && later.first().is_none_or(|next| !next.required)) {
+                    self.spend(end - start, step)?;
+                    return Err(step.name);
+                }
+                if let Some(role) = step.role.filter(|_| is_cut) {
+                    self.values[role] = Some(&line[at..end]);
+                }
+                break;
+            };
+            if let Some(role) = step.role {
                 self.values[role] = Some(&line[at..end]);
             }
-            match next {
-                Some(next) => (steps, at) = (later, next),
-                None if !step.required || (is_last && later.first().is_none_or(|next| !next.required)) => break,
-                None => return Err(step.name),
-            }
+            (steps, at) = (later, next);
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn spend(&mut self, bytes: usize, step: &Step) -> Result<(), &'static str> {
+        self.allowance = self.allowance.saturating_sub(bytes);
+        if self.allowance == 0 { Err(step.name) } else { Ok(()) }
     }
 
     /// Takes the shortest text with which the rest fits.
     ///
     /// The text cannot pass a quote. Servers escape those that a client sends, so a client cannot
     /// forge what the format has in front of one, such as `[time] "`.
+    #[inline(never)]
     fn run_free(&mut self, step: &Step, later: &[Step], mut at: usize) -> Result<(), &'static str> {
         let line = self.line;
         // An empty value leaves two spaces in a row, and the literal before it has taken both.
@@ -254,7 +236,7 @@ impl Matcher<'_, '_> {
         while let Some(&byte) = line.get(end).filter(|&&byte| byte != b'"') {
             self.allowance = self.allowance.checked_sub(1).ok_or(failure)?;
             let starts_spaces = is_space(byte) && (end == at || !is_space(line[end - 1]));
-            if starts_spaces && let Some(next) = skip_literal(&step.then, line, end) {
+            if starts_spaces && let Some(next) = step.then.skip(line, end) {
                 if let Some(role) = step.role {
                     self.values[role] = Some(&line[at..end]);
                 }
@@ -270,12 +252,12 @@ impl Matcher<'_, '_> {
 
     #[inline(always)]
     fn word(&self, at: usize) -> usize {
-        at + self.line[at..].iter().position(|&byte| is_space(byte)).unwrap_or(self.line.len() - at)
+        find(self.line, at, is_space)
     }
 
     /// The end of the word after the one that ends at `end`.
     fn next_word(&self, end: usize) -> usize {
-        self.word(skip_literal(b" ", self.line, end).unwrap_or(end))
+        self.word(skip_spaces(self.line, end))
     }
 
     #[inline]
@@ -290,15 +272,14 @@ impl Matcher<'_, '_> {
         end
     }
 
-    fn host(&self, mut end: usize) -> usize {
-        let mut colon = end;
-        while let Some(&byte @ (b'0'..=b':' | b'a'..=b'z' | b'A'..=b'[' | b']' | b'.' | b'-' | b'%')) =
-            self.line.get(end)
-        {
-            colon = if byte == b':' { end } else { colon };
-            end += 1;
-        }
-        colon
+    #[inline(never)]
+    fn host(&self, at: usize) -> usize {
+        let word = &self.line[at..self.word(at)];
+        let port =
+            |&colon: &usize| word.get(colon + 1 + word[colon + 1..].iter().take_while(|b| b.is_ascii_digit()).count());
+        // Within an IPv6 address, digits are followed by more of the address.
+        let ends_address = |colon: &usize| port(colon).is_none_or(|b| !b.is_ascii_hexdigit() && !b":.]%".contains(b));
+        at + memchr_iter(b':', word).find(ends_address).unwrap_or(0)
     }
 
     fn time_words(&self, at: usize) -> usize {
@@ -316,9 +297,10 @@ impl Matcher<'_, '_> {
     #[inline]
     fn time_until(&self, step: &Step, at: usize) -> usize {
         let text = &self.line[at..self.line.len().min(at + MAX_TIME)];
-        at + memchr2(step.then[0], b'[', text).unwrap_or(0)
+        at + memchr2(step.then.text[0], b'[', text).unwrap_or(0)
     }
 
+    #[inline(never)]
     fn request_words(&self, at: usize) -> usize {
         let method = self.word(at);
         let path = if self.line[at..method] == *b"-" { method } else { self.next_word(method) };
@@ -326,12 +308,13 @@ impl Matcher<'_, '_> {
     }
 
     /// A backslash hides a quote.
+    #[inline(never)]
     fn until(&self, step: &Step, mut end: usize) -> usize {
-        let (line, mark) = (self.line, step.then[0]);
+        let (line, mark) = (self.line, step.then.text[0]);
         let escape = if mark == b'"' { b'\\' } else { mark };
         while let Some(found) = line.get(end..).and_then(|rest| memchr2(mark, escape, rest)) {
             end += found;
-            if line[end] == mark && (end + 1 == line.len() || skip_literal(&step.then, line, end).is_some()) {
+            if line[end] == mark && (end + 1 == line.len() || step.then.skip(line, end).is_some()) {
                 return end;
             }
             end += if line[end] == mark { 1 } else { 2 };

@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::fmt::strtime;
 use jiff::tz::Offset;
 use jiff::{Timestamp, civil};
+use memchr::memchr_iter;
 
 use super::request::Unreadable;
 
@@ -62,7 +63,9 @@ impl TimeReader {
     }
 
     fn read_new(&mut self, text: &[u8]) -> Result<Time, Unreadable> {
-        let Some(at) = (0..text.len()).find(|&at| starts_with_clock(&text[at..])) else {
+        let Some(at) =
+            memchr_iter(b':', text).filter_map(|colon| colon.checked_sub(2)).find(|&at| starts_with_clock(&text[at..]))
+        else {
             return Ok(Time { micros: unix_number(text).ok_or(Unreadable::LogTime)??, zoned: true });
         };
         let (head, rest) = text.split_at(at + "HH:MM:".len());
@@ -96,9 +99,10 @@ fn split_seconds(text: &[u8]) -> Option<(u64, &[u8])> {
 #[inline]
 fn split_fraction(text: &[u8]) -> (u64, &[u8]) {
     let [b'.' | b',', rest @ ..] = text else { return (0, text) };
+    const PLACES: [u64; 7] = [1_000_000, 100_000, 10_000, 1_000, 100, 10, 1];
     let (digits, rest) = rest.split_at(rest.iter().take_while(|byte| byte.is_ascii_digit()).count());
-    let tenths = (0..7).fold(0, |sum, place| sum * 10 + digits.get(place).map_or(0, |digit| u64::from(digit - b'0')));
-    ((tenths + 5) / 10, rest)
+    let ten_millionths: u64 = digits.iter().zip(PLACES).map(|(digit, place)| u64::from(digit - b'0') * place).sum();
+    ((ten_millionths + 5) / 10, rest)
 }
 
 fn calendar_time(text: &str) -> Option<(Timestamp, bool)> {
