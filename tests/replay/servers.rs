@@ -255,6 +255,15 @@ fn a_trace_with_a_servers_field_stays_a_trace() {
         {"time": 1760104531, "user": "b", "client_ip": "192.0.2.1"}
         {"time": 1760104532, "client": "ios app"}"#;
     assert_eq!(keys(&replay(trace, &["--decisions"]).json()), ["a", "b", "none"]);
+    let without_zone = r#"{"time": "2025-10-10T13:55:31", "key": "a", "ip": "192.0.2.1", "extra": 1}"#;
+    replay(without_zone, &[]).assert_fails(1, "`time` is neither");
+}
+
+#[test]
+fn the_preferred_field_wins_also_where_earlier_lines_lacked_it() {
+    let log = r#"{"ts":1760104531,"request":{"remote_ip":"192.0.2.1"}}
+        {"ts":1760104532,"request":{"remote_ip":"198.51.100.9","client_ip":"192.0.2.2"}}"#;
+    assert_eq!(keys(&replay(log, &["--decisions"]).json()), ["192.0.2.1", "192.0.2.2"]);
 }
 
 #[test]

@@ -56,7 +56,7 @@ fn names<'a>(rules: impl Iterator<Item = &'a RuleStats>) -> Option<String> {
     Some(match names.len() {
         0 => return None,
         1 => format!("the rule {}", names[0]),
-        ..=NAMED => format!("the rules {}", names.join(", ")),
+        2..=NAMED => format!("the rules {}", names.join(", ")),
         all => format!("the rules {} and {} more", names[..NAMED].join(", "), grouped((all - NAMED) as u64)),
     })
 }

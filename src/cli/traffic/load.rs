@@ -251,7 +251,7 @@ impl Remarks {
         if let Some(line) = self.dash {
             warn(format_args!(
                 "{file}: line {line} has the user `-`, which in a trace is a user like any other; \
-                 if it means no user, add --field user=user"
+                 write null for no user"
             ));
         }
         if let Some((line, name)) = self.padded {

@@ -4,13 +4,21 @@ use std::borrow::Cow;
 use std::fmt;
 
 use serde::Deserialize;
-use serde::de::{DeserializeSeed, IgnoredAny, MapAccess, Visitor};
+use serde::de::{DeserializeSeed, Error, IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::fields::{ByRole, Choice, Description, Names, Values, Vocabulary};
+use super::fields::{ByRole, Choice, Description, Names, Role, Values, Vocabulary};
 
 /// The names to look for, as a tree: `request.ip` is `ip` within `request`.
-pub struct Picker(Vec<Node>);
+pub struct Picker {
+    nodes: Vec<Node>,
+    /// The preferred name of the client's field.
+    peer: Option<&'static str>,
+    /// The ranks of the fields after which the rest of a line can be skipped, as a bit set.
+    sufficient: Option<u128>,
+    /// The name of the forwarded field that such a line has further on.
+    forwarded: &'static str,
+}
 
 struct Node {
     key: &'static str,
@@ -25,15 +33,33 @@ impl Picker {
         for (rank, choice) in description.names(vocabulary).filter(|c| description.wants(c.role)).enumerate() {
             insert(&mut nodes, choice.name, (choice, rank));
         }
-        Self(nodes)
+        let peer = description.names(vocabulary).find(|choice| choice.role == Role::Peer).map(|choice| choice.name);
+        Self { nodes, peer, sufficient: None, forwarded: "" }
     }
 
-    /// The values, still as JSON, and the names of their fields. `None` if `line` is no JSON object.
-    pub fn read<'a>(&self, line: &'a str) -> Option<(Values<'a>, Names)> {
-        let mut found = Found::default();
+    /// From now on, stops reading a line once it has given what `found` had of the time and the client.
+    pub fn expect_like(&mut self, found: &Found) {
+        let roles = [Role::Time, Role::Peer, Role::Logger].into_iter().filter(|&role| found.values[role].is_some());
+        let ranks = roles.fold(0, |ranks, role| ranks | bit(found.ranks[role]));
+        // After any other name, a later line could have the preferred one.
+        self.sufficient = Some(ranks).filter(|_| self.peer == Some(found.names[Role::Peer]));
+        self.forwarded = found.names[Role::Forwarded];
+    }
+
+    pub fn forget(&mut self) {
+        self.sufficient = None;
+    }
+
+    /// `None` if `line` is no JSON object.
+    #[inline]
+    pub fn read<'a>(&self, line: &'a str) -> Option<Found<'a>> {
+        let mut found = Found { missing: self.sufficient, ..Found::default() };
         let mut json = serde_json::Deserializer::from_str(line);
-        Level { nodes: &self.0, found: &mut found }.deserialize(&mut json).and_then(|()| json.end()).ok()?;
-        Some((found.values, found.names))
+        let whole = Level { nodes: &self.nodes, found: &mut found }.deserialize(&mut json).and_then(|()| json.end());
+        if found.missing == Some(0) {
+            found.names[Role::Forwarded] = self.forwarded;
+        }
+        (whole.is_ok() || found.missing == Some(0)).then_some(found)
     }
 }
 
@@ -60,10 +86,17 @@ fn place(nodes: &[Node], key: &str) -> Result<usize, usize> {
 }
 
 #[derive(Default)]
-struct Found<'a> {
-    values: Values<'a>,
-    names: Names,
+pub struct Found<'a> {
+    /// Still as JSON.
+    pub values: Values<'a>,
+    pub names: Names,
     ranks: ByRole<usize>,
+    /// What is still missing of [`Picker::sufficient`].
+    missing: Option<u128>,
+}
+
+fn bit(rank: usize) -> u128 {
+    1 << rank.min(127)
 }
 
 /// A key, borrowed unless it has an escape.
@@ -108,6 +141,11 @@ impl<'a> Visitor<'a> for Level<'_, 'a> {
                         if found.values[role].is_none() || rank < found.ranks[role] {
                             (found.values[role], found.names[role], found.ranks[role]) = (Some(value), name, rank);
                         }
+                        found.missing = found.missing.map(|ranks| ranks & !bit(rank));
+                    }
+                    if found.missing == Some(0) {
+                        // An error is the only way to stop a deserializer early.
+                        return Err(A::Error::custom(""));
                     }
                 }
             }
@@ -138,6 +176,11 @@ pub fn text(json: &[u8]) -> Cow<'_, [u8]> {
 pub fn repair(line: &[u8]) -> Option<String> {
     let text = String::from_utf8_lossy(line);
     (matches!(text, Cow::Owned(_)) || text.contains("\\x")).then(|| text.replace("\\x", "\\u00"))
+}
+
+/// The string that `json` starts with. What follows it is not read.
+pub fn leading_string(json: &[u8]) -> Option<Cow<'_, str>> {
+    Key::deserialize(&mut serde_json::Deserializer::from_slice(json)).ok().map(|Key(text)| text)
 }
 
 /// The line that Docker, Fluent Bit, Google Cloud or journald has wrapped in an object.

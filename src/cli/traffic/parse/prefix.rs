@@ -67,7 +67,8 @@ fn last_word(text: &[u8]) -> &[u8] {
 
 pub fn ends_in_address(prefix: &[u8]) -> bool {
     // A tag such as `nginx:` is the usual end, and needs no closer look.
-    prefix.trim_ascii_end().last().is_some_and(u8::is_ascii_hexdigit) && parse_address(last_word(prefix)).is_some()
+    matches!(prefix.trim_ascii_end(), [.., before, last] if last.is_ascii_hexdigit() && !is_space(*before))
+        && parse_address(last_word(prefix)).is_some()
 }
 
 /// Whether `name`, which is no address, is a client after `prefix`, and not a word of the prefix.
@@ -77,9 +78,9 @@ pub fn can_precede_name(prefix: &[u8], name: &[u8]) -> bool {
     prefix.is_empty() || (is_client && last_word(prefix) != b"-" && !ends_in_address(prefix))
 }
 
-/// Whether `rest` starts with the host and the tag of a syslog line, such as `192.0.2.9 nginx:`.
-pub fn is_syslog_host(prefix: &[u8], rest: &[u8]) -> bool {
-    !prefix.is_empty() && rest.split(|&byte| is_space(byte)).nth(1).is_some_and(|tag| tag.ends_with(b":"))
+/// Whether `line` has the host and the tag of a syslog header at `start`, such as `192.0.2.9 nginx:`.
+pub fn is_syslog_host(line: &[u8], start: usize) -> bool {
+    start > 0 && line[start..].split(|&byte| is_space(byte)).nth(1).is_some_and(|tag| tag.ends_with(b":"))
 }
 
 /// The JSON object that `line` holds after any prefix.

@@ -41,6 +41,12 @@ impl<'a> Object<'a> {
         key.is_some() || ip.is_some() || (user.is_some() && !self.has_any(&["request", "request_uri", "uri", "url"]))
     }
 
+    /// No server's format has these.
+    pub fn has_key_or_cost(&self) -> bool {
+        let [_, key, cost, ..] = self.values;
+        key.is_some() || cost.is_some()
+    }
+
     /// Whether it looks like a message that a server logs between its requests.
     pub fn is_message(&self) -> bool {
         self.has_any(&["level"]) && self.has_any(&["msg", "message"])
