@@ -146,12 +146,17 @@ impl Read for Unpacker<'_> {
             return Ok(0);
         }
         let tool = self.tool;
-        let damaged = |error| io::Error::other(format!("the {tool} data is damaged or cut off ({error})"));
+        let article = if tool == "xz" { "an" } else { "a" };
+        let damaged = |error| {
+            io::Error::other(format!(
+                "the {tool} data is damaged or cut off ({error}); if `{tool} -dc` can read it, pipe it in"
+            ))
+        };
         let read = self.decode(buffer).map_err(damaged)?;
         self.unpacked += read as u64;
         if self.unpacked > FREE_BYTES && self.unpacked / MAX_RATIO > self.packed.get() {
             return Err(io::Error::other(format!(
-                "it unpacks past the limit of {MAX_RATIO} times its size, as a {tool} bomb does; \
+                "it unpacks past the limit of {MAX_RATIO} times its size, as {article} {tool} bomb does; \
                  if you trust it, use `{tool} -dc FILE | weirgate replay -`"
             )));
         }

@@ -37,7 +37,7 @@ pub struct TextReader {
     /// The places of those that this file has had so far. They are tried first: that is faster, and a
     /// client cannot pass off its line as one of another format.
     seen: Vec<usize>,
-    /// The format of the last line, unless that was a loose one.
+    /// The format of the last line, unless the next line needs a search.
     last: Option<usize>,
     last_prefix: Vec<u8>,
 }
@@ -108,7 +108,8 @@ impl TextReader {
                 for &place in tier {
                     match formats[place].read(line, start, interpreter) {
                         Ok(request) => {
-                            self.last = Some(place).filter(|_| !is_loose);
+                            // After grep's `FILE:`, a line's number could pass for the start of an IPv6 address.
+                            self.last = Some(place).filter(|_| !is_loose && !line[..start].ends_with(b":"));
                             line[..start].clone_into(&mut self.last_prefix);
                             if let Err(at) = self.seen.binary_search(&place) {
                                 self.seen.insert(at, place);
