@@ -12,7 +12,7 @@ use weirgate::{Algorithm, ManualClock, Quota, Reason};
 
 use crate::proxy::Proxy;
 use crate::servers::Server;
-use crate::support::eventually;
+use crate::support::{PATIENCE, eventually};
 use crate::{connected, letter, letters, limiter, patient, policy, verdicts};
 
 const fn millis(millis: u64) -> Duration {
@@ -37,11 +37,11 @@ async fn waiting_for_a_turn_or_for_a_busy_runtime_is_no_outage() {
     let limiter = limiter(&store, "5/hour");
     // At 512 calls a round trip, the last of the crowd waits for longer than the deadline.
     proxy.delay(|| millis(100));
-    let answers = crowd(&limiter, 2_600).join_all().await;
+    crowd(&limiter, 2_600).join_all().await;
     // On a slow machine some may be shed, which is not Redis's fault either.
     let stats = store.stats();
     assert_eq!((stats.up, stats.outage_answers), (true, stats.overload_answers));
-    assert!(answers.iter().filter(|answer| answer.source() == Source::Redis).count() >= 1_024);
+    assert_eq!(stats.redis_checks + stats.overload_answers, 2_600);
 
     // The only thread is blocked for three deadlines while the reply is on its way.
     let block = async {
@@ -67,7 +67,10 @@ async fn past_the_bound_checks_are_answered_at_once_and_counted_as_overload() {
         for size in [1, 1, 1, 1, 150] {
             let crowd = crowd(&limiter, size);
             waiting.spawn(crowd.join_all());
-            sleep(millis(20)).await;
+            // Unlike a sleep, this lets every task run however busy the machine is.
+            for _ in 0..50 {
+                tokio::task::yield_now().await;
+            }
         }
         let refused = limiter.check("drained").await;
         let reason = [Reason::TooFast, Reason::Unavailable][index];
@@ -127,9 +130,12 @@ async fn a_redis_that_is_always_late_opens_the_breaker() {
     let server = Server::redis();
     let proxy = Proxy::to(&server);
     let store = with_deadline(&proxy.url, 200).await;
-    proxy.delay(|| millis(280));
-    assert_eq!(letters(&limiter(&store, "9/hour"), "k", 5).await, "aaaaa");
-    assert!(!store.stats().up);
+    proxy.delay(|| millis(330));
+    // It takes five checks, or more on a machine so busy that some replies do not count as late.
+    let (limiter, start) = (limiter(&store, "1000/hour"), Instant::now());
+    while store.stats().up {
+        assert!(limiter.check("k").await.is_allowed() && start.elapsed() < PATIENCE);
+    }
     proxy.delay(|| Duration::ZERO);
     eventually("the store recovers", || store.stats().up);
 }

@@ -87,7 +87,7 @@ impl StoreInner {
             }
         }
         // 3. This server's tables. A shadow rule sees only what the others admit.
-        if !refused(parts) {
+        if parts.iter().any(Part::owes_locally) && !refused(parts) {
             pay_locally(parts.iter_mut().filter(|part| part.owes_locally() && !part.shadow));
         }
         let refused = refused(parts);

@@ -29,6 +29,8 @@ use super::url::{Address, Layout};
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// Fewer calls gain less from two pipelines than the second run of the script costs.
+const WORTH_HALVING: usize = 8;
 
 type Queue = mpsc::UnboundedReceiver<Queued>;
 
@@ -225,7 +227,7 @@ impl Link {
         let mut heartbeat = tokio::time::interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut in_flight, mut calls) = (FuturesUnordered::new(), Vec::new());
-        let (mut idle, mut crowded) = (true, false);
+        let (mut idle, mut crowded, mut halved) = (true, false, false);
         poll_fn(|context| {
             loop {
                 while let Poll::Ready(Some(())) = in_flight.poll_next_unpin(context) {}
@@ -241,6 +243,11 @@ impl Link {
                         in_flight.push(Either::Left(self.probe_idle(pipelines, probe)));
                     }
                     continue;
+                }
+                if std::mem::take(&mut halved) {
+                    // The first half is written to the socket before this task runs again.
+                    context.waker().wake_by_ref();
+                    return Poll::Pending;
                 }
                 if in_flight.len() >= PIPELINES || pipelines.is_stalled() {
                     return Poll::Pending;
@@ -260,7 +267,11 @@ impl Link {
                 }
                 (idle, crowded) = (false, calls.len() > 1);
                 self.shed_overdue(&mut calls);
-                in_flight.push(Either::Right(pipelines.send(std::mem::take(&mut calls))));
+                // Callers that all share one pipeline wait while Redis works, and Redis waits while they
+                // do. In two halves they take turns.
+                halved = in_flight.is_empty() && calls.len() >= WORTH_HALVING;
+                let later = if halved { calls.split_off(calls.len() / 2) } else { Vec::new() };
+                in_flight.push(Either::Right(pipelines.send(std::mem::replace(&mut calls, later))));
             }
         })
         .await;
