@@ -26,7 +26,7 @@ fn quotas_given_with_the_call_agree_with_their_model() {
 
 #[test]
 fn months_agree_with_their_model() {
-    agrees_with_the_model(Kind::Month, 16);
+    agrees_with_the_model(Kind::Month, 60);
 }
 
 #[test]

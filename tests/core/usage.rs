@@ -4,7 +4,7 @@
 //! other figure is found by searching. The property tests feed [`run`] seeded random bytes, and the
 //! fuzz targets feed it theirs.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::LazyLock, time::Duration};
 
 use weirgate::{Algorithm, Allowed, Denied, Limiter, ManualClock, Quota, Reason, Receipt, check_all};
 
@@ -23,14 +23,16 @@ pub enum Kind {
 
 /// The calendar month that holds `time`, by counting days from 1970.
 fn month(time: u64) -> u64 {
-    let (mut days, mut month) = (time / DAY, 0);
-    loop {
-        let year = 1970 + month / 12;
-        let is_leap = year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
-        let length = [31, 28 + u64::from(is_leap), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31][month as usize % 12];
-        let Some(left) = days.checked_sub(length) else { return month };
-        (days, month) = (left, month + 1);
-    }
+    static ENDS: LazyLock<Vec<u64>> = LazyLock::new(|| {
+        let end = |days: &mut u64, month: u64| {
+            let year = 1970 + month / 12;
+            let is_leap = year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400));
+            *days += [31, 28 + u64::from(is_leap), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31][month as usize % 12];
+            Some(*days)
+        };
+        (0..600 * 12).scan(0, end).collect()
+    });
+    ENDS.partition_point(|end| *end <= time / DAY) as u64
 }
 
 fn period(quota: &Quota) -> u64 {
