@@ -8,7 +8,7 @@ use crate::{
     Algorithm,
     algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding},
     operation::{Answer, Verb, When, step},
-    table::{Lookup, SlotSnapshot},
+    table::{LikelySlot, Lookup, SlotSnapshot},
 };
 
 /// How many keys of a batch are fetched from memory together.
@@ -77,12 +77,12 @@ impl Engine {
             let time = *time.get_or_insert_with(|| {
                 if self.timeline.clock.is_coarse() { self.timeline.now() } else { self.timeline.roughly_now() }
             });
-            self.prefetch_overflow(&chunk[..len]);
+            let slots = self.find_ahead(&chunk[..len]);
             let is_bucket = self.algorithm == Algorithm::TokenBucket;
             let bucket = is_bucket.then(|| self.storage.settings().try_load::<Bucket<false>>()).flatten();
-            for (at, &hash) in chunk[..len].iter().enumerate() {
+            for (at, (&hash, slot)) in chunk[..len].iter().zip(&slots).enumerate() {
                 if let Some(bucket) = &bucket
-                    && let Some(found) = table.find(hash)
+                    && let Some(found) = slot.and_then(|slot| slot.confirm(hash))
                     && let Some((Ok(allowed), _)) =
                         self.apply_in_place(bucket, found, Verb::Take(1), time, When::At(time))
                 {
@@ -98,9 +98,10 @@ impl Engine {
         }
     }
 
-    fn prefetch_overflow(&self, hashes: &[u64]) {
-        let table = *self.storage.table();
-        hashes.iter().for_each(|hash| table.prefetch_overflow(*hash));
+    fn find_ahead(&self, hashes: &[u64]) -> [Option<LikelySlot<'_>>; BATCH] {
+        let (table, mut slots) = (*self.storage.table(), [None; BATCH]);
+        slots.iter_mut().zip(hashes).for_each(|(slot, hash)| *slot = Some(table.find_ahead(*hash)));
+        slots
     }
 
     /// Takes 1 at the batch's `time`, unless the key has been charged for a later one since.

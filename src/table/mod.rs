@@ -30,15 +30,31 @@ pub(crate) use watermark::Watermark;
 
 use crate::memory::prefetch;
 use probe::Probe;
-use slot::Fingerprint;
+use slot::{Fingerprint, Slot};
+
+/// The home slot that a key is most likely to have.
+#[derive(Clone, Copy)]
+pub(crate) struct LikelySlot<'a>(Slot<'a>);
+
+impl<'a> LikelySlot<'a> {
+    /// The slot and its state, if the key is live in it.
+    #[inline(always)]
+    pub(crate) fn confirm(self, hash: u64) -> Option<(SlotSnapshot<'a>, u64)> {
+        let slot = self.0.load().filter(|slot| slot.belongs_to(Fingerprint::of(hash)))?;
+        Some((slot, slot.state()?))
+    }
+}
 
 impl<'a> Table<'a> {
     /// The key's slot and state, if it is live in its home line. `None` does not mean that it is absent.
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64) -> Option<(SlotSnapshot<'a>, u64)> {
-        let (line, fingerprint) = (self.home_line(hash), Fingerprint::of(hash));
-        let slot = fingerprint.likely_slot(line).load().filter(|slot| slot.belongs_to(fingerprint))?;
-        Some((slot, slot.state()?))
+        self.likely_slot(hash).confirm(hash)
+    }
+
+    #[inline(always)]
+    fn likely_slot(&self, hash: u64) -> LikelySlot<'a> {
+        LikelySlot(Fingerprint::of(hash).likely_slot(self.home_line(hash)))
     }
 
     /// Whether a [`lookup`](Self::lookup) would find nothing, as far as that is quickly seen.
@@ -97,12 +113,14 @@ impl<'a> Table<'a> {
         prefetch(self.home_line(hash));
     }
 
-    /// Starts to load whatever else a lookup of the key will read, once its home line has arrived.
+    /// The first half of [`find`](Self::find). If the key is not at home, this starts to load its overflow slot.
     #[inline(always)]
-    pub(crate) fn prefetch_overflow(&self, hash: u64) {
-        if !self.home_line(hash).iter().fold(false, |found, slot| found | Fingerprint::of(hash).matches(slot)) {
+    pub(crate) fn find_ahead(&self, hash: u64) -> LikelySlot<'a> {
+        let likely = self.likely_slot(hash);
+        if !Fingerprint::of(hash).matches(likely.0.0) {
             probe::prefetch_matches(self, hash);
         }
+        likely
     }
 
     /// Every live state. Reads every slot.

@@ -7,8 +7,6 @@
 //! | pending | the pending bit alone | any thread with that key: live or vacant |
 //! | live | a state above zero | any thread with that key: live or vacant; any insert: initializing |
 
-use std::hint::select_unpredictable;
-
 use crate::{
     math::MIX,
     sync::{AtomicU64, Ordering::SeqCst},
@@ -54,8 +52,10 @@ impl Fingerprint {
     /// match seldom hides a live one.
     #[inline(always)]
     pub(super) fn likely_slot<const N: usize>(self, slots: &[SlotWords; N]) -> Slot<'_> {
-        let first_match = |later, at: usize| select_unpredictable(self.matches(&slots[at]), at, later);
-        Slot(&slots[(0..N - 1).rev().fold(N - 1, first_match)])
+        // Which slot matches is a coin toss, so a branch would be mispredicted. The compiler turns even an
+        // "unpredictable" selection back into a branch, but it leaves a bit mask alone. The last slot's bit is always set.
+        let mask = slots[..N - 1].iter().rev().fold(1, |later: u32, slot| 2 * later + u32::from(self.matches(slot)));
+        Slot(&slots[mask.trailing_zeros() as usize % N])
     }
 
     /// Whether the slot's key word has this fingerprint. Only a hint, until [`Slot::load`] confirms it.
