@@ -39,6 +39,21 @@ pub enum Reason {
     Invalid,
 }
 
+impl Reason {
+    /// The reason's name in snake case, such as `too_fast`.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::TooFast => "too_fast",
+            Self::NeverFits => "never_fits",
+            Self::TableFull => "table_full",
+            Self::Unavailable => "unavailable",
+            Self::LockedOut => "locked_out",
+            Self::Blocked => "blocked",
+            Self::Invalid => "invalid",
+        }
+    }
+}
+
 macro_rules! shared_figures {
     () => {
         /// The whole units that the key can still spend now.

@@ -57,7 +57,7 @@ impl Denials {
             }
             if self.log.as_ref().is_some_and(|log| log.check(&()).is_ok()) {
                 let ([user, method, path], ip) = (question.for_log(), question.ip.map(tracing::field::display));
-                let (reason, what) = (reason_name(denied), if shadow { "shadow denied" } else { "denied" });
+                let (reason, what) = (denied.reason().as_str(), if shadow { "shadow denied" } else { "denied" });
                 // Both formats of the log escape a field that is a string.
                 info!(rule, ip, user = &*user, method = &*method, path = &*path, reason, "{what}");
             }
@@ -85,18 +85,5 @@ impl Denials {
             addresses: both(enforced.addresses, shadow.addresses),
             users: both(enforced.users, shadow.users),
         }
-    }
-}
-
-/// Why a request was denied, as answers and the log name it.
-pub fn reason_name(denied: Denied) -> &'static str {
-    match denied.reason() {
-        Reason::NeverFits => "never_fits",
-        Reason::TableFull => "table_full",
-        Reason::Unavailable => "unavailable",
-        Reason::LockedOut => "locked_out",
-        Reason::Blocked => "blocked",
-        Reason::Invalid => "invalid",
-        _ => "too_fast",
     }
 }

@@ -25,7 +25,6 @@ use weirgate::redis::{SharedPolicy, Store};
 use weirgate::{Quota, Reason};
 
 use self::denials::Denials;
-pub use self::denials::reason_name;
 use self::holds::Holds;
 pub use self::question::Question;
 pub use self::refusal::{Cause, Refusal};

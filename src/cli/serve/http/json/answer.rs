@@ -6,7 +6,7 @@ use weirgate::http::LimitHeaders;
 use weirgate::policy::{Decision, Permit, RuleAnswer};
 
 use crate::serve::http::response::{self, Response, state_reason};
-use crate::serve::server::{is_unavailable, reason_name};
+use crate::serve::server::is_unavailable;
 
 #[derive(Serialize)]
 struct Answer<'a> {
@@ -53,7 +53,7 @@ impl<'a> Standing<'a> {
             overdrawn: rule.overdrawn().filter(|_| known),
             retry_after: rule.retry_after().map(|time| time.as_secs_f64()),
             reset_after: rule.reset_after().filter(|_| known).map(|time| time.as_secs_f64()),
-            reason: denied.map(reason_name),
+            reason: denied.map(|denied| denied.reason().as_str()),
         }
     }
 }
@@ -71,7 +71,7 @@ pub fn decided(decision: &Decision) -> Response {
         delay: verdict.delay().as_secs_f64(),
         retry_after: denied.and_then(|denied| Some(denied.retry_after()?.as_secs_f64())),
         rule: verdict.rule(),
-        reason: denied.map(reason_name),
+        reason: denied.map(|denied| denied.reason().as_str()),
         outage: verdict.is_outage(),
         rules: decision.rules().iter().map(Standing::of).collect(),
         shadow_denied: decision.shadow_denied().collect(),
