@@ -1,0 +1,180 @@
+//! The keyword arguments that describe a request. They are the fields of the server's JSON routes.
+
+use std::net::IpAddr;
+
+use http::StatusCode;
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString};
+use weirgate::Quota;
+use weirgate::http::{forwarded_client, parse_address};
+use weirgate::policy::{Permit, Request, Settlement, Snapshot};
+
+use crate::arguments::{self, HOLD, count};
+use crate::error;
+
+const CALLER: &[&str] = &["ip", "user", "plan", "cost", "costs", "limits", "rules"];
+const HEAD: &[&str] = &["method", "path", "headers"];
+const OUTCOME: &[&str] = &["status", "used", "permit"];
+
+pub const REQUEST: &[&[&str]] = &[CALLER, HEAD];
+pub const SETTLEMENT: &[&[&str]] = &[CALLER, HEAD, OUTCOME];
+
+#[derive(Default)]
+pub struct Fields {
+    ip: Option<String>,
+    user: Option<Vec<u8>>,
+    plan: Option<Vec<u8>>,
+    cost: Option<u64>,
+    costs: Vec<(String, u64)>,
+    limits: Vec<(String, Quota)>,
+    rules: Option<Vec<String>>,
+    method: Vec<u8>,
+    path: Vec<u8>,
+    headers: Vec<(String, Vec<u8>)>,
+    status: Option<StatusCode>,
+    used: Vec<(String, u64)>,
+    permit: Option<Permit>,
+}
+
+impl Fields {
+    /// An unknown keyword is an error, because a misspelt `user` would silently skip its rules.
+    pub fn parse(keywords: Option<&Bound<'_, PyDict>>, known: &[&[&str]]) -> PyResult<Self> {
+        let mut fields = Self::default();
+        for (name, value) in keywords.into_iter().flatten() {
+            let name = name.cast::<PyString>()?.to_str()?;
+            if !known.iter().any(|names| names.contains(&name)) {
+                let known = known.concat().join(", ");
+                return Err(PyTypeError::new_err(format!("unexpected keyword argument {name:?}; use {known}")));
+            }
+            if !value.is_none() {
+                fields.set(name, &value).map_err(|error| naming(value.py(), name, error))?;
+            }
+        }
+        Ok(fields)
+    }
+
+    fn set(&mut self, name: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
+        match name {
+            // `str` also takes the objects of `ipaddress`.
+            "ip" => self.ip = Some(value.str()?.to_string_lossy().into_owned()).filter(|text| !text.is_empty()),
+            "user" => self.user = Some(bytes(value)?),
+            "plan" => self.plan = Some(bytes(value)?),
+            "cost" => self.cost = Some(count(value)?),
+            "costs" => self.costs = members(value, count)?,
+            // A rule's own `hold` replaces this one.
+            "limits" => self.limits = members(value, |limit| arguments::limit(limit, HOLD)?.map_err(error::bad_limit))?,
+            "rules" if value.is_instance_of::<PyString>() => return Err(arguments::wrong_type("a list", value)),
+            "rules" => self.rules = Some(value.try_iter()?.map(|rule| rule?.extract()).collect::<PyResult<_>>()?),
+            "method" => self.method = bytes(value)?,
+            "path" => self.path = bytes(value)?,
+            "headers" => self.headers = members(value, bytes)?,
+            "status" => self.status = Some(arguments::status(value)?),
+            "used" => self.used = members(value, count)?,
+            _ => self.permit = Some(value.cast::<PyString>()?.to_str()?.parse().map_err(error::of_policy)?),
+        }
+        Ok(())
+    }
+
+    /// Calls `verb` with what the fields describe.
+    pub fn apply<T>(
+        &self,
+        rules: &Snapshot,
+        verb: impl FnOnce(&Request<'_>, &Settlement<'_>) -> PyResult<T>,
+    ) -> PyResult<T> {
+        let (costs, limits, used) = (borrowed(&self.costs), borrowed(&self.limits), borrowed(&self.used));
+        let names: Vec<_> = self.rules.iter().flatten().map(String::as_str).collect();
+        let mut request = Request::new()
+            .user(self.user.as_deref().unwrap_or_default())
+            .plan(self.plan.as_deref().unwrap_or_default())
+            .cost(self.cost.unwrap_or(1))
+            .method(&self.method)
+            .path(&self.path)
+            .headers(&self.headers)
+            .costs(&costs)
+            .limits(&limits);
+        if self.rules.is_some() {
+            request = request.rules(&names);
+        }
+        if let Some(text) = &self.ip {
+            let ip = forwarded_client(text.trim(), |hop| rules.client().trusts(hop));
+            request = request.ip(ip.map_err(|_| not_an_address("ip", text))?);
+        }
+
+        let settlement = Settlement::new().used(&used);
+        let settlement = self.status.map_or(settlement, |status| settlement.status(status.as_u16()));
+        verb(&request, &self.permit.as_ref().map_or(settlement, |permit| settlement.permit(permit)))
+    }
+}
+
+#[pyclass(frozen, module = "weirgate")]
+pub struct Identity {
+    pub identity: weirgate::http::Identity<'static>,
+    pub has_address: bool,
+}
+
+#[pymethods]
+impl Identity {
+    #[new]
+    #[pyo3(signature = (**fields))]
+    fn new(fields: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
+        let Fields { ip, user, plan, cost, costs, limits, rules, .. } = Fields::parse(fields, &[CALLER])?;
+        let text =
+            |bytes: Vec<u8>| String::from_utf8(bytes).map_err(|_| error::bad_request("a user or plan must be UTF-8"));
+        let mut identity = weirgate::http::Identity::new().cost(cost.unwrap_or(1));
+        if let Some(ip) = &ip {
+            identity = identity.ip(address("ip", ip)?);
+        }
+        if let Some(user) = user {
+            identity = identity.user(text(user)?);
+        }
+        if let Some(plan) = plan {
+            identity = identity.plan(text(plan)?);
+        }
+        if let Some(rules) = rules {
+            identity = identity.rules(rules);
+        }
+        identity = costs.into_iter().fold(identity, |identity, (unit, cost)| identity.unit_cost(unit, cost));
+        identity = limits.into_iter().fold(identity, |identity, (rule, limit)| identity.limit(rule, limit));
+        Ok(Self { identity, has_address: ip.is_some() })
+    }
+}
+
+pub fn address(name: &str, text: &str) -> PyResult<IpAddr> {
+    parse_address(text).ok_or_else(|| not_an_address(name, text))
+}
+
+fn not_an_address(name: &str, text: &str) -> PyErr {
+    let excerpt: String = text.chars().take(60).collect();
+    error::no_address(format_args!("`{name}` is not an IP address: {excerpt:?}"))
+}
+
+/// Adds the field's name to a `TypeError`.
+fn naming(py: Python<'_>, field: &str, error: PyErr) -> PyErr {
+    if error.is_instance_of::<PyTypeError>(py) {
+        PyTypeError::new_err(format!("`{field}`: {}", error.value(py)))
+    } else {
+        error
+    }
+}
+
+fn bytes(value: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
+    Ok(arguments::key(value)?.into_owned())
+}
+
+/// The items of a dict, or of a framework's headers, which need not be a `Mapping`.
+fn members<T>(
+    mapping: &Bound<'_, PyAny>,
+    convert: impl Fn(&Bound<'_, PyAny>) -> PyResult<T>,
+) -> PyResult<Vec<(String, T)>> {
+    let items = mapping.getattr("items").map_err(|_| arguments::wrong_type("a mapping", mapping))?.call0()?;
+    let member = |item: PyResult<Bound<'_, PyAny>>| {
+        let item = item?;
+        Ok((item.get_item(0)?.extract()?, convert(&item.get_item(1)?)?))
+    };
+    items.try_iter()?.map(member).collect()
+}
+
+fn borrowed<T: Copy>(members: &[(String, T)]) -> Vec<(&str, T)> {
+    members.iter().map(|(name, value)| (name.as_str(), *value)).collect()
+}

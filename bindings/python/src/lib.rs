@@ -1,0 +1,31 @@
+//! The native half of the Python package. `weirgate/_native.pyi` has its types and documentation.
+
+mod answer;
+mod arguments;
+mod error;
+mod fields;
+mod gate;
+mod limiter;
+mod log;
+mod policy;
+mod usage;
+mod wire;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    log::install();
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<answer::Answer>()?;
+    module.add_class::<answer::Decision>()?;
+    module.add_class::<answer::RuleAnswer>()?;
+    module.add_class::<fields::Identity>()?;
+    module.add_class::<gate::Admission>()?;
+    module.add_class::<gate::Gate>()?;
+    module.add_class::<gate::Refusal>()?;
+    module.add_class::<limiter::Limiter>()?;
+    module.add_class::<limiter::Reservation>()?;
+    module.add_class::<policy::Policy>()?;
+    module.add_class::<usage::Usage>()
+}
