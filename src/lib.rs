@@ -15,13 +15,13 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `tokio` | waiting for a turn without blocking a thread |
-//! | `file` | one limit for all the processes of a machine, which survives restarts |
+//! | `file` | one limit for all the processes of a machine, which survives restarts (Linux) |
 //! | `policy` | named rules by address, user, endpoint or header, in code or TOML |
 //! | `tower` | a layer for HTTP and gRPC services |
 //! | `axum`, `tonic` | that layer, reading the peer's address from these servers |
 //! | `metrics` | a policy's counts for Prometheus |
 //! | `redis` | one limit across many servers |
-//! | `cli` | the `weirgate` binary |
+//! | `cli` | the `weirgate` binary: `replay`, `suggest`, `validate`, `serve` and `bench` |
 //! | `grpc` | that binary, with Envoy's rate-limit service |
 
 #![warn(missing_docs, missing_debug_implementations)]
