@@ -1,6 +1,6 @@
 //! A table in a file beside one on the heap.
 //!
-//! `cargo run --release -p weirgate-benches --features file --bin file -- [writeback]`
+//! `cargo run --release -p weirgate-benches --features file --bin file -- [large | writeback]`
 //!
 //! One file lies in `/dev/shm`, and one in the system's temporary directory, which should be on a disk.
 
@@ -76,9 +76,13 @@ fn compare_policies() {
     print_row("a policy of three rules, 1k clients", &Vec::from_iter(contenders), &keys::uniform(1_000), 1);
 }
 
-fn throughput() {
+fn print_heading() {
     println!("| Case | Admitted | Heap, ns | tmpfs, ns | times the heap | Disk, ns | times the heap |");
     println!("|---|--:|--:|--:|--:|--:|--:|");
+}
+
+fn in_cache() {
+    print_heading();
     let few = keys::uniform(1_000);
     compare("1k keys", AMPLE, 1_000, &few, 1);
     compare("1k strings of 20 bytes", AMPLE, 1_000, &keys::as_strings(&few), 1);
@@ -90,6 +94,10 @@ fn throughput() {
     compare("10k keys, two threads", AMPLE, 10_000, &keys::uniform(10_000), 2);
     compare("new keys that evict, in a table for 10k", AMPLE, 10_000, &keys::distinct(2_000_000), 1);
     compare_policies();
+}
+
+fn large() {
+    print_heading();
     for (name, count) in [("100k keys", 100_000), ("1M keys", 1_000_000), ("10M keys", 10_000_000)] {
         compare(name, AMPLE, count, &keys::uniform(count), 1);
     }
@@ -130,5 +138,9 @@ fn writeback() {
 }
 
 fn main() {
-    if std::env::args().any(|argument| argument == "writeback") { writeback() } else { throughput() }
+    match std::env::args().nth(1).as_deref() {
+        Some("large") => large(),
+        Some("writeback") => writeback(),
+        _ => in_cache(),
+    }
 }

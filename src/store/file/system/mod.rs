@@ -2,6 +2,7 @@
 
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "unsupported.rs")]
+#[cfg_attr(not(feature = "policy"), allow(dead_code, reason = "only a policy creates a directory"))]
 mod calls;
 
 use std::{
