@@ -46,8 +46,13 @@ impl Standing {
         Self::Counters(super::sliding::Weights::new(quota, current, previous, now))
     }
 
-    #[inline]
+    /// A bucket's figure takes a few instructions, so it is worked out without a call.
+    #[inline(always)]
     pub(crate) fn remaining(&self) -> u64 {
+        if let Self::Bucket(level) = self { level.remaining() } else { self.remaining_in_any() }
+    }
+
+    fn remaining_in_any(&self) -> u64 {
         match self {
             Self::Bucket(level) => level.remaining(),
             Self::Fixed(stair) => stair.remaining(),

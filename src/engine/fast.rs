@@ -5,7 +5,7 @@
 
 use super::{Engine, with_meter};
 use crate::{
-    Algorithm,
+    Algorithm, Allowed,
     algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding},
     operation::{Answer, Verb, When, step},
     table::{LikelySlot, Lookup, SlotSnapshot},
@@ -132,29 +132,54 @@ impl Engine {
 
     /// Works out a take that fits and needs nothing unusual, and writes nothing to the table.
     ///
-    /// The outcome is written in place: returning and then moving it stalls on store forwarding.
+    /// `done` stores the outcome in its place: returning and then moving it stalls on store forwarding.
     #[inline(always)]
-    pub(crate) fn prepare(
-        &self,
+    pub(crate) fn prepare<'a>(
+        &'a self,
         hash: u64,
         cost: u64,
         now: u64,
         limit: KeyLimit,
-        answer: &mut Option<Answer>,
-        receipt: &mut Receipt,
-    ) -> Option<Prepared<'_>> {
-        let (slot, state) =
-            self.storage.table().find(hash).or_else(|| self.find_in_overflow(hash, now)).filter(|_| cost > 0)?;
-        with_meter!(self.algorithm,
-            M => {
-                let meter = self.storage.settings().try_load::<M>()?.under(limit);
-                let (Ok(allowed), charge) = step(&meter, Verb::Take(cost), state, now) else {
-                    return None;
-                };
-                (*answer, *receipt) = (Some(Ok(allowed)), charge);
-                Some(Prepared(slot))
-            },
-            log => None)
+        done: impl FnOnce(Prepared<'a>, Allowed, Receipt),
+    ) -> bool {
+        let found = self.storage.table().find(hash).or_else(|| self.find_in_overflow(hash, now));
+        with_meter!(self.algorithm, M => self.prepare_slot::<M>(found, cost, now, limit, done), log => false)
+    }
+
+    /// As [`prepare`](Self::prepare), but only for a token bucket's key in its home line. That is small
+    /// enough for its values to stay in registers.
+    #[inline(always)]
+    pub(crate) fn prepare_usual<'a>(
+        &'a self,
+        hash: u64,
+        cost: u64,
+        now: u64,
+        done: impl FnOnce(Prepared<'a>, Allowed, Receipt),
+    ) -> Option<bool> {
+        if self.algorithm != Algorithm::TokenBucket {
+            return None;
+        }
+        let found = self.storage.table().find(hash)?;
+        Some(self.prepare_slot::<Bucket<false>>(Some(found), cost, now, KeyLimit::NONE, done))
+    }
+
+    #[inline(always)]
+    fn prepare_slot<'a, M: Meter>(
+        &self,
+        found: Option<(SlotSnapshot<'a>, u64)>,
+        cost: u64,
+        now: u64,
+        limit: KeyLimit,
+        done: impl FnOnce(Prepared<'a>, Allowed, Receipt),
+    ) -> bool {
+        if let Some((slot, state)) = found.filter(|_| cost > 0)
+            && let Some(meter) = self.storage.settings().try_load::<M>()
+            && let (Ok(allowed), receipt) = step(&meter.under(limit), Verb::Take(cost), state, now)
+        {
+            done(Prepared(slot), allowed, receipt);
+            return true;
+        }
+        false
     }
 
     #[cold]

@@ -115,9 +115,9 @@ fn charge(claims: &mut [Claim<'_>]) -> Result<(), Refusal> {
     if let Some(index) = early {
         claims[index].take().map_err(|denied| Refusal { index, denied })?;
     }
-    for index in (0..claims.len()).filter(|&index| Some(index) != early) {
-        let claim = &mut claims[index];
+    for (index, claim) in claims.iter_mut().enumerate() {
         if !claim.slot.is_some_and(|slot| slot.commit(&claim.receipt))
+            && Some(index) != early
             && let Err(denied) = claim.take()
         {
             undo(&claims[..index]);
@@ -355,9 +355,28 @@ impl<'a> Claim<'a> {
     /// processor can predict.
     #[inline(never)]
     fn prepare(&mut self) -> bool {
-        let cost = if self.is_condition { 0 } else { self.cost };
-        self.slot = self.engine.prepare(self.hash, cost, self.now, self.limit, &mut self.answer, &mut self.receipt);
-        self.slot.is_some()
+        let Self { engine, hash, cost, now, .. } = *self;
+        self.slot = None;
+        if !self.is_condition
+            && !self.limit.is_given()
+            && let Some(ready) =
+                engine.prepare_usual(hash, cost, now, |slot, allowed, receipt| self.keep(slot, allowed, receipt))
+        {
+            return ready;
+        }
+        self.prepare_any()
+    }
+
+    #[inline(never)]
+    fn prepare_any(&mut self) -> bool {
+        let Self { engine, hash, cost, now, limit, .. } = *self;
+        !self.is_condition
+            && engine.prepare(hash, cost, now, limit, |slot, allowed, receipt| self.keep(slot, allowed, receipt))
+    }
+
+    #[inline(always)]
+    fn keep(&mut self, slot: Prepared<'a>, allowed: Allowed, receipt: Receipt) {
+        (self.slot, self.answer, self.receipt) = (Some(slot), Some(Ok(allowed)), receipt);
     }
 
     #[inline(never)]

@@ -40,13 +40,19 @@ impl KeyParts {
     pub(crate) const ADDRESS: &'static Self = &Self { kinds: IP, headers: Vec::new() };
 }
 
-/// Borrows the facts that `parts` picks from.
-pub(crate) struct Key<'a> {
-    pub(crate) parts: &'a KeyParts,
+/// What a request's keys are made from, under any rule.
+pub(crate) struct KeySource<'a> {
     pub(crate) request: &'a Request<'a>,
-    pub(crate) address: &'a Option<Address>,
+    pub(crate) address: Option<Address>,
     /// In upper case.
     pub(crate) method: &'a [u8],
+}
+
+/// A request's key under one rule.
+#[derive(Clone, Copy)]
+pub(crate) struct Key<'a> {
+    pub(crate) parts: &'a KeyParts,
+    pub(crate) source: &'a KeySource<'a>,
     /// The matching pattern, or the clean path.
     pub(crate) endpoint: &'a [u8],
 }
@@ -68,18 +74,18 @@ impl Key<'_> {
     #[inline(always)]
     fn visit(&self, kinds: u8, mut visit: impl FnMut(Part<'_>)) -> Option<()> {
         if kinds & IP != 0 {
-            visit(Part::Address((*self.address)?));
+            visit(Part::Address(self.source.address?));
         }
         if kinds & USER != 0 {
-            visit(Part::filled(self.request.user)?);
+            visit(Part::filled(self.source.request.user)?);
         }
         if kinds & ENDPOINT != 0 {
-            visit(Part::Text(self.method));
+            visit(Part::Text(self.source.method));
             visit(Part::filled(self.endpoint)?);
         }
         if kinds & HEADERS != 0 {
             for name in &self.parts.headers {
-                visit(Part::filled(self.request.header(name))?);
+                visit(Part::filled(self.source.request.header(name))?);
             }
         }
         Some(())
@@ -90,17 +96,18 @@ impl Key<'_> {
     #[inline(always)]
     pub(crate) fn hash(&self, seed: &StableHasher) -> Option<u64> {
         // The limiter hashes its keys, so one that fits needs no hash of its own.
-        match (self.parts.kinds, self.address) {
+        match (self.parts.kinds, &self.source.address) {
             (IP, Some(Address::V4(bits))) => Some((*bits).into()),
             (USER, _) => self.hash_parts(USER, seed),
-            _ => self.hash_any(seed),
+            _ => Key::hash_any(self.parts, self.source, self.endpoint, seed),
         }
     }
 
     /// Inlined into the loop over rules, the parts of this would be worked out ahead for every request.
+    /// It takes the fields one by one, so that they stay in registers.
     #[inline(never)]
-    fn hash_any(&self, seed: &StableHasher) -> Option<u64> {
-        self.hash_parts(self.parts.kinds, seed)
+    fn hash_any(parts: &KeyParts, source: &KeySource<'_>, endpoint: &[u8], seed: &StableHasher) -> Option<u64> {
+        Key { parts, source, endpoint }.hash_parts(parts.kinds, seed)
     }
 
     #[inline(always)]
@@ -146,9 +153,7 @@ mod tests {
         let request = Request::new().user("al").headers(&[("K", "v")]);
         let key = Key {
             parts: &KeyParts::new(&[By::Ip, By::User, By::Endpoint, By::Header("k".into())]),
-            request: &request,
-            address: &Some(Address::V4(0xc000_0201)),
-            method: b"GET",
+            source: &KeySource { request: &request, address: Some(Address::V4(0xc000_0201)), method: b"GET" },
             endpoint: b"/{}",
         };
         let mut bytes = Vec::new();

@@ -11,9 +11,8 @@ mod scope;
 mod text;
 
 pub use self::by::By;
-pub(super) use self::client::Address;
 pub use self::client::Client;
-pub(super) use self::key::{Key, KeyParts};
+pub(super) use self::key::{Key, KeyParts, KeySource};
 pub(super) use self::networks::Networks;
 pub(super) use self::pattern::Pattern;
 pub(super) use self::routes::Routes;

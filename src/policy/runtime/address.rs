@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use super::rules::Rules;
 use crate::Limiter;
 use crate::operation::Answer;
-use crate::policy::matching::{By, Client, Key, KeyParts};
+use crate::policy::matching::{By, Client, Key, KeyParts, KeySource};
 use crate::policy::request::Request;
 use crate::stable_hash::StableHasher;
 
@@ -40,9 +40,8 @@ impl AddressLimiter {
 
     #[inline(always)]
     fn key(&self, address: IpAddr) -> u64 {
-        let address = Some(self.client.address(&address));
-        let key =
-            Key { parts: KeyParts::ADDRESS, request: &Request::new(), address: &address, method: &[], endpoint: &[] };
+        let source = KeySource { request: &Request::new(), address: Some(self.client.address(&address)), method: &[] };
+        let key = Key { parts: KeyParts::ADDRESS, source: &source, endpoint: &[] };
         key.hash(&self.seed).expect("the key has its address")
     }
 }

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::rules::{ActiveRule, Rules};
 use crate::policy::matching::path::{self, Buffer, Path, Reading, Sent};
-use crate::policy::matching::{Address, Key, Route};
+use crate::policy::matching::{Key, KeySource, Route};
 use crate::policy::request::Request;
 
 /// How many matching rules a check holds without allocating.
@@ -15,11 +15,8 @@ type Hits = SmallVec<[(u32, u32); INLINE]>;
 
 /// A request in the form that rules are matched against.
 pub(super) struct Facts<'a> {
-    request: &'a Request<'a>,
+    source: KeySource<'a>,
     pub(super) exempt: bool,
-    address: Option<Address>,
-    /// In upper case.
-    method: &'a [u8],
     clean_path: &'a [u8],
     hits: &'a [(u32, u32)],
 }
@@ -27,14 +24,14 @@ pub(super) struct Facts<'a> {
 impl Facts<'_> {
     #[inline(always)]
     fn key<'a>(&'a self, rule: &'a ActiveRule, endpoint: &'a [u8]) -> Key<'a> {
-        Key { parts: &rule.key_parts, request: self.request, address: &self.address, method: self.method, endpoint }
+        Key { parts: &rule.key_parts, source: &self.source, endpoint }
     }
 
     /// The request's key under `rule`, whether or not the rule applies to it.
     pub(super) fn key_under<'a>(&'a self, rule: &'a ActiveRule) -> Key<'a> {
         let endpoint = match self.hits.iter().find(|(hit, _)| *hit as usize == rule.index) {
             // A rule that lists methods has no bucket for a request without one.
-            _ if self.method.is_empty() && !rule.methods.is_empty() => &[],
+            _ if self.source.method.is_empty() && !rule.methods.is_empty() => &[],
             Some(&(_, pattern)) => &*rule.endpoints[pattern as usize],
             None if rule.endpoints.is_empty() => self.clean_path,
             None => &[],
@@ -69,8 +66,11 @@ impl Rules {
                 (exempt, clean_path) = (exempt | self.route(path, &mut hits), path.clean);
             }
         }
-        let address = request.ip.as_ref().map(|ip| scope.client.address(ip));
-        then(&Facts { request, exempt, address, method, clean_path, hits: &hits })
+        let mut facts = Facts { source: KeySource { request, address: None, method }, exempt, clean_path, hits: &hits };
+        if let Some(ip) = &request.ip {
+            facts.source.address = Some(scope.client.address(ip));
+        }
+        then(&facts)
     }
 
     /// Visits each rule that applies, exemptions aside, with its key and the key's hash.
@@ -93,8 +93,8 @@ impl Rules {
         endpoint: &[u8],
         visit: &mut impl FnMut(&'a ActiveRule, &Key<'_>, u64),
     ) {
-        if (rule.methods.is_empty() || rule.methods.contains(facts.method))
-            && rule.networks.as_ref().is_none_or(|networks| networks.catches(&facts.request.ip))
+        if (rule.methods.is_empty() || rule.methods.contains(facts.source.method))
+            && rule.networks.as_ref().is_none_or(|networks| networks.catches(&facts.source.request.ip))
             && let key = facts.key(rule, endpoint)
             && let Some(hash) = key.hash(&self.seed)
         {
