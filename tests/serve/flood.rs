@@ -57,15 +57,14 @@ fn a_crowd_that_arrives_during_a_pause_is_queued_by_the_kernel() {
     let mut serve = Serve::start(&rule("ip", "1/hour", ""));
     serve.process.signal("STOP");
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, serve.port));
-    // With the backlog full, a connection would wait for as long as the server does.
-    let crowd = Vec::from_iter(
-        (0..crowd_size()).map(|_| TcpStream::connect_timeout(&address, Duration::from_secs(10)).unwrap()),
-    );
-    serve.process.signal("CONT");
-    let statuses = crowd.into_iter().map(|mut stream| {
+    let mut crowd = Vec::from_iter((0..crowd_size()).map(|_| {
+        // With the backlog full, a connection would wait for as long as the server does.
+        let mut stream = TcpStream::connect_timeout(&address, Duration::from_secs(10)).unwrap();
         stream.write_all(CHECK.as_bytes()).unwrap();
-        status(&mut stream)
-    });
+        stream
+    }));
+    serve.process.signal("CONT");
+    let statuses = crowd.iter_mut().map(status);
     assert_eq!(statuses.filter(|status| status == "429").count(), crowd_size() - 1);
 }
 
