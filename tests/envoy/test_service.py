@@ -47,6 +47,7 @@ def test_an_admission_and_a_denial(serve):
     first, _, denied = (stub.ShouldRateLimit(request, timeout=PATIENCE) for _ in range(3))
 
     assert [first.overall_code] + [status.code for status in first.statuses] == [OK] * 3
+    assert headers(first) == {}
     status = first.statuses[0]
     assert status.current_limit == Limit(name="r", requests_per_unit=2, unit=Limit.HOUR)
     assert (status.limit_remaining, status.duration_until_reset.seconds) == (1, 1800)

@@ -8,16 +8,19 @@ use weirgate::{Quota, Reason};
 
 use super::proto::{Code, DescriptorStatus, Duration, Entry, RateLimit, RateLimitResponse, Unit};
 
-/// The answer to a check, with the headers that Envoy adds to the client's response.
+/// The answer to a check. A denial has the headers that Envoy adds to the client's response. On an
+/// admission they would cost more than the check, and Envoy can make its own from the statuses.
 pub fn decided(verdict: &Verdict, descriptors: usize) -> RateLimitResponse {
-    let code = if verdict.is_allowed() { Code::Ok } else { Code::OverLimit };
+    if verdict.is_allowed() {
+        return unanimous(status(Code::Ok, verdict), descriptors);
+    }
     let mut headers = HeaderMap::with_capacity(8);
     LimitHeaders::ALL.write(&mut headers, verdict);
     let entry = |name: &str, value: &[u8]| Entry {
         key: Bytes::copy_from_slice(name.as_bytes()),
         value: Bytes::copy_from_slice(value),
     };
-    let mut response = unanimous(status(code, verdict), descriptors);
+    let mut response = unanimous(status(Code::OverLimit, verdict), descriptors);
     response.response_headers_to_add.extend(headers.iter().map(|(name, value)| entry(name.as_str(), value.as_bytes())));
     response.response_headers_to_add.extend(match verdict.denied().map(|denied| denied.reason()) {
         Some(Reason::Blocked) => Some(reason("blocked")),
