@@ -236,7 +236,8 @@ impl<K: ?Sized, S> Limiter<K, S> {
     ///
     /// # Errors
     /// If the algorithm differs, or the quota is outside the range that this limiter's state has
-    /// room for, which the error names. The old quota then stays.
+    /// room for, which the error names. On a file, adjustable windows also refuse another period. The old
+    /// quota then stays.
     pub fn set_quota(&self, quota: Quota) -> Result<(), Error> {
         self.engine.set_quota(quota)
     }
@@ -255,6 +256,13 @@ impl<K: ?Sized, S> Limiter<K, S> {
     #[cfg(feature = "file")]
     pub fn verify_file(&self) -> Result<(), Error> {
         self.engine.file.as_ref().map_or(Ok(()), |file| file.ensure_at_path())
+    }
+
+    /// A sentence for a log if opening the file made it forget all usage. That happens to the first process
+    /// after a reboot, if a change of the quota was unfinished when the machine stopped.
+    #[cfg(feature = "file")]
+    pub fn state_warning(&self) -> Option<String> {
+        self.engine.file.as_ref()?.warning()
     }
 
     /// The file of a limiter that has one.

@@ -200,7 +200,8 @@ impl Policy {
         let Shared { rules, reloading } = &*self.shared;
         let _turn = reloading.lock().unwrap_or_else(PoisonError::into_inner);
         let old = rules.load_full();
-        let (next, report) = reload::build(&config, &old.storage, Some(&old))?;
+        let (next, report) =
+            reload::build(&config, &old.storage, Some(&old)).inspect_err(|_| old.storage.remove_unused())?;
         let storage = Arc::clone(&next.storage);
         rules.store(Arc::new(next));
         drop(old);
@@ -249,14 +250,16 @@ impl Policy {
         )
     }
 
-    /// A sentence for each rule whose files keep another `max_keys` than the policy asks for, and for each
+    /// A sentence for each rule whose files keep another `max_keys` than the policy asks for, for each file that
+    /// [forgot its usage](crate::Limiter::state_warning) when this version of the policy opened it, and for each
     /// file that has been removed, so that new processes do not share it. It looks at every file: call it after
     /// [`open`](Self::open) and [`reload`](Self::reload) and from a health check, not for each request.
     pub fn state_warnings(&self) -> Vec<String> {
         let rules = self.shared.rules.load_full();
         let limiters = rules.rules.iter().flat_map(|rule| rule.all_tables()).map(|table| &table.limiter);
+        let cleared = limiters.clone().filter_map(crate::Limiter::state_warning);
         let lost = limiters.chain(rules.storage.control()).filter_map(|limiter| limiter.verify_file().err());
-        rules.size_warnings.iter().cloned().chain(lost.map(|error| error.to_string())).collect()
+        rules.size_warnings.iter().cloned().chain(cleared).chain(lost.map(|error| error.to_string())).collect()
     }
 }
 

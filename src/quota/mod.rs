@@ -284,6 +284,12 @@ impl Quota {
         })
     }
 
+    /// What tells this quota's windows from others: their nanoseconds, or zero for months. A bucket has none.
+    #[cfg(any(feature = "file", feature = "policy"))]
+    pub(crate) fn window(&self) -> Option<u64> {
+        self.algorithm().is_aligned().then(|| if self.monthly { 0 } else { self.period_nanos() })
+    }
+
     /// Refuses this quota for a key unless it has its limiter's period: these nanoseconds, or else a month.
     pub(crate) fn check_period(&self, period: Option<u64>) -> Result<(), Error> {
         if period == (!self.monthly).then(|| self.period_nanos()) {

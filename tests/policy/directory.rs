@@ -188,6 +188,99 @@ fn a_rule_whose_states_change_their_meaning_gets_a_file_of_its_own() {
     }
 }
 
+/// A version whose file cannot hold the limit of `canary()`, while the canary's can hold this one.
+fn stable() -> String {
+    by_user("r", "10/day", "algorithm = 'sliding-window'")
+}
+
+fn canary() -> String {
+    by_user("r", "1000000/day", "algorithm = 'sliding-window'")
+}
+
+fn reloaded(policy: &Policy, text: &str) -> Change {
+    policy.reload(text.parse().unwrap()).unwrap().rules[0].1.clone()
+}
+
+#[test]
+fn workers_with_one_limit_count_in_one_file_whatever_a_canary_does() {
+    let machine = Machine::new();
+    let worker = machine.open(&stable());
+    assert_eq!(run(&worker, [user("al"); 4]), "AAAA");
+    let tried = machine.open(&canary());
+    assert_eq!(machine.tables(), ["r.1", "r.2"]);
+    assert_eq!(remaining(&machine.open(&stable()), user("al")), [6]);
+    assert_eq!((reloaded(&worker, &stable()), remaining(&worker, user("al"))), (Change::Kept, vec![6]));
+
+    // A limit that nobody has yet stays in the worker's own file, and the canary follows it there.
+    let next = stable().replace("10/day", "12/day");
+    assert_eq!((reloaded(&worker, &next), remaining(&worker, user("al"))), (Change::Kept, vec![8]));
+    assert!(matches!(reloaded(&tried, &next), Change::Fresh(why) if why.contains("count in another")));
+    assert_eq!(remaining(&tried, user("al")), [8]);
+}
+
+#[test]
+fn the_file_of_a_canary_that_was_rolled_back_does_not_take_over() {
+    for restarts in [false, true] {
+        let machine = Machine::new();
+        let worker = machine.open(&stable());
+        assert_eq!(run(&worker, [user("al"); 4]), "AAAA");
+        drop(machine.open(&canary()));
+        machine.clock.advance(Duration::from_secs(1));
+        assert_eq!(remaining(&worker, user("al")), [6]);
+        // A copy has no locks, not even those that a child of another test has inherited.
+        for path in fs::read_dir(&machine.directory).unwrap().map(|entry| entry.unwrap().path()).collect::<Vec<_>>() {
+            if restarts || path.to_str().unwrap().ends_with(".2.table") {
+                let bytes = fs::read(&path).unwrap();
+                fs::remove_file(&path).and_then(|()| fs::write(&path, bytes)).unwrap();
+            }
+        }
+        assert_eq!(remaining(&machine.open(&stable().replace("10/day", "12/day")), user("al")), [8], "{restarts}");
+    }
+}
+
+#[test]
+fn a_failed_reload_leaves_no_file_and_one_that_finds_its_file_gone_says_so() {
+    let machine = Machine::new();
+    let policy = machine.open(&stable());
+    let failing = canary() + &by_user("exact", "1/h", "algorithm = 'sliding-log'");
+    eventually(|| policy.reload(failing.parse().unwrap()).is_err() && machine.tables() == ["r.1"]);
+    fs::remove_file(file_of_r(&machine)).unwrap();
+    assert!(matches!(reloaded(&policy, &stable()), Change::Fresh(why) if why.contains("was removed")));
+}
+
+fn file_of_r(machine: &Machine) -> std::path::PathBuf {
+    let mut paths = fs::read_dir(&machine.directory).unwrap().map(|entry| entry.unwrap().path());
+    paths.find(|path| !path.ends_with("policy.table")).unwrap()
+}
+
+#[test]
+fn adjustable_windows_with_another_period_get_a_file_of_their_own() {
+    for algorithm in ["fixed-window", "sliding-window"] {
+        let machine = Machine::new();
+        let text = |limit| by_user("r", limit, &format!("adjustable = true\nalgorithm = '{algorithm}'"));
+        let [old, new] = [0; 2].map(|_| machine.open(&text("3/h")));
+        assert_eq!(run(&old, [user("al"); 4]), "AAAD");
+        assert!(matches!(reloaded(&new, &text("2/min")), Change::Fresh(why) if why.contains("period")));
+        assert_eq!(run(&new, [user("al"); 3]), "AAD");
+        machine.clock.advance(Duration::from_secs(180));
+        assert_eq!([&old, &new].map(|policy| run(policy, [user("al")])), ["D", "A"]);
+    }
+}
+
+#[test]
+fn usage_that_is_forgotten_after_an_unfinished_change_and_a_reboot_is_reported() {
+    let machine = Machine::new();
+    assert!(machine.open(&stable()).check(&user("al")).is_allowed());
+    let path = file_of_r(&machine);
+    let mut bytes = fs::read(&path).unwrap();
+    // The words `boot` and `changing`.
+    (bytes[256], bytes[288]) = (!bytes[256], 1);
+    fs::remove_file(&path).and_then(|()| fs::write(&path, bytes)).unwrap();
+    let policy = machine.open(&stable());
+    assert!(matches!(&policy.state_warnings()[..], [warning] if warning.contains("has forgotten all usage")));
+    assert_eq!(remaining(&policy, user("al")), [10]);
+}
+
 #[test]
 fn the_files_of_removed_rules_do_not_pile_up_and_no_other_file_is_touched() {
     let machine = Machine::new();

@@ -33,7 +33,8 @@ pub fn run(path: &Path, input: &[u8]) -> bool {
     };
     let limiter = open(5).unwrap();
     (0..20).for_each(|key| look_at(limiter.check(&key)));
-    limiter.set_quota(quota(kind, 7, 2 * HOUR)).unwrap();
+    // Adjustable windows refuse another period.
+    limiter.set_quota(quota(kind, 7, 2 * HOUR)).or_else(|_| limiter.set_quota(quota(kind, 7, HOUR))).unwrap();
     drop(limiter);
 
     let mut bytes = fs::read(path).unwrap();

@@ -1,7 +1,8 @@
 //! A directory that holds a policy's tables, one file each, for all the processes of a machine.
 //!
-//! A file's name follows from what its states mean: the rule, the plan, `by`, the algorithm and `adjustable`.
-//! So two versions of a policy share each table on which they agree, and neither disturbs the other's own.
+//! A file's name follows from what its states mean: the rule, the plan, `by`, the algorithm, `adjustable` and the
+//! period of adjustable windows. So two versions of a policy share each table on which they agree, and neither
+//! disturbs the other's own.
 
 use std::collections::HashMap;
 use std::fs;
@@ -86,22 +87,33 @@ impl Visit<'_> {
     /// Opens the table that `label` and `meaning` name, and leaves it its quota.
     ///
     /// A table can hold only a range of limits, which follows from its first. So there may be several files, of
-    /// which this takes the newest whose first quota `suits`. If there is none, it creates one.
+    /// which this takes one whose first quota `suits`. If there is none, it creates one.
+    ///
+    /// Processes that ask for the same `quota` must meet in one file, or each file would admit the whole limit.
+    /// So their file comes first, even before the one that is `kept` from this process's last version.
     pub(crate) fn table(
         &self,
         label: &[&str],
         meaning: &[String],
+        quota: &Quota,
+        kept: Option<&Path>,
         builder: impl Fn() -> Builder<u64>,
         suits: impl Fn(Quota) -> bool,
     ) -> Result<Limiter<u64, StableHasher>, Error> {
         let Directory { path, clock, .. } = self.directory;
         let stem = self.stem(label, meaning);
+        let path_of = |number: u64| path.join(format!("{stem}.{number}.table"));
         let join = |number: u64| {
             let builder = clock.iter().fold(builder(), |builder, clock| builder.clock(clock.clone()));
-            builder.join(&path.join(format!("{stem}.{number}.table")))
+            builder.join(&path_of(number))
         };
         let mut numbers = self.numbers.get(&stem).cloned().unwrap_or_default();
-        numbers.sort_unstable();
+        numbers.sort_by_cached_key(|number| {
+            let path = path_of(*number);
+            // A file that cannot be read comes last, and gives its error if it is reached.
+            let users = file::users(&path, quota).unwrap_or_default();
+            (users.have_quota, kept == Some(&path), users.exist, users.last_seen, *number)
+        });
         for number in numbers.iter().rev() {
             match join(*number) {
                 Ok(limiter) if suits(limiter.file().description.first_quota) => return Ok(limiter),
@@ -109,7 +121,7 @@ impl Visit<'_> {
                 _ => {}
             }
         }
-        join(numbers.last().map_or(1, |last| last + 1))
+        join(numbers.iter().max().map_or(1, |last| last + 1))
     }
 
     fn stem(&self, label: &[&str], meaning: &[String]) -> String {

@@ -122,7 +122,7 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
         apply_limits(rule, wanted).map_err(|why| blame(&rule.name, &why))?;
     }
 
-    let stayed = rules.iter().zip(heirs).map(|(rule, heir)| (rule, heir.change));
+    let stayed = rules.iter().zip(heirs).map(|(rule, heir)| (rule, outcome(rule, heir)));
     let removed = old_rules.iter().filter(|rule| unclaimed.contains_key(rule.name.as_str()));
     let changes = stayed.chain(removed.map(|rule| (rule, Change::Removed)));
     let report = Reload { rules: changes.map(|(rule, change)| (rule.name.as_str().into(), change)).collect() };
@@ -152,6 +152,17 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
         rules,
     };
     Ok((rules, report))
+}
+
+/// What became of `rule`. In a directory it may not have got the tables that it was to take over.
+fn outcome(rule: &ActiveRule, heir: Inheritance<'_>) -> Change {
+    let has_moved = rule.tables().zip(&heir.tables).any(|(table, kept)| kept.is_some_and(|kept| kept.id != table.id));
+    match heir.change {
+        Change::Kept | Change::KeptOldSize if has_moved => {
+            Change::Fresh("its file was removed, or the processes that have this limit count in another".into())
+        }
+        change => change,
+    }
 }
 
 fn blame(rule: &Name, why: &crate::Error) -> Error {
@@ -204,6 +215,9 @@ fn inherit<'a>(rule: &ValidRule<'_>, old: Option<&'a ActiveRule>, storage: &Stor
         expires_early |= is_shared && refills_later(&new.quota, &plan.limit.quota, old.adjustable);
         let why = match try_limits(rule, new, plan.table.settings, plan.table.first_quota) {
             _ if was != is => format!("the algorithm changed from {was} to {is}"),
+            _ if old.adjustable && plan.table.is_file && plan.limit.quota.window() != new.quota.window() => {
+                "its period changed, and adjustable windows in a file keep theirs".into()
+            }
             // A shared store keeps the buckets under any new limit, whatever becomes of the table here.
             Err(_) if is_shared => continue,
             Err(why) => why.to_string(),
@@ -268,8 +282,8 @@ fn activate(
         let table = match plans.first().filter(|_| settings.adjustable) {
             Some(own) => own.table.clone(),
             None => {
-                let (label, algorithm) = (&[rule.name.as_str(), new.name], new.local_quota.algorithm());
-                let purpose = Purpose { label, by: &rule.by, algorithm, adjustable: settings.adjustable };
+                let (label, quota) = (&[rule.name.as_str(), new.name], new.local_quota);
+                let purpose = Purpose { label, by: &rule.by, quota, adjustable: settings.adjustable };
                 let suits = |first_quota| try_limits(rule, new, settings, first_quota).is_ok();
                 tables.get(&purpose, *kept, settings, || settings.builder(new.local_quota), suits)?
             }
@@ -278,7 +292,7 @@ fn activate(
     }
     let lockout = source.lockout.map(|duration| {
         let label = &[rule.name.as_str(), "", "lockouts"];
-        let purpose = Purpose { label, by: &rule.by, algorithm: Algorithm::TokenBucket, adjustable: true };
+        let purpose = Purpose { label, by: &rule.by, quota: Quota::new(1, duration), adjustable: true };
         let table = tables.get(&purpose, heir.lockouts, settings, || settings.lockouts(duration), |_| true);
         table.map(|table| Lockout { duration, table })
     });
@@ -286,9 +300,9 @@ fn activate(
 
     let mut past = Shortages::default();
     if let Some(old) = heir.old {
-        let kept: HashSet<_> = heir.tables.iter().flatten().map(|table| table.id).collect();
+        let kept: HashSet<_> = plans.iter().map(|plan| plan.table.id).collect();
         past = old.tables().filter(|table| !kept.contains(&table.id)).fold(old.past, Shortages::plus_buckets);
-        let dropped = old.lockout.iter().filter(|_| heir.lockouts.is_none());
+        let dropped = old.lockout.iter().filter(|old| lockout.as_ref().is_none_or(|new| new.table.id != old.table.id));
         past = dropped.map(|lockout| &lockout.table).fold(past, Shortages::plus_lockouts);
     }
     Ok(ActiveRule {

@@ -133,13 +133,13 @@ impl ActiveRule {
     }
 
     /// Each table of buckets, once.
-    pub(crate) fn tables(&self) -> impl Iterator<Item = &Table> {
+    pub(crate) fn tables(&self) -> impl Iterator<Item = &Table> + Clone {
         self.plans.iter().take(if self.adjustable { 1 } else { usize::MAX }).map(|plan| &plan.table)
     }
 
     /// Each table of buckets, and that of the lockouts.
     #[cfg(feature = "file")]
-    pub(crate) fn all_tables(&self) -> impl Iterator<Item = &Table> {
+    pub(crate) fn all_tables(&self) -> impl Iterator<Item = &Table> + Clone {
         self.tables().chain(self.lockout.iter().map(|lockout| &lockout.table))
     }
 

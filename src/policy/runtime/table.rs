@@ -6,7 +6,7 @@ use crate::policy::config::TableSettings;
 use crate::policy::matching::By;
 use crate::policy::permit::SHARED_STORE;
 use crate::stable_hash::{StableHasher, random_words};
-use crate::{Algorithm, Builder, Clock, Error, Limiter, Quota};
+use crate::{Builder, Clock, Error, Limiter, Quota};
 
 /// Gives the quota that a local table enforces in place of a limit that a shared store keeps.
 pub(crate) type LocalQuota = Box<dyn Fn(&Quota) -> Result<Quota, Error> + Send + Sync>;
@@ -52,7 +52,8 @@ pub(crate) struct Purpose<'a> {
     /// The rule, and the plan or that it is for lockouts.
     pub(crate) label: &'a [&'a str],
     pub(crate) by: &'a [By],
-    pub(crate) algorithm: Algorithm,
+    /// Only its algorithm bears on that, and the period of adjustable windows.
+    pub(crate) quota: Quota,
     pub(crate) adjustable: bool,
 }
 
@@ -77,9 +78,11 @@ impl Tables<'_> {
     ) -> Result<Table, Error> {
         #[cfg(feature = "file")]
         if let Some(visit) = &self.visit {
-            let kind = format!("{}{}", if purpose.adjustable { "adjustable " } else { "" }, purpose.algorithm);
-            let meaning: Vec<_> = purpose.by.iter().map(By::to_string).chain([kind]).collect();
-            let limiter = visit.table(purpose.label, &meaning, builder, suits)?;
+            let kind = format!("{}{}", if purpose.adjustable { "adjustable " } else { "" }, purpose.quota.algorithm());
+            let window = purpose.quota.window().filter(|_| purpose.adjustable).map(|nanos| nanos.to_string());
+            let meaning: Vec<_> = purpose.by.iter().map(By::to_string).chain([kind]).chain(window).collect();
+            let kept = kept.map(|table| table.limiter.file().path.as_path());
+            let limiter = visit.table(purpose.label, &meaning, &purpose.quota, kept, builder, suits)?;
             let file = &limiter.file().description;
             let (id, first_quota) = (file.id.max(SHARED_STORE + 1), file.first_quota);
             let settings = TableSettings { max_keys: file.max_keys, ..settings };

@@ -25,6 +25,10 @@ const ALGORITHMS: [Algorithm; 5] = [
 /// The size of a [`Description`], which comes first. The [`Header`] follows it.
 pub(super) const DESCRIPTION_BYTES: usize = 256;
 
+/// Where [`TimeBase::seen`] lies.
+#[cfg(feature = "policy")]
+pub(super) const SEEN_OFFSET: usize = DESCRIPTION_BYTES + std::mem::offset_of!(Header, time.seen);
+
 /// Where the region starts.
 pub(super) const REGION_OFFSET: usize = 512;
 
@@ -34,9 +38,12 @@ pub(super) const TURN_LOCK: u64 = 0;
 /// The byte on which each user of the file holds a shared lock.
 pub(super) const USE_LOCK: u64 = 1;
 
+/// The lowest byte that [`quota_lock`] gives.
+pub(super) const QUOTA_LOCKS: u64 = 2;
+
 /// The byte on which each user holds a shared lock if it opened the file with `quota`.
 pub(super) fn quota_lock(quota: &Quota) -> u64 {
-    2 + (rapidhash_v3(quota_words(quota).map(u64::to_le_bytes).as_flattened()) >> 2)
+    QUOTA_LOCKS + (rapidhash_v3(quota_words(quota).map(u64::to_le_bytes).as_flattened()) >> 2)
 }
 
 /// What is settled when a file is created, and never changes.

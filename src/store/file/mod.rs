@@ -13,12 +13,14 @@ mod system;
 mod table;
 mod time;
 mod upkeep;
+#[cfg(feature = "policy")]
+mod users;
 
 pub(crate) use meter::MeterCalls;
 pub(crate) use open::Opening;
 #[cfg(feature = "policy")]
-pub(crate) use open::remove_unused;
-#[cfg(feature = "policy")]
 pub(crate) use system::{Exclusive, create_directory};
 pub(crate) use table::TableFile;
 pub(crate) use upkeep::clock_with_upkeep;
+#[cfg(feature = "policy")]
+pub(crate) use users::{remove_unused, users};

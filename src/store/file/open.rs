@@ -1,4 +1,4 @@
-//! Creates, checks and opens a table file, and removes one that nobody uses.
+//! Creates, checks and opens a table file.
 //!
 //! A file is written whole while it has no name, and then linked to its path. So a path never shows half a
 //! file, and of several creators one wins and the others open its file. Nothing is written to an existing
@@ -14,7 +14,7 @@ use std::{
 
 use super::{
     clock::FileClock,
-    format::{DESCRIPTION_BYTES, Description, TURN_LOCK, USE_LOCK, damaged, quota_lock},
+    format::{DESCRIPTION_BYTES, Description, QUOTA_LOCKS, TURN_LOCK, USE_LOCK, damaged, quota_lock},
     mapping::Mapping,
     meter::MeterCalls,
     system::{self, Exclusive},
@@ -106,12 +106,16 @@ impl Opening<'_> {
     }
 
     fn join(&self, file: File, description: Description) -> Result<TableFile, Error> {
-        let table = self.map(&file, description)?;
-        let boot = system::boot().map_err(|why| self.unusable(why))?;
+        let mut table = self.map(&file, description)?;
         let turn = Exclusive::wait_for(file, TURN_LOCK).map_err(|why| self.unusable(why))?;
         let (header, clock) = (table.header(), &table.clock);
+        // Some containers have a boot id of their own, so a file with a live user is in the boot that it records.
+        // `USE_LOCK` would not tell: after a reboot, other openers hold it while they wait for their turn.
+        let has_users = system::is_locked_from(turn.file(), QUOTA_LOCKS).map_err(|why| self.unusable(why))?;
+        let boot =
+            if has_users { header.time.boot.load(SeqCst) } else { system::boot().map_err(|why| self.unusable(why))? };
         let has_rebooted = header.time.boot.load(SeqCst) != boot;
-        // The power failed during a change, so the disk may have states of one quota and the settings of another.
+        // The power may have failed during a change, leaving states of one quota and the settings of another.
         let is_torn = has_rebooted && header.changing.load(SeqCst) == 1;
         if !header.time.is_sound(boot, || clock.moment().machine) {
             return Err(table.refusal(damaged("time")));
@@ -119,6 +123,7 @@ impl Opening<'_> {
         if !is_torn && !has_sound_settings(&table) {
             return Err(table.refusal(damaged("settings")));
         }
+        table.ensure_same_windows(&self.quota)?;
 
         if is_torn {
             clock.mapping.clear_region();
@@ -132,6 +137,7 @@ impl Opening<'_> {
         table.wanted.store(&self.quota, false);
         system::lock_shared(turn.file(), quota_lock(&self.quota)).map_err(|why| self.unusable(why))?;
         drop(turn);
+        table.was_cleared = is_torn;
         table.storage.table().recover(|| thread::sleep(SECOND_LOOK));
         Ok(table)
     }
@@ -190,18 +196,4 @@ fn has_sound_settings(table: &TableFile) -> bool {
     changing <= 1
         && table.storage.table().earliest_time() <= END_OF_TIME
         && recorded(changes).is_some_and(|quota| (table.meter.is_sound)(settings, &quota, before))
-}
-
-/// Removes the table file at `path` if no process has it open. Any other kind of file is left alone.
-#[cfg(feature = "policy")]
-pub(crate) fn remove_unused(path: &Path) -> io::Result<()> {
-    let (file, mut start) = (system::open(path)?, Vec::new());
-    (&file).take(DESCRIPTION_BYTES as u64).read_to_end(&mut start)?;
-    if Description::read(&start, file.metadata()?.len()).is_ok()
-        && let Some(lock) = Exclusive::try_take(file, USE_LOCK)?
-        && system::inode(lock.file())?.is_some()
-    {
-        std::fs::remove_file(path)?;
-    }
-    Ok(())
 }

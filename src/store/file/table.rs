@@ -21,7 +21,7 @@ use crate::{Clock, Error, ErrorKind, Quota, clock::Timeline, store::Storage, syn
 
 pub(crate) struct TableFile {
     /// Absolute, since the process may change its directory.
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     inode: Option<(u64, u64)>,
     pub(crate) description: Description,
     pub(super) clock: FileClock,
@@ -31,6 +31,8 @@ pub(crate) struct TableFile {
     pub(super) meter: MeterCalls,
     /// The quota that this process opened the file with, or has set since. Written only in a turn.
     pub(super) wanted: QuotaRecord,
+    /// Whether this opening had to forget all usage.
+    pub(super) was_cleared: bool,
 }
 
 /// An error that says of the file at `path` what `fault` says.
@@ -55,6 +57,7 @@ impl TableFile {
             clock,
             meter,
             wanted: QuotaRecord::default(),
+            was_cleared: false,
         })
     }
 
@@ -91,10 +94,30 @@ impl TableFile {
 
     /// Puts `quota` in force for every process, until one of them sets or opens the file with another.
     pub(crate) fn set_quota(&self, quota: Quota) -> Result<(), Error> {
+        self.ensure_same_windows(&quota)?;
         let turn = self.take_turn()?;
         self.change(&turn, quota, true)?;
         self.wanted.store(&quota, true);
         Ok(())
+    }
+
+    /// Refuses another period for adjustable windows. A limit for one key holds only its count, so a process
+    /// that has made one would admit that count in each of the new windows.
+    pub(super) fn ensure_same_windows(&self, quota: &Quota) -> Result<(), Error> {
+        let (in_force, path) = (self.quota(), &self.path);
+        if !in_force.adjustable || in_force.window() == quota.window() {
+            return Ok(());
+        }
+        let fault = format!(
+            "the table file {path:?} has adjustable windows, which keep the period of \"{in_force}\"; choose another path"
+        );
+        Err(quota.error(ErrorKind::Mismatch, &fault))
+    }
+
+    /// Says so if this opening had to forget all usage.
+    pub(crate) fn warning(&self) -> Option<String> {
+        let why = "a change of its limit was unfinished when the machine stopped";
+        self.was_cleared.then(|| format!("the table file {:?} has forgotten all usage: {why}", self.path))
     }
 
     /// Puts the quota that the file was opened with in force, while a process lives that did so.
@@ -131,7 +154,7 @@ impl TableFile {
         self.finish_change(turn)?;
         let changes = self.storage.settings().changes();
         if self.quota() == quota {
-            self.record(changes).store(&quota, stays || self.record(changes).stays());
+            self.record(changes).store(&quota, stays);
             return Ok(());
         }
         self.header().changing.store(1, SeqCst);

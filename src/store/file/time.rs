@@ -21,6 +21,9 @@ const CLOSE_ENOUGH: u64 = SECOND / 10_000;
 /// Windows that are ahead of the wall clock lose one part in this many of the time that passes.
 const SLEW: u64 = 1_000;
 
+/// The most time that one comparison slows. The file's time stands still until it has lost its share.
+const LONGEST_SLEW: u64 = 2 * SECOND;
+
 /// How much later than `seen` a state on the disk can be. Linux writes a changed page within 35 seconds.
 const WRITEBACK: u64 = 60 * SECOND;
 
@@ -68,7 +71,7 @@ impl TimeBase {
             _ => wall,
         };
         if quota.algorithm().is_aligned() && target.abs_diff(now) > CLOSE_ENOUGH {
-            now = target.max(now - (now - seen) / SLEW);
+            now = target.max(now - (now - seen).min(LONGEST_SLEW) / SLEW);
             let _ = self.offset.compare_exchange(offset, now.wrapping_sub(machine), SeqCst, SeqCst);
         }
         self.skew.store(now.wrapping_sub(wall), SeqCst);
@@ -142,6 +145,14 @@ mod tests {
         }
         let lost = START + HOUR + 1_001 * SECOND - last;
         assert!((SECOND * 9 / 10..5 * SECOND).contains(&lost), "{lost}");
+    }
+
+    #[test]
+    fn time_does_not_stand_still_after_a_step_backwards_and_an_idle_day() {
+        let (time, day) = (started(START), 86_400);
+        let now = compared(&time, day, START + 23 * HOUR, &WINDOW);
+        assert_eq!(now, START + 24 * HOUR);
+        assert_eq!(time.at((day + 1) * SECOND), now + SECOND - 2_000_000);
     }
 
     #[test]

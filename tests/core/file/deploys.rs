@@ -84,3 +84,33 @@ fn a_file_that_was_removed_or_replaced_is_reported() {
     assert!(change().contains("removed or replaced"));
     assert_eq!([&limiter, &newcomer].map(count), [10, 10]);
 }
+
+#[test]
+fn an_opening_with_the_quota_that_was_set_makes_it_go_with_its_last_worker() {
+    let place = Place::new();
+    let survivor = builder(Quota::per_day(100)).open(&place.path).unwrap();
+    builder(Quota::per_day(100)).open(&place.path).unwrap().set_quota(Quota::per_day(5)).unwrap();
+    assert_eq!(Worker::start(&[], &place.path).ask("open 5/day token-bucket 100"), "ok");
+    std::thread::sleep(Duration::from_millis(1_010));
+    assert_eq!((remaining(&survivor, "alice"), count(&survivor)), (100, 100));
+}
+
+#[test]
+fn adjustable_windows_refuse_another_period_so_that_a_limit_for_one_key_keeps_its_meaning() {
+    let period = HOUR * 5 / 6;
+    for (kind, shorter) in kinds(1_000, HOUR).zip(kinds(20, period)).filter(|(kind, _)| keeps_period(*kind)) {
+        let place = Place::new();
+        let shorter =
+            if kind.0.is_monthly() { Quota::new(20, period).with_algorithm(kind.0.algorithm()) } else { shorter.0 };
+        let open = |quota| builder_of((quota, true)).clock(place.clock.clone()).open(&place.path);
+        let (old, other) = (open(kind.0).unwrap(), open(kind.0).unwrap());
+        let kept = old.with_quota(kind.0).unwrap();
+        kept.check_n("alice", 1_000).unwrap();
+        assert_refused(&place.path, ErrorKind::Mismatch, "keep the period", || open(shorter));
+        assert_refused(&place.path, ErrorKind::Mismatch, "keep the period", || {
+            other.set_quota(shorter).map(|()| other)
+        });
+        place.clock.advance(period + HOUR / 12);
+        assert!(kept.check("alice").is_err(), "{kind:?}");
+    }
+}

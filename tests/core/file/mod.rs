@@ -25,6 +25,7 @@ const DAY: Duration = Duration::from_secs(86_400);
 /// Offsets in a file, from `docs/file-format.md`.
 const BOOT: u64 = 256;
 const SKEW: u64 = 280;
+const CHANGING: u64 = 288;
 const REGION: u64 = 512;
 const SLOTS: u64 = 896;
 
@@ -71,6 +72,11 @@ fn kinds(count: u64, period: Duration) -> impl Iterator<Item = (Quota, bool)> {
     quotas.flat_map(|quota| [(quota, false), (quota, true)])
 }
 
+/// Whether a file of this kind refuses another period.
+fn keeps_period((quota, adjustable): (Quota, bool)) -> bool {
+    adjustable && !matches!(quota.algorithm(), Algorithm::TokenBucket | Algorithm::LeakyBucket)
+}
+
 fn builder_of((quota, adjustable): (Quota, bool)) -> Builder<str> {
     if adjustable { builder(quota).adjustable() } else { builder(quota) }
 }
@@ -83,6 +89,10 @@ fn change_word(path: &Path, offset: u64, change: impl FnOnce(u64) -> u64) {
 
 /// Makes the file look as it would after the machine had been down for `down`.
 fn reboot(path: &Path, down: Duration) {
+    // A copy has no locks, not even those that a child of another test has inherited.
+    let bytes = fs::read(path).unwrap();
+    fs::remove_file(path).unwrap();
+    fs::write(path, bytes).unwrap();
     change_word(path, BOOT, |boot| !boot);
     change_word(path, SKEW, |skew| skew.wrapping_add(down.as_nanos() as u64));
 }

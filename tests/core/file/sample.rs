@@ -33,16 +33,18 @@ fn every_sample_has_its_usage() {
 
 #[test]
 fn a_new_file_is_laid_out_as_the_samples_are() {
-    for ((sample, kind), first) in samples().zip(kinds(10, HOUR)) {
+    for (((sample, kind), first), unstretched) in samples().zip(kinds(10, HOUR)).zip(kinds(20, HOUR)) {
         let place = Place::new();
         let limiter = builder_of(first).clock(place.clock.clone()).open(&place.path).unwrap();
         (0..100).for_each(|key| assert!(limiter.check_n(&key.to_string(), key % 7 + 1).is_ok()));
-        limiter.set_quota(kind.0).unwrap();
+        // Adjustable windows cannot be stretched, so their quota and settings differ from the sample's.
+        let is_stretched = !keeps_period(kind) || kind.0.is_monthly();
+        limiter.set_quota(if is_stretched { kind.0 } else { unstretched.0 }).unwrap();
         assert_usage(&limiter);
         let [new, old] = [&place.path, &sample].map(|path| fs::read(path).unwrap());
         assert_eq!(new.len(), old.len());
         // All but the id, the secret, the checksum, the time and the slots.
-        for range in [0..40, 48..72, 136..248, 288..SLOTS as usize] {
+        for range in [0..40, 48..72, 136..248, 288..if is_stretched { SLOTS as usize } else { 328 }] {
             assert_eq!(new[range.clone()], old[range], "{sample:?}");
         }
     }

@@ -38,7 +38,7 @@ fn every_verb_answers_as_on_the_heap_through_quota_changes_and_restarts() {
         let (mut files, mut receipt) = ([open(), open()], Receipt::undated(0));
         for step in 0..1_500 {
             let (key, cost, verb) = (random.u8(..4).to_string(), random.u64(..8), random.u8(..24));
-            let other = kinds(random.u64(1..40), HOUR * random.u32(1..4))
+            let other = kinds(random.u64(1..40), HOUR * if keeps_period(kind) { 1 } else { random.u32(1..4) })
                 .find(|(other, _)| (other.algorithm(), other.is_monthly()) == (quota.algorithm(), quota.is_monthly()));
             let other = other.unwrap().0;
             let earlier = receipt;

@@ -120,3 +120,45 @@ fn after_a_power_cut_any_mix_of_old_and_new_sectors_opens_and_makes_up_no_debt()
         assert!((0..2_000).all(|key| limiter.check(&key.to_string()).is_ok()), "{kind:?}");
     }
 }
+
+#[test]
+fn another_boot_id_is_no_reboot_while_the_file_has_a_user() {
+    for changing in [0, 1] {
+        let place = Place::new();
+        let open = || builder(Quota::per_day(24)).open(&place.path).unwrap();
+        let host = open();
+        host.check_n("alice", 24).unwrap();
+        change_word(&place.path, BOOT, |boot| !boot);
+        change_word(&place.path, SKEW, |skew| skew.wrapping_add(5 * HOUR.as_nanos() as u64));
+        change_word(&place.path, CHANGING, |_| changing);
+        let container = open();
+        assert_eq!([&host, &container].map(|it| (remaining(it, "alice"), it.state_warning())), [(0, None), (0, None)]);
+    }
+}
+
+#[test]
+fn a_crowd_that_opens_after_a_reboot_does_not_hide_it() {
+    let place = Place::new();
+    let open = || builder(Quota::per_day(24)).open(&place.path).unwrap();
+    for _ in 0..20 {
+        open().check_n("alice", 24).unwrap();
+        reboot(&place.path, DAY + HOUR);
+        let start = std::sync::Barrier::new(4);
+        let work = || {
+            start.wait();
+            assert_eq!(remaining(&open(), "alice"), 24);
+        };
+        std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(work))));
+    }
+}
+
+#[test]
+fn usage_that_is_forgotten_after_an_unfinished_change_and_a_reboot_is_reported() {
+    let place = Place::new();
+    place.open("10/day").check("alice").unwrap();
+    change_word(&place.path, CHANGING, |_| 1);
+    reboot(&place.path, Duration::ZERO);
+    let limiter = place.open("10/day");
+    assert!(limiter.state_warning().unwrap().contains("has forgotten all usage"));
+    assert_eq!((remaining(&limiter, "alice"), place.open("10/day").state_warning()), (10, None));
+}

@@ -156,30 +156,35 @@ fn unless_busy(result: io::Result<()>) -> io::Result<bool> {
 }
 
 /// These locks belong to the open file, so they also keep the threads of one process apart.
-fn byte_lock(file: &File, command: c_int, kind: c_int, byte: u64) -> io::Result<libc::flock> {
+fn byte_lock(file: &File, command: c_int, kind: c_int, byte: u64, length: libc::off_t) -> io::Result<libc::flock> {
     // SAFETY: a `flock` is integers, for which zero is valid, and the call touches nothing else.
     unsafe {
         let mut lock: libc::flock = std::mem::zeroed();
-        (lock.l_type, lock.l_start, lock.l_len) = (kind as _, byte as libc::off_t & libc::off_t::MAX, 1);
+        (lock.l_type, lock.l_start, lock.l_len) = (kind as _, byte as libc::off_t & libc::off_t::MAX, length);
         checked(libc::fcntl(file.as_raw_fd(), command, &mut lock)).map(|()| lock)
     }
 }
 
 pub(crate) fn try_lock_shared(file: &File, byte: u64) -> io::Result<bool> {
-    unless_busy(byte_lock(file, libc::F_OFD_SETLK, libc::F_RDLCK, byte).map(drop))
+    unless_busy(byte_lock(file, libc::F_OFD_SETLK, libc::F_RDLCK, byte, 1).map(drop))
 }
 
 pub(crate) fn try_lock_exclusive(file: &File, byte: u64) -> io::Result<bool> {
-    unless_busy(byte_lock(file, libc::F_OFD_SETLK, libc::F_WRLCK, byte).map(drop))
+    unless_busy(byte_lock(file, libc::F_OFD_SETLK, libc::F_WRLCK, byte, 1).map(drop))
 }
 
 pub(crate) fn unlock(file: &File, byte: u64) {
-    let _ = byte_lock(file, libc::F_OFD_SETLK, libc::F_UNLCK, byte);
+    let _ = byte_lock(file, libc::F_OFD_SETLK, libc::F_UNLCK, byte, 1);
 }
 
 /// Whether `byte` is locked through any other open file than this one.
 pub(crate) fn is_locked(file: &File, byte: u64) -> io::Result<bool> {
-    Ok(c_int::from(byte_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte)?.l_type) != libc::F_UNLCK)
+    Ok(c_int::from(byte_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte, 1)?.l_type) != libc::F_UNLCK)
+}
+
+/// As [`is_locked`], for `byte` and all that follow it.
+pub(crate) fn is_locked_from(file: &File, byte: u64) -> io::Result<bool> {
+    Ok(c_int::from(byte_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte, 0)?.l_type) != libc::F_UNLCK)
 }
 
 /// A number that differs each time that the machine starts.

@@ -21,6 +21,7 @@ unsupported! {
     try_lock_shared(&File, u64) -> bool;
     try_lock_exclusive(&File, u64) -> bool;
     is_locked(&File, u64) -> bool;
+    is_locked_from(&File, u64) -> bool;
     boot() -> u64;
     namespace_shift() -> u64;
 }
