@@ -192,7 +192,8 @@ pub async fn a_crowd_gets_exactly_its_places(layers: [RateLimitLayer; 2]) {
     for reply in admitted {
         finish(reply).await;
     }
-    assert_eq!(remaining(&layers[0]).await, 4);
+    // If the other layer held all five, this one still has its denial cached.
+    eventually_remains(&layers[0], 4).await;
 }
 
 pub async fn only_failed_logins_count([one, other]: [RateLimitLayer; 2]) {

@@ -32,7 +32,7 @@ pub fn find(line: &[u8], mut at: usize, stops: impl Fn(u8) -> bool) -> usize {
 
 /// Text that a line must have. A space in it matches any run of spaces and tabs.
 pub struct Literal {
-    /// With each run of spaces as one.
+    /// Without the spaces and tabs that follow a space, which that space matches.
     pub text: Box<[u8]>,
     /// Text of under eight bytes as a number, and the mask of its bytes. Other text has a number that no mask gives.
     number: u64,
@@ -42,7 +42,7 @@ pub struct Literal {
 impl Literal {
     pub fn new(text: &str) -> Self {
         let mut text = text.as_bytes().to_vec();
-        text.dedup_by(|a, b| (*a, *b) == (b' ', b' '));
+        text.dedup_by(|next, kept| *kept == b' ' && is_space(*next));
         let (number, mask) = match text.len() {
             ..8 => {
                 (text.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)), (1 << (8 * text.len())) - 1)
