@@ -38,7 +38,7 @@ fn beside_governor(criterion: &mut Criterion) {
             ("weirgate".into(), &|| rivals::weirgate(limit.quota(), count)),
             ("weirgate in batches".into(), &|| rivals::weirgate_in_batches(limit.quota(), count)),
             ("governor".into(), &|| rivals::governor(limit)),
-            ("floor".into(), &rivals::floor),
+            ("floor".into(), &|| rivals::floor(count)),
         ];
         measure(criterion, "keys", count, &field);
     }

@@ -11,7 +11,7 @@ resources:
 images:
   - name: weirgate
     newName: weirgate # the image that you built and pushed
-    newTag: 0.1.0
+    newTag: 0.1.1
 
 configMapGenerator:
   - name: weirgate
