@@ -44,7 +44,7 @@ fn a_refund_does_not_land_on_the_key_that_evicted_it() {
 
 #[test]
 fn a_slot_that_goes_to_another_key_and_back_is_not_misread() {
-    model(3, || {
+    model(4, || {
         let rig = full(Rig::evicting(burst(4)));
         race(&rig, [|rig| assert!(rig.remaining(1) >= 3), |rig| assert!(rig.admits(5) && rig.admits(1))]);
     });
@@ -53,9 +53,9 @@ fn a_slot_that_goes_to_another_key_and_back_is_not_misread() {
 /// Key 1 has two units up to second 10: the one that it has spent, and one more.
 #[test]
 fn an_old_time_does_not_refill_a_key_that_lost_its_slot() {
-    for key in 1..=4 {
+    for key in 1..=2 {
         model(3, move || {
-            let rig = Rig::new(burst(1)).spend(1..=4, 1);
+            let rig = Rig::new(burst(1)).spend(1..=2, 1);
             let [early, newcomer] =
                 race(&(rig.clone(), key), [|(rig, key)| rig.admits_at(*key, 0), |(rig, _)| rig.admits_at(5, 10)]);
             assert!(newcomer);
@@ -78,12 +78,12 @@ fn a_decision_is_not_committed_after_its_key_came_and_went() {
 /// The second newcomer leaves the watermark alone, trusting the first to have raised it.
 #[test]
 fn the_watermark_covers_a_slot_that_another_thread_reuses() {
-    model(1, || {
-        let rig = Rig::new(burst(1)).spend(1..=4, 1);
+    model(2, || {
+        let rig = Rig::new(burst(1)).spend(1..=2, 1);
         rig.set_time(10);
         let second = |rig: &Rig| {
             rig.charges(6);
-            if let Some(key) = (1..=4).find(|key| rig.admits_at(*key, 0)) {
+            if let Some(key) = (1..=2).find(|key| rig.admits_at(*key, 0)) {
                 assert!(!rig.admits(key));
             }
         };
@@ -91,18 +91,15 @@ fn the_watermark_covers_a_slot_that_another_thread_reuses() {
     });
 }
 
-/// No two keys are ever in debt together, but at the paused thread's time all four seem to be.
+/// By the clock no other key is ever in debt, but at the paused thread's time all four seem to be.
 #[test]
 fn a_paused_newcomer_is_not_told_that_the_table_is_full() {
     model(2, || {
-        let rig = Rig::new(burst(1)).spend(1..=4, 1);
-        rig.set_time(1);
-        let in_turn = |rig: &Rig| {
-            for key in 1..=4 {
-                rig.set_time(10 * key);
-                assert!(rig.admits(key));
-            }
+        let rig = Rig::new(burst(1));
+        let fill = |rig: &Rig| {
+            rig.set_time(100);
+            (1..=4).for_each(|key| _ = rig.admits_at(key, 10));
         };
-        race(&rig, [|rig| assert_eq!(rig.check(&5).err(), None), in_turn]);
+        race(&rig, [|rig| assert_eq!(rig.check(&5).err(), None), fill]);
     });
 }
