@@ -131,6 +131,8 @@ def test_four_workers_admit_exactly_the_limit_through_a_kill_and_a_reload(site):
     first = site.ask_each_worker()
     with pytest.raises(ConnectionError):
         site.get("/die")
+    # uvicorn pings its workers in turn. If it met a stopped one first, it would not replace the dead one.
+    wait_until(lambda: any(state_of(worker) is None for worker in first))
     second = site.ask_each_worker()
     assert len(first.keys() & second.keys()) == 3
     # The request that killed its worker had been admitted.
