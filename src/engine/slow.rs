@@ -118,7 +118,10 @@ impl Engine {
                     _ if state <= meter.floor(now) => return Placement::Retry,
                     WhenFull::Deny => return self.refuse(hash, state),
                     WhenFull::Evict if M::RANKS_BY_STATE => lowest,
-                    WhenFull::Evict => table.lowest_ranked(hash, |state| meter.rank(state, now)),
+                    WhenFull::Evict => match table.lowest_ranked(hash, |state| meter.rank(state, now)) {
+                        Some(victim) => victim,
+                        None => return Placement::Retry,
+                    },
                 }
             }
         };

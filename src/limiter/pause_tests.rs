@@ -159,6 +159,19 @@ fn a_key_that_got_the_last_slot_from_another_thread_is_not_refused() {
 }
 
 #[test]
+fn a_paused_eviction_spares_a_key_that_has_gone_deep_into_debt() {
+    for algorithm in lock_free_algorithms() {
+        at_every_step(INSERT, |step| {
+            let limiter = limiter(algorithm, Table::Empty, WhenFull::Evict);
+            assert!((1..=SLOTS).all(|key| limiter.check_n(&key, key.min(3)).is_ok()));
+            pause_at(step, &limiter, request, |it| it.check_n(&1, CAPACITY - 1).unwrap())?;
+            assert!(limiter.peek(&1, 0).unwrap().remaining() <= 1, "{algorithm}, step {step}");
+            Some(())
+        });
+    }
+}
+
+#[test]
 fn two_paused_inserts_of_one_key_hold_up_no_third() {
     at_every_step(INSERT, |first| {
         for second in 0.. {

@@ -95,9 +95,9 @@ impl<'a> Table<'a> {
         victim::free_slot(&Probe::new(self, hash), floor)
     }
 
-    /// The key's candidate slot whose state has the lowest `rank`.
+    /// The key's candidate slot whose state has the lowest `rank`, unless that changed during the search.
     #[inline(always)]
-    pub(crate) fn lowest_ranked(&self, hash: u64, rank: impl Fn(u64) -> u64) -> Victim {
+    pub(crate) fn lowest_ranked(&self, hash: u64, rank: impl Fn(u64) -> u64) -> Option<Victim> {
         victim::lowest_ranked(&Probe::new(self, hash), rank)
     }
 

@@ -154,7 +154,7 @@ fn a_key_without_room_is_told_the_first_state_to_refill() {
 
 #[test]
 fn a_rank_can_put_another_state_first() {
-    let highest_first = |marks| drawn(marks).lowest_ranked(0, |state| 10 - state).state();
+    let highest_first = |marks| drawn(marks).lowest_ranked(0, |state| 10 - state).unwrap().state();
     assert_eq!(["5p65 55555555 55555555", "5p55 55555555 5555p585"].map(highest_first), [Some(6), Some(8)]);
     assert_eq!(highest_first("pppp pppppppp pppppppp"), None);
 }

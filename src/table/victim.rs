@@ -40,13 +40,16 @@ fn survey(probe: &Probe<'_, '_>, group: usize, floor: u64) -> (Victim, usize) {
     (lowest(probe.group(group), Position::overflow(group, 0), count), busy)
 }
 
-/// The slot whose state has the lowest `rank`. Slots that are not live come last.
+/// The slot whose state has the lowest `rank`. Slots that are not live come last. `None` if that slot
+/// has changed its rank meanwhile, since it may now hold a key that is deep in debt.
 #[inline(always)]
-pub(super) fn lowest_ranked(probe: &Probe<'_, '_>, rank: impl Fn(u64) -> u64) -> Victim {
+pub(super) fn lowest_ranked(probe: &Probe<'_, '_>, rank: impl Fn(u64) -> u64) -> Option<Victim> {
     let order = |value: u64| if value < PENDING { rank(value) } else { value };
     let in_group = |group| lowest(probe.group(group), Position::overflow(group, 0), order);
-    let Victim { position, .. } = lower(lower(lowest(probe.home, Position(0), order), in_group(0)), in_group(1));
-    Victim { position, value: probe.slot(position).load_racy() }
+    let Victim { position, value: least } =
+        lower(lower(lowest(probe.home, Position(0), order), in_group(0)), in_group(1));
+    let value = probe.slot(position).load_racy();
+    (order(value) == least).then_some(Victim { position, value })
 }
 
 /// The first of `slots`, which begin at `start`, whose value has the lowest `order`, with that order as its value.

@@ -39,7 +39,8 @@ paths = ["/complete"]
 limit = "100/year"
 unit = "tokens"
 """
-UVICORN = f"uvicorn --workers 4 --port PORT --no-proxy-headers --timeout-worker-healthcheck {PATIENCE} --factory"
+# uvicorn waits this long for a worker that dies during a ping, so it is well within PATIENCE.
+UVICORN = "uvicorn --workers 4 --port PORT --no-proxy-headers --timeout-worker-healthcheck 40 --factory"
 GUNICORN = f"gunicorn --workers 4 --bind 127.0.0.1:PORT --timeout {PATIENCE} --no-control-socket"
 SERVERS = {
     "fastapi": f"{UVICORN} apps:fastapi_app",
