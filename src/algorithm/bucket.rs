@@ -181,6 +181,17 @@ impl<const PACED: bool> Settings for Bucket<PACED> {
 impl<const PACED: bool> Meter for Bucket<PACED> {
     const IS_ALIGNED: bool = false;
 
+    /// The token clock is stopped at its reading for `now`, so that no later step clamps or multiplies again.
+    #[inline(always)]
+    fn from_words_at(word: impl Fn(usize) -> u64, now: u64) -> Option<Self> {
+        let (elapsed, speed) = (now.checked_sub(word(0))?, word(2));
+        let base = u128::from(word(3)) | (u128::from(word(4)) << 64);
+        let reading = base.wrapping_add(u128::from(elapsed) * u128::from(speed));
+        // Testing the reading, and not the span, has it computed before the last words take up registers.
+        let is_running = ((reading >> 64) as u64) < CLOCK_END >> (64 - SPEED_BITS);
+        is_running.then(|| Self { origin: now, span: 0, speed, base: reading, token: word(5), room: word(6) })
+    }
+
     #[inline(always)]
     fn floor(&self, now: u64) -> u64 {
         (self.reading(now) >> SPEED_BITS) as u64
@@ -189,8 +200,8 @@ impl<const PACED: bool> Meter for Bucket<PACED> {
     #[inline(always)]
     fn take(&self, state: u64, now: u64, cost: u64) -> Option<u64> {
         let (floor, ticks) = (self.floor(now), self.ticks(cost));
-        let debt = state.saturating_sub(floor);
-        (debt <= self.room.checked_sub(ticks)?).then(|| floor + debt + ticks)
+        let start = state.max(floor);
+        (start - floor <= self.room.checked_sub(ticks)?).then(|| start + ticks)
     }
 
     fn charge(&self, state: u64, now: u64, cost: u64) -> u64 {
@@ -234,11 +245,6 @@ impl<const PACED: bool> Meter for Bucket<PACED> {
     fn is_close(&self, state: u64, now: u64, cost: u64) -> bool {
         let soon = self.floor(now) + (self.speed >> (SPEED_BITS - CLOSE_BITS)) + 1;
         state.saturating_add(self.ticks(cost)) <= soon + self.room
-    }
-
-    #[inline(always)]
-    fn covers(&self, now: u64) -> bool {
-        now.checked_sub(self.origin).is_some_and(|elapsed| elapsed <= self.span)
     }
 
     #[inline(always)]

@@ -86,6 +86,13 @@ pub(crate) trait Meter: Settings {
     /// Whether times must be Unix time.
     const IS_ALIGNED: bool = true;
 
+    /// Settings that are good for the time `now` alone, or `None` if that time needs the general ones.
+    /// The words may be a mix of two settings. The caller then drops the result.
+    #[inline(always)]
+    fn from_words_at(word: impl Fn(usize) -> u64, _now: u64) -> Option<Self> {
+        Some(Self::from_words(word))
+    }
+
     /// The same settings, made quicker to use for the time `now` by work that every step would repeat.
     #[inline(always)]
     fn ready_for(&self, _now: u64) -> Self {
@@ -119,13 +126,6 @@ pub(crate) trait Meter: Settings {
     /// Whether a request denied at `now` might pass within about two microseconds, which is more
     /// than a clock that is read out of order can be behind.
     fn is_close(&self, state: u64, now: u64, cost: u64) -> bool;
-
-    /// Whether `now` needs no clamping to the time that these settings are for. A caller that has
-    /// tested this is compiled without the clamps.
-    #[inline(always)]
-    fn covers(&self, _now: u64) -> bool {
-        true
-    }
 
     /// The first time that these settings are for. Earlier times count as this one.
     fn origin(&self) -> u64;

@@ -17,22 +17,17 @@ use std::{
 
 pub use manual::ManualClock;
 use pause::Pauses;
+pub(crate) use system::coarse;
 pub(crate) use timeline::Timeline;
-#[cfg(target_arch = "x86_64")]
-pub(crate) use tsc::Tsc as InlineClock;
 #[cfg(feature = "file")]
 pub(crate) use {system::since_boot, timeline::unix_now};
 
-/// Only x86-64 has a clock that is read without a call.
-#[cfg(not(target_arch = "x86_64"))]
+/// The clocks that a check reads without asking a [`Clock`] for its kind.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum InlineClock {}
-
-#[cfg(not(target_arch = "x86_64"))]
-impl InlineClock {
-    pub(crate) fn try_read(self) -> Option<u64> {
-        match self {}
-    }
+pub(crate) enum InlineClock {
+    #[cfg(target_arch = "x86_64")]
+    Tsc(tsc::Tsc),
+    Coarse,
 }
 
 /// The latest time that the core handles, in nanoseconds: the year 2262 in Unix time.
@@ -140,11 +135,11 @@ impl Clock {
         pausable.1.apply(pausable.0.read_in_order()).1
     }
 
-    /// This clock as a value that is read without a call, if it is the TSC.
     pub(crate) fn inline(&self) -> Option<InlineClock> {
         match &self.0 {
             #[cfg(target_arch = "x86_64")]
-            Source::Tsc(tsc) => Some(*tsc),
+            Source::Tsc(tsc) => Some(InlineClock::Tsc(*tsc)),
+            Source::Coarse => Some(InlineClock::Coarse),
             _ => None,
         }
     }

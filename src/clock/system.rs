@@ -13,7 +13,7 @@ pub(crate) fn monotonic() -> u64 {
 #[cfg(all(not(target_os = "linux"), any(target_arch = "x86_64", feature = "file")))]
 pub(crate) use monotonic as since_boot;
 #[cfg(not(target_os = "linux"))]
-pub(super) use {monotonic as coarse, monotonic as exact_for_coarse};
+pub(crate) use {monotonic as coarse, monotonic as exact_for_coarse};
 
 /// A monotonic clock that also counts the time in which the machine is suspended.
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", feature = "file")))]
@@ -24,7 +24,7 @@ pub(crate) fn since_boot() -> u64 {
 /// What [`exact_for_coarse`] showed at the kernel's last tick.
 #[cfg(target_os = "linux")]
 #[inline(always)]
-pub(super) fn coarse() -> u64 {
+pub(crate) fn coarse() -> u64 {
     read(libc::CLOCK_MONOTONIC_COARSE)
 }
 

@@ -4,12 +4,9 @@
 //! 2^32 ticks, one to four seconds. A read compares its epoch with the last one seen. The first read
 //! in another epoch compares the TSC with the system's clock, and corrects it if it has jumped.
 
-use std::{
-    num::NonZeroU64,
-    sync::{
-        Once,
-        atomic::{AtomicU64, Ordering},
-    },
+use std::sync::{
+    Once,
+    atomic::{AtomicU64, Ordering},
 };
 
 use super::system::since_boot;
@@ -72,7 +69,7 @@ impl Correction {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tsc {
     /// Nanoseconds in a tick, with 64 fraction bits.
-    scale: NonZeroU64,
+    scale: u64,
 }
 
 impl Tsc {
@@ -85,15 +82,15 @@ impl Tsc {
             let Sample { ticks, after, .. } = sample();
             CORRECTION.lead.store(mul_high(ticks, scale).wrapping_sub(after), Ordering::Relaxed);
         });
-        Some(Self { scale: NonZeroU64::new(scale)? })
+        (scale > 0).then_some(Self { scale })
     }
 
     /// The time, or `None` at the start of an epoch, until some thread has called [`read`](Self::read).
     #[inline(always)]
-    pub(crate) fn try_read(self) -> Option<u64> {
+    pub(crate) fn try_read(&self) -> Option<u64> {
         let offset = CORRECTION.offset.load(Ordering::Relaxed);
         let (epoch, low) = rdtsc();
-        (epoch as u16 == offset as u16).then(|| mul_high((epoch << 32 | low).wrapping_add(offset), self.scale.get()))
+        (epoch as u16 == offset as u16).then(|| mul_high((epoch << 32 | low).wrapping_add(offset), self.scale))
     }
 
     #[inline(always)]
@@ -109,7 +106,7 @@ impl Tsc {
     #[cold]
     #[inline(never)]
     fn read_in_new_epoch(self) -> u64 {
-        CORRECTION.enter_epoch(self.scale.get(), sample)
+        CORRECTION.enter_epoch(self.scale, sample)
     }
 }
 

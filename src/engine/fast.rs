@@ -7,6 +7,7 @@ use super::{Engine, with_meter};
 use crate::{
     Algorithm, Allowed,
     algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding},
+    clock::{InlineClock, coarse},
     operation::{Answer, Verb, When, step},
     table::{LikelySlot, Lookup, SlotSnapshot},
 };
@@ -26,42 +27,58 @@ impl Prepared<'_> {
     }
 }
 
+/// Has the compiler lay out the code, and share out the registers, in favour of the caller's other branches.
+#[cold]
+#[inline(always)]
+fn cold_path() {}
+
 impl Engine {
-    /// Takes `cost` now. The fast path of a token bucket on the TSC is inlined into the caller.
+    /// Takes `cost` now. A token bucket's fast path is inlined into the caller, for the TSC and the coarse clock.
     #[inline(always)]
     pub(crate) fn check(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
-        match self.inline_clock {
-            Some(clock) => self.check_in_table::<Bucket<false>>(hash, cost, limit, || clock.try_read()),
-            None => (self.check_other)(self, hash, cost, limit),
+        let answer = match &self.inline_clock {
+            #[cfg(target_arch = "x86_64")]
+            Some(InlineClock::Tsc(tsc)) => self.take_at_home::<Bucket<false>>(hash, cost, limit, || tsc.try_read()),
+            Some(InlineClock::Coarse) => {
+                // This clock never decides a denial, so it may be read first, when its call has no registers to save.
+                let now = coarse();
+                self.take_at_home::<Bucket<false>>(hash, cost, limit, || Some(now))
+            }
+            None => None,
+        };
+        if let Some(answer) = answer {
+            return answer;
         }
+        cold_path();
+        (self.rest_of_check)(self, hash, cost, limit)
     }
 
-    /// What [`check`](Self::check) does for `algorithm`, to be called in one jump.
-    pub(super) fn check_of(algorithm: Algorithm) -> fn(&Self, u64, u64, KeyLimit) -> Answer {
+    /// The part of [`check`](Self::check) that is not inlined, to be called in one jump.
+    pub(super) fn rest_of_check(algorithm: Algorithm, is_inlined: bool) -> fn(&Self, u64, u64, KeyLimit) -> Answer {
+        if is_inlined {
+            return Self::take_slowly::<Bucket<false>>;
+        }
         with_meter!(algorithm,
             M => |engine, hash, cost, limit| {
-                engine.check_in_table::<M>(hash, cost, limit, #[inline(always)] || Some(engine.time::<M>(When::Recent)))
+                engine
+                    .take_at_home::<M>(hash, cost, limit, #[inline(always)] || Some(engine.time::<M>(When::Recent)))
+                    .unwrap_or_else(|| engine.take_slowly::<M>(hash, cost, limit))
             },
             log => |engine, hash, cost, limit| engine.apply_in_log(hash, Verb::Take(cost), When::Now, limit).0)
     }
 
     #[inline(always)]
-    fn check_in_table<M: Meter>(
+    fn take_at_home<M: Meter>(
         &self,
         hash: u64,
         cost: u64,
         limit: KeyLimit,
         recent: impl FnOnce() -> Option<u64>,
-    ) -> Answer {
-        if let Some(found) = self.storage.table().find(hash)
-            && let Some(now) = recent()
-            && let Some(meter) = self.storage.settings().try_load::<M>()
-            && let Some((answer, _)) =
-                self.apply_in_place(&meter.under(limit), found, Verb::Take(cost), now, When::Recent)
-        {
-            return answer;
-        }
-        self.take_slowly::<M>(hash, cost, limit)
+    ) -> Option<Answer> {
+        let found = self.storage.table().find(hash)?;
+        let now = recent()?;
+        let meter = self.storage.settings().try_load_at::<M>(now)?.under(limit);
+        Some(self.apply_in_place(&meter, found, Verb::Take(cost), now, When::Recent)?.0)
     }
 
     /// Takes 1 for each hash in turn, all at one time.
@@ -79,7 +96,7 @@ impl Engine {
             });
             let slots = self.find_ahead(&chunk[..len]);
             let is_bucket = self.algorithm == Algorithm::TokenBucket;
-            let bucket = is_bucket.then(|| self.storage.settings().try_load::<Bucket<false>>()).flatten();
+            let bucket = is_bucket.then(|| self.storage.settings().try_load_at::<Bucket<false>>(time)).flatten();
             for (at, (&hash, slot)) in chunk[..len].iter().zip(&slots).enumerate() {
                 if let Some(bucket) = &bucket
                     && let Some(found) = slot.and_then(|slot| slot.confirm(hash))
@@ -173,7 +190,7 @@ impl Engine {
         done: impl FnOnce(Prepared<'a>, Allowed, Receipt),
     ) -> bool {
         if let Some((slot, state)) = found.filter(|_| cost > 0)
-            && let Some(meter) = self.storage.settings().try_load::<M>()
+            && let Some(meter) = self.storage.settings().try_load_at::<M>(now)
             && let (Ok(allowed), receipt) = step(&meter.under(limit), Verb::Take(cost), state, now)
         {
             done(Prepared(slot), allowed, receipt);
@@ -186,7 +203,7 @@ impl Engine {
     fn find_in_overflow(&self, hash: u64, now: u64) -> Option<(SlotSnapshot<'_>, u64)> {
         let floor =
             with_meter!(self.algorithm, M => self.storage.settings().try_load::<M>()?.floor(now), log => return None);
-        let Lookup::Live(live) = self.storage.table().lookup(hash) else { return None };
+        let Lookup::Live(live) = self.storage.table().probe(hash).lookup() else { return None };
         live.may_stay(floor).then_some((live.slot, live.state))
     }
 
@@ -204,7 +221,7 @@ impl Engine {
             with_meter!(self.algorithm,
                 M => {
                     let now = self.time::<M>(when);
-                    self.apply_in_place(&self.storage.settings().try_load::<M>()?.under(limit), found, verb, now, when)
+                    self.apply_in_place(&self.storage.settings().try_load_at::<M>(now)?.under(limit), found, verb, now, when)
                 },
                 log => None)
         };
@@ -221,9 +238,6 @@ impl Engine {
         now: u64,
         when: When,
     ) -> Option<(Answer, Receipt)> {
-        if !meter.covers(now) {
-            return None;
-        }
         let (answer, receipt) = step(meter, verb, state, now);
         let stands = match &answer {
             Ok(_) => receipt.cost == 0 || slot.set(receipt.after),
@@ -232,33 +246,17 @@ impl Engine {
         stands.then_some((answer, receipt))
     }
 
-    /// The slow path, compiled for a take alone, since a flood of new keys comes this way. Each part is a
-    /// function of its own, so that its values fit the registers.
+    /// The slow path, compiled for a take alone, since a flood of new keys comes this way.
     #[cold]
     #[inline(never)]
     fn take_slowly<M: Meter>(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
-        match self.storage.table().is_plainly_absent(hash) {
-            true => self.take_absent::<M>(hash, cost, limit),
-            false => self.take_after_lookup::<M>(hash, cost, limit),
-        }
-    }
-
-    #[inline(never)]
-    fn take_after_lookup<M: Meter>(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
-        match self.storage.table().lookup(hash) {
-            Lookup::Live(live) => {
-                let outcome = self.change_live::<M>(live, Verb::Take(cost), When::Recent, limit);
-                outcome.map_or_else(|| self.take_again(hash, cost, limit), |(answer, _)| answer)
-            }
-            Lookup::Absent(None) => self.take_absent::<M>(hash, cost, limit),
-            Lookup::Absent(Some(_)) => self.take_again(hash, cost, limit),
-        }
-    }
-
-    #[inline(never)]
-    fn take_absent<M: Meter>(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
-        let outcome = self.change_absent::<M>(hash, None, Verb::Take(cost), When::Recent, limit);
-        outcome.map_or_else(|| self.take_again(hash, cost, limit), |(answer, _)| answer)
+        let probe = self.storage.table().probe(hash);
+        let attempt = match probe.lookup() {
+            Lookup::Live(live) => self.change_live::<M>(live, Verb::Take(cost), When::Recent, limit),
+            Lookup::Absent(None) => self.change_absent::<M>(&probe, None, Verb::Take(cost), When::Recent, limit),
+            Lookup::Absent(Some(_)) => None,
+        };
+        attempt.map_or_else(|| self.take_again(hash, cost, limit), |(answer, _)| answer)
     }
 
     #[cold]

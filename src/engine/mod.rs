@@ -123,9 +123,9 @@ pub(crate) struct Engine {
     pub(crate) timeline: Timeline,
     algorithm: Algorithm,
     adjustable: bool,
-    /// Only for a token bucket on the TSC, whose check then needs no call and no further test.
+    /// Only for a token bucket, whose check then needs no test of the algorithm.
     inline_clock: Option<InlineClock>,
-    check_other: fn(&Self, u64, u64, KeyLimit) -> Answer,
+    rest_of_check: fn(&Self, u64, u64, KeyLimit) -> Answer,
     when_full: WhenFull,
     pub(crate) max_keys: usize,
     /// When the limiter was built.
@@ -159,15 +159,15 @@ impl Engine {
 
     fn from_parts(plan: &Plan, timeline: Timeline, began: u64, storage: Storage, logs: Logs) -> Self {
         let (algorithm, adjustable) = (plan.quota.algorithm(), plan.quota.adjustable);
-        let (check_other, when_full) = (Self::check_of(algorithm), plan.when_full);
+        let inline_clock = timeline.clock.inline().filter(|_| algorithm == Algorithm::TokenBucket);
         Self {
             storage,
-            inline_clock: timeline.clock.inline().filter(|_| algorithm == Algorithm::TokenBucket),
+            inline_clock,
             timeline,
             algorithm,
             adjustable,
-            check_other,
-            when_full,
+            rest_of_check: Self::rest_of_check(algorithm, inline_clock.is_some()),
+            when_full: plan.when_full,
             began,
             quota: Mutex::new(plan.quota),
             logs,

@@ -10,21 +10,11 @@ use crate::{
     algorithm::{KeyLimit, Meter, Receipt},
     operation::{Answer, Verb, When, step},
     store::Event,
-    table::{Decision, Live, Lookup, Victim},
+    table::{Change, Live, Lookup, Probe, Room, Victim},
 };
 
 /// `None` if another thread got in the way, or the clock must be read more exactly. Nothing is charged then.
 type Attempt = Option<(Answer, Receipt)>;
-
-/// What becomes of a new key that has no free slot at home.
-enum Placement {
-    Inserted,
-    /// There is no room until the state `lowest` has refilled.
-    Refused {
-        lowest: u64,
-    },
-    Retry,
-}
 
 impl Engine {
     #[inline(always)]
@@ -38,9 +28,10 @@ impl Engine {
         let backoff = Backoff::new();
         loop {
             // 1. Look the key up.
-            let attempt = match self.storage.table().lookup(hash) {
+            let probe = self.storage.table().probe(hash);
+            let attempt = match probe.lookup() {
                 Lookup::Live(live) => self.change_live::<M>(live, verb, when, limit),
-                Lookup::Absent(pending) => self.change_absent::<M>(hash, pending, verb, when, limit),
+                Lookup::Absent(pending) => self.change_absent::<M>(&probe, pending, verb, when, limit),
             };
             match (attempt, when) {
                 (Some(outcome), _) => return outcome,
@@ -54,11 +45,11 @@ impl Engine {
     /// A live key needs one CAS at most.
     #[inline(always)]
     pub(super) fn change_live<M: Meter>(&self, live: Live<'_>, verb: Verb, when: When, limit: KeyLimit) -> Attempt {
-        let (meter, time) = self.settings_and_time::<M>(when, 0, limit);
+        let (meter, time) = self.settings_and_time::<M>(verb, when, 0, limit)?;
         let (answer, receipt) = step(&meter, verb, live.state, time);
-        let decision = Decision { next: receipt.after, time, floor: meter.floor(time) };
+        let change = Change { next: receipt.after, time, floor: meter.floor(time) };
         let stands = match &answer {
-            Ok(_) => decision.next == live.state || self.storage.table().update(live, decision),
+            Ok(_) => change.next == live.state || self.storage.table().update(live, change),
             Err(denied) => self.denial_stands(&meter, live.state, time, denied, when),
         };
         stands.then_some((answer, receipt))
@@ -68,7 +59,7 @@ impl Engine {
     #[inline(always)]
     pub(super) fn change_absent<M: Meter>(
         &self,
-        hash: u64,
+        probe: &Probe<'_, '_>,
         pending: Option<Victim>,
         verb: Verb,
         when: When,
@@ -76,85 +67,70 @@ impl Engine {
     ) -> Attempt {
         // 2. Decide as for a key with no debt, which it is from the watermark's time on.
         let table = self.storage.table();
-        let (meter, time) = self.settings_and_time::<M>(when, table.watermark.time(), limit);
+        let (meter, time) = self.settings_and_time::<M>(verb, when, table.watermark.time(), limit)?;
         let (answer, receipt) = step(&meter, verb, 0, time);
-        let decision = Decision { next: receipt.after, time, floor: meter.floor(time) };
-        if decision.next == 0 {
+        let change = Change { next: receipt.after, time, floor: meter.floor(time) };
+        if change.next == 0 {
             // A new key is denied only for a cost that can never fit, so the time does not matter.
             return Some((answer, receipt));
         }
 
-        // 3 to 5. Insert it.
-        let at_home = if pending.is_none() { table.insert_at_home(hash, decision) } else { None };
-        if let Some(insertion) = at_home {
-            return insertion.committed.then_some((answer, receipt));
+        // 3 to 5. Insert it. The usual case is apart, so that it is compiled for a home slot.
+        let victim = pending.unwrap_or_else(|| probe.lowest_at_home());
+        if pending.is_some() || victim.is_free(change.floor) {
+            return probe.insert(victim, change).committed.then_some((answer, receipt));
         }
-        match self.insert_anywhere::<M>(hash, pending, decision, matches!(when, When::At(_))) {
-            Placement::Inserted => Some((answer, receipt)),
-            Placement::Refused { lowest } => {
-                Some((Err(self.table_full::<M>(lowest, time, when, limit)), Receipt::default()))
-            }
-            Placement::Retry => None,
-        }
-    }
-
-    #[inline(never)]
-    fn insert_anywhere<M: Meter>(
-        &self,
-        hash: u64,
-        pending: Option<Victim>,
-        decision: Decision,
-        is_time_fixed: bool,
-    ) -> Placement {
-        let table = self.storage.table();
-        let victim = match pending.map_or_else(|| table.free_slot(hash, decision.floor), Ok) {
-            Ok(victim) => victim,
-            Err(lowest) => {
-                let Some(state) = lowest.state() else { return self.refuse(hash, 0) };
+        let victim = match probe.room_in_overflow(victim, change.floor) {
+            Room::Free(victim) => victim,
+            Room::Full(lowest) => {
                 // This thread may have been paused since it read the time, while a slot refilled.
-                let now = if is_time_fixed { table.watermark.time() } else { self.timeline.now() }.max(decision.time);
+                let now = if let When::At(_) = when { table.watermark.time() } else { self.timeline.now() }.max(time);
                 let meter = self.storage.settings().load::<M>(&self.timeline);
-                match self.when_full {
-                    _ if state <= meter.floor(now) => return Placement::Retry,
-                    WhenFull::Deny => return self.refuse(hash, state),
-                    WhenFull::Evict if M::RANKS_BY_STATE => lowest,
-                    WhenFull::Evict => match table.lowest_ranked(hash, |state| meter.rank(state, now)) {
-                        Some(victim) => victim,
-                        None => return Placement::Retry,
-                    },
+                match (lowest.state(), self.when_full) {
+                    (Some(state), _) if state <= meter.floor(now) => return None,
+                    (Some(_), WhenFull::Evict) if M::RANKS_BY_STATE => lowest,
+                    (Some(_), WhenFull::Evict) => probe.lowest_ranked(|state| meter.rank(state, now)),
+                    (state, _) => {
+                        let denied = self.refuse(probe.hash, meter.under(limit), state.unwrap_or(0), now)?;
+                        return Some((Err(denied), Receipt::default()));
+                    }
                 }
             }
         };
-        let insertion = table.insert(hash, victim, decision);
+        let insertion = probe.insert(victim, change);
         if insertion.evicted {
             self.storage.count(Event::Evicted);
         }
-        if insertion.committed { Placement::Inserted } else { Placement::Retry }
+        insertion.committed.then_some((answer, receipt))
     }
 
+    /// Denies a new key, for which there is no room until the state `lowest` has refilled.
     #[cold]
-    fn refuse(&self, hash: u64, lowest: u64) -> Placement {
+    fn refuse<M: Meter>(&self, hash: u64, meter: M, lowest: u64, now: u64) -> Option<Denied> {
         // Another thread may have given this key the last slot since step 1.
-        if !matches!(self.storage.table().lookup(hash), Lookup::Absent(None)) {
-            return Placement::Retry;
+        if !matches!(self.storage.table().probe(hash).lookup(), Lookup::Absent(None)) {
+            return None;
         }
         self.storage.count(Event::TableFull);
-        Placement::Refused { lowest }
-    }
-
-    #[cold]
-    fn table_full<M: Meter>(&self, lowest: u64, time: u64, when: When, limit: KeyLimit) -> Denied {
-        let (meter, time) = self.settings_and_time::<M>(when, time, limit);
-        let standing = meter.standing(0, lowest, time);
-        Denied::table_full(standing.capacity(), standing.reset())
+        let standing = meter.standing(0, lowest, now);
+        Some(Denied::table_full(standing.capacity(), standing.reset()))
     }
 
     #[inline(always)]
-    fn settings_and_time<M: Meter>(&self, when: When, not_before: u64, limit: KeyLimit) -> (M, u64) {
-        let time = self.time::<M>(when).max(not_before);
-        let meter = self.storage.settings().load::<M>(&self.timeline).under(limit);
+    fn settings_and_time<M: Meter>(
+        &self,
+        verb: Verb,
+        when: When,
+        not_before: u64,
+        limit: KeyLimit,
+    ) -> Option<(M, u64)> {
+        let (settings, time) = (self.storage.settings(), self.time::<M>(when).max(not_before));
+        let meter: M = match (verb, when) {
+            (Verb::Take(_), When::Recent) => settings.try_load_at(time)?,
+            _ => settings.load(&self.timeline),
+        };
         let time = time.max(meter.origin());
-        (meter.ready_for(time), time)
+        Some((meter.under(limit).ready_for(time), time))
     }
 
     /// To be called once the key's state has been read.

@@ -8,7 +8,7 @@
 
 use crate::{
     Error, Quota,
-    algorithm::{Settings, WORDS},
+    algorithm::{Meter, Settings, WORDS},
     clock::{END_OF_TIME, Timeline},
     sync::{AtomicU64, Ordering, fence},
 };
@@ -57,10 +57,20 @@ impl SettingsCell {
     /// The settings for a time that was read before this call, unless they are being changed.
     #[inline(always)]
     pub(crate) fn try_load<S: Settings>(&self) -> Option<S> {
+        self.try_read(|current| Some(current.load()))
+    }
+
+    /// As [`try_load`](Self::try_load), for [the time `now` alone](Meter::from_words_at).
+    #[inline(always)]
+    pub(crate) fn try_load_at<M: Meter>(&self, now: u64) -> Option<M> {
+        self.try_read(|current| M::from_words_at(|at| current.0[at].load(Ordering::Relaxed), now))
+    }
+
+    #[inline(always)]
+    fn try_read<S>(&self, read: impl FnOnce(&Words) -> Option<S>) -> Option<S> {
         // Acquire pairs with the stores of the version in `change`.
         let version = self.version.load(Ordering::Acquire);
-        let settings = self.current.load();
-        self.is_still(version & !1).then_some(settings)
+        read(&self.current).filter(|_| self.is_still(version & !1))
     }
 
     /// The settings for a time that was read before this call.
@@ -131,7 +141,7 @@ impl SettingsCell {
 
     /// Whether the words, which may be anything, are settings for `quota`, or a change to it from `earlier`.
     /// The caller keeps writers out.
-    pub(crate) fn is_sound<M: crate::algorithm::Meter>(&self, quota: &Quota, earlier: Option<Quota>) -> bool {
+    pub(crate) fn is_sound<M: Meter>(&self, quota: &Quota, earlier: Option<Quota>) -> bool {
         let (version, switch) = (self.version.load(Ordering::Relaxed), self.switch.load(Ordering::Relaxed));
         let (before, after): (M, M) = (self.before.load(), self.after.load());
         match version {

@@ -14,7 +14,7 @@ use crate::sync::seq_cst_for_loom;
 
 /// A key's next state, and when that was decided.
 #[derive(Clone, Copy)]
-pub(crate) struct Decision {
+pub(crate) struct Change {
     pub(crate) next: u64,
     pub(crate) time: u64,
     /// The highest state that is free of debt at that time.
@@ -24,47 +24,46 @@ pub(crate) struct Decision {
 /// What one attempt to insert did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Insertion {
-    /// The key is live with the decision's state. Otherwise another thread got in the way.
+    /// The key is live with its next state. Otherwise another thread got in the way.
     pub(crate) committed: bool,
     /// A key in debt lost its slot.
     pub(crate) evicted: bool,
 }
 
-#[inline(always)]
-pub(super) fn insert(probe: &Probe<'_, '_>, victim: Victim, decision: Decision) -> Insertion {
-    // 3. Leave a slot pending, unless another thread has.
-    let Some(pending) = leave_pending(probe, victim, decision) else {
-        return Insertion { committed: false, evicted: false };
-    };
-    seq_cst_for_loom();
+impl<'a> Probe<'_, 'a> {
+    /// Tries to give the key, which was absent, the slot `victim`.
+    #[inline(always)]
+    pub(crate) fn insert(&self, victim: Victim, change: Change) -> Insertion {
+        // 3. Leave a slot pending, unless another thread has.
+        let Some(pending) = self.leave_pending(victim, change) else {
+            return Insertion { committed: false, evicted: false };
+        };
+        seq_cst_for_loom();
 
-    // 4. Look again. The slot must be the key's first, and the decision recent enough: since step 1 the
-    //    key may have been inserted, have refilled and have lost its slot.
-    let may_commit = probe.is_first(victim.position) && probe.table.watermark.time() <= decision.time;
+        // 4. Look again. The slot must be the key's first, and the decision recent enough: since step 1 the
+        //    key may have been inserted, have refilled and have lost its slot.
+        let may_commit = self.is_first(victim.position) && self.table.watermark.time() <= change.time;
 
-    // 5. Commit. This fails if another thread has committed or withdrawn the slot.
-    let committed = may_commit && pending.set(decision.next);
-    if !may_commit && victim.value != PENDING {
-        pending.set(0);
+        // 5. Commit. This fails if another thread has committed or withdrawn the slot.
+        let committed = may_commit && pending.set(change.next);
+        if !may_commit && victim.value != PENDING {
+            pending.set(0);
+        }
+        Insertion { committed, evicted: victim.value > change.floor && victim.value < PENDING }
     }
-    Insertion { committed, evicted: victim.value > decision.floor && victim.value < PENDING }
-}
 
-/// `None` if the slot has changed since it was chosen.
-#[inline(always)]
-fn leave_pending<'a>(
-    probe: &Probe<'_, 'a>,
-    Victim { position, value }: Victim,
-    decision: Decision,
-) -> Option<SlotSnapshot<'a>> {
-    let slot = probe.slot(position).load().filter(|slot| slot.value() == value)?;
-    if value <= decision.floor {
-        probe.table.watermark.cover(value, decision.time, decision.floor);
-    } else if value == PENDING {
-        return slot.belongs_to(probe.fingerprint).then_some(slot);
-    } else if value > PENDING || slot.belongs_to(probe.fingerprint) {
-        // Another insert has the slot, or has given it to this very key since step 1.
-        return None;
+    /// `None` if the slot has changed since it was chosen.
+    #[inline(always)]
+    fn leave_pending(&self, Victim { position, value }: Victim, change: Change) -> Option<SlotSnapshot<'a>> {
+        let slot = self.slot(position).load().filter(|slot| slot.value() == value)?;
+        if value <= change.floor {
+            self.table.watermark.cover(value, change.time, change.floor);
+        } else if value == PENDING {
+            return slot.belongs_to(self.fingerprint).then_some(slot);
+        } else if value > PENDING || slot.belongs_to(self.fingerprint) {
+            // Another insert has the slot, or has given it to this very key since step 1.
+            return None;
+        }
+        self.take_over(position, slot)
     }
-    probe.take_over(position, slot)
 }

@@ -2,7 +2,7 @@
 //!
 //! A key has 20 candidate slots: the four of its *home line*, which is one cache line, and two *groups*
 //! of eight in a small overflow area. It overflows only when all four home slots are in debt.
-//! [`Table::find`] looks only in the home line; [`Table::lookup`] looks everywhere.
+//! [`Table::find`] looks only in the home line; [`Probe::lookup`] looks everywhere.
 //!
 //! A state at or below the caller's *floor* means the same as no entry, so its slot can be reused.
 //!
@@ -20,16 +20,16 @@ mod tests;
 mod victim;
 mod watermark;
 
-pub(crate) use insert::{Decision, Insertion};
+pub(crate) use insert::Change;
 pub(crate) use layout::{Layout, Table};
-pub(crate) use probe::{Live, Lookup, Victim};
+pub(crate) use probe::{Live, Lookup, Probe, Victim};
 #[cfg(feature = "file")]
 pub(crate) use recover::Suspect;
 pub(crate) use slot::SlotSnapshot;
+pub(crate) use victim::Room;
 pub(crate) use watermark::Watermark;
 
 use crate::memory::prefetch;
-use probe::Probe;
 use slot::{Fingerprint, Slot};
 
 /// The home slot that a key is most likely to have.
@@ -57,54 +57,15 @@ impl<'a> Table<'a> {
         LikelySlot(Fingerprint::of(hash).likely_slot(self.home_line(hash)))
     }
 
-    /// Whether a [`lookup`](Self::lookup) would find nothing, as far as that is quickly seen.
-    #[inline(always)]
-    pub(crate) fn is_plainly_absent(&self, hash: u64) -> bool {
-        !Probe::new(self, hash).has_matches()
-    }
-
-    /// Searches all of the key's candidate slots.
-    #[inline(always)]
-    pub(crate) fn lookup(&self, hash: u64) -> Lookup<'a> {
-        Probe::new(self, hash).lookup()
-    }
-
     /// Gives a live key its next state. `false` means that the caller must start again.
     #[inline(always)]
-    pub(crate) fn update(&self, live: Live<'a>, Decision { next, time, floor }: Decision) -> bool {
+    pub(crate) fn update(&self, live: Live<'a>, Change { next, time, floor }: Change) -> bool {
         if next != 0 && live.may_stay(floor) {
             return live.slot.set(next);
         }
         // The key is removed. If it is to have a state, the caller's next attempt inserts it.
         self.watermark.cover(live.state, time, floor);
         live.slot.set(0) && next == 0
-    }
-
-    /// Tries to give an absent key a free slot of its home line. `None` if there is none.
-    #[inline(always)]
-    pub(crate) fn insert_at_home(&self, hash: u64, decision: Decision) -> Option<Insertion> {
-        let probe = Probe::new(self, hash);
-        let victim = victim::lowest_at_home(&probe);
-        (victim.value <= decision.floor).then(|| insert::insert(&probe, victim, decision))
-    }
-
-    /// The best free slot for a key, at home or in the overflow area. If all are busy, the error is the one
-    /// with the lowest state.
-    #[inline(always)]
-    pub(crate) fn free_slot(&self, hash: u64, floor: u64) -> Result<Victim, Victim> {
-        victim::free_slot(&Probe::new(self, hash), floor)
-    }
-
-    /// The key's candidate slot whose state has the lowest `rank`, unless that changed during the search.
-    #[inline(always)]
-    pub(crate) fn lowest_ranked(&self, hash: u64, rank: impl Fn(u64) -> u64) -> Option<Victim> {
-        victim::lowest_ranked(&Probe::new(self, hash), rank)
-    }
-
-    /// Tries to give an absent key the slot `victim`.
-    #[inline(always)]
-    pub(crate) fn insert(&self, hash: u64, victim: Victim, decision: Decision) -> Insertion {
-        insert::insert(&Probe::new(self, hash), victim, decision)
     }
 
     /// Starts to load the key's home line.

@@ -14,12 +14,13 @@ use crate::{
     sync::{AtomicU64, Ordering::SeqCst},
 };
 
-pub(super) struct Probe<'t, 'a> {
+pub(crate) struct Probe<'t, 'a> {
     pub(super) table: &'t Table<'a>,
-    hash: u64,
+    pub(crate) hash: u64,
     pub(super) fingerprint: Fingerprint,
     pub(super) home: &'a [SlotWords; LINE],
     groups: [usize; 2],
+    tags: [&'a AtomicU64; 2],
 }
 
 /// One of a key's candidate slots: the home line's, then the first group's, then the second's. Every
@@ -73,6 +74,11 @@ pub(crate) struct Victim {
 }
 
 impl Victim {
+    #[inline(always)]
+    pub(crate) fn is_free(&self, floor: u64) -> bool {
+        self.value <= floor
+    }
+
     /// The state that it was chosen for, unless another insert holds the slot.
     #[inline(always)]
     pub(crate) fn state(&self) -> Option<u64> {
@@ -80,32 +86,20 @@ impl Victim {
     }
 }
 
-impl<'t, 'a> Probe<'t, 'a> {
+impl<'a> Table<'a> {
+    /// The key's candidate slots, to search them or to insert it.
     #[inline(always)]
-    pub(super) fn new(table: &'t Table<'a>, hash: u64) -> Self {
-        Self {
-            table,
-            hash,
-            fingerprint: Fingerprint::of(hash),
-            home: table.home_line(hash),
-            groups: table.groups_of(hash),
-        }
+    pub(crate) fn probe(&self, hash: u64) -> Probe<'_, 'a> {
+        let (home, groups) = (self.home_line(hash), self.groups_of(hash));
+        let tags = [&self.tags[groups[0]], &self.tags[groups[1]]];
+        Probe { table: self, hash, fingerprint: Fingerprint::of(hash), home, groups, tags }
     }
+}
 
+impl<'a> Probe<'_, 'a> {
     #[inline(always)]
     pub(super) fn group(&self, which: usize) -> &'a [SlotWords; GROUP] {
-        &self.table.groups[self.group_number(which)]
-    }
-
-    #[inline(always)]
-    fn tags(&self, which: usize) -> &'a AtomicU64 {
-        &self.table.tags[self.group_number(which)]
-    }
-
-    /// Indexing would put the whole probe in memory.
-    #[inline(always)]
-    fn group_number(&self, which: usize) -> usize {
-        if which == 0 { self.groups[0] } else { self.groups[1] }
+        &self.table.groups[either(self.groups, which)]
     }
 
     #[inline(always)]
@@ -118,19 +112,13 @@ impl<'t, 'a> Probe<'t, 'a> {
 
     /// A bit mask of the overflow slots whose tag matches, the first slot lowest.
     #[inline(always)]
-    fn tag_matches(&self) -> u32 {
-        equal_bytes([self.tags(0).load(SeqCst), self.tags(1).load(SeqCst)], self.fingerprint.tag())
-    }
-
-    /// Whether any slot might hold the key. This is the usual end of a lookup of a new key.
-    #[inline(always)]
-    pub(super) fn has_matches(&self) -> bool {
-        self.home.iter().any(|slot| self.fingerprint.matches(slot)) || self.tag_matches() != 0
+    pub(super) fn tag_matches(&self) -> u32 {
+        equal_bytes([self.tags[0].load(SeqCst), self.tags[1].load(SeqCst)], self.fingerprint.tag())
     }
 
     /// Finds the key's live slot, and withdraws all its pending slots but the first.
     #[inline(always)]
-    pub(super) fn lookup(&self) -> Lookup<'a> {
+    pub(crate) fn lookup(&self) -> Lookup<'a> {
         let mut first = None;
         for (at, slot) in self.home.iter().enumerate() {
             if self.fingerprint.matches(slot)
@@ -185,21 +173,27 @@ impl<'t, 'a> Probe<'t, 'a> {
                     |tags: u64| tags & !(0xFF << (8 * index)) | u64::from(self.fingerprint.tag()) << (8 * index);
                 // The slot stays this thread's, unless it is recovered from a process that was taken for dead.
                 let update = |tags| pending.is_current().then(|| with_tag(tags));
-                let _ = self.tags(group).fetch_update(SeqCst, SeqCst, update);
+                let _ = either(self.tags, group).fetch_update(SeqCst, SeqCst, update);
             }
         })
     }
 }
 
+/// Indexing would put the whole probe in memory.
+#[inline(always)]
+fn either<T>([first, second]: [T; 2], which: usize) -> T {
+    if which == 0 { first } else { second }
+}
+
 #[cold]
 fn is_first_among_several(table: &Table<'_>, hash: u64, position: Position) -> bool {
-    matches!(Probe::new(table, hash).lookup(), Lookup::Absent(Some(first)) if first.position == position)
+    matches!(table.probe(hash).lookup(), Lookup::Absent(Some(first)) if first.position == position)
 }
 
 /// Starts to load the slots that a lookup will read.
 #[inline(never)]
 pub(super) fn prefetch_matches(table: &Table<'_>, hash: u64) {
-    let probe = Probe::new(table, hash);
+    let probe = table.probe(hash);
     positions(probe.tag_matches()).for_each(|position| prefetch(probe.slot(position).0));
 }
 

@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 
 use super::{
+    insert::Insertion,
     layout::{GROUP, LINE},
     probe::Position,
     slot::Content,
@@ -24,23 +25,28 @@ fn table(max_keys: usize) -> &'static Table<'static> {
 /// Gives a key the state `next`, at a time when states up to `floor` have refilled, as the engine
 /// would. Returns the number of evictions.
 fn put(table: &Table<'_>, hash: u64, next: u64, floor: u64) -> usize {
-    let decision = Decision { next, time: floor, floor };
-    let pending = match table.lookup(hash) {
-        Lookup::Live(live) if table.update(live, decision) => return 0,
+    let (probe, change) = (table.probe(hash), Change { next, time: floor, floor });
+    let pending = match probe.lookup() {
+        Lookup::Live(live) if table.update(live, change) => return 0,
         Lookup::Live(_) => None,
         Lookup::Absent(pending) => pending,
     };
-    let insertion = pending.is_none().then(|| table.insert_at_home(hash, decision)).flatten().unwrap_or_else(|| {
-        let (Ok(victim) | Err(victim)) = pending.map_or_else(|| table.free_slot(hash, floor), Ok);
-        table.insert(hash, victim, decision)
-    });
+    let insertion = probe.insert(pending.unwrap_or_else(|| victim(&probe, floor)), change);
     assert!(insertion.committed);
     insertion.evicted.into()
 }
 
+fn victim(probe: &Probe<'_, '_>, floor: u64) -> Victim {
+    let home = probe.lowest_at_home();
+    if home.is_free(floor) {
+        return home;
+    }
+    let (Room::Free(victim) | Room::Full(victim)) = probe.room_in_overflow(home, floor);
+    victim
+}
+
 fn state(table: &Table<'_>, hash: u64) -> Option<u64> {
-    let Lookup::Live(live) = table.lookup(hash) else { return None };
-    assert!(!table.is_plainly_absent(hash));
+    let Lookup::Live(live) = table.probe(hash).lookup() else { return None };
     Some(live.state)
 }
 
@@ -75,7 +81,7 @@ fn nine_keys_in_ten_are_at_home_in_steady_turnover_and_none_is_evicted() {
 fn every_line_goes_with_every_pair_of_groups_and_every_tag_is_used() {
     let table = table(20);
     let slots = |hash| {
-        let probe = Probe::new(table, hash);
+        let probe = table.probe(hash);
         (probe.home.as_ptr(), probe.group(0).as_ptr(), probe.group(1).as_ptr())
     };
     assert_eq!(random_hashes(2_000).into_iter().map(slots).collect::<HashSet<_>>().len(), 10 * 3 * 3);
@@ -102,7 +108,7 @@ fn drawn(marks: &str) -> &'static Table<'static> {
             'd' => (0, Some(5)),
             _ => (at, mark.to_digit(10)),
         };
-        let probe = Probe::new(table, hash);
+        let probe = table.probe(hash);
         let slot = probe.take_over(position, probe.slot(position).load().unwrap()).unwrap();
         assert!(state.is_none_or(|state| slot.set(state.into())));
     }
@@ -110,7 +116,7 @@ fn drawn(marks: &str) -> &'static Table<'static> {
 }
 
 fn picture(table: &Table<'_>) -> String {
-    let mark = |position| match Probe::new(table, 0).slot(position).load().unwrap().content() {
+    let mark = |position| match table.probe(0).slot(position).load().unwrap().content() {
         Content::Vacant => '.',
         Content::Live(NEW) => 'N',
         Content::Live(state) => char::from_digit(state as u32, 10).unwrap(),
@@ -148,20 +154,23 @@ fn a_key_takes_the_best_slot() {
 #[test]
 fn a_key_without_room_is_told_the_first_state_to_refill() {
     for (marks, lowest) in [("pppp pppppppp pppppppp", None), ("9p99 99999979 99999999", Some(7))] {
-        assert_eq!(drawn(marks).free_slot(0, 4).err().map(|victim| victim.state()), Some(lowest));
+        let probe = drawn(marks).probe(0);
+        assert!(
+            matches!(probe.room_in_overflow(probe.lowest_at_home(), 4), Room::Full(slot) if slot.state() == lowest)
+        );
     }
 }
 
 #[test]
 fn a_rank_can_put_another_state_first() {
-    let highest_first = |marks| drawn(marks).lowest_ranked(0, |state| 10 - state).unwrap().state();
+    let highest_first = |marks| drawn(marks).probe(0).lowest_ranked(|state| 10 - state).state();
     assert_eq!(["5p65 55555555 55555555", "5p55 55555555 5555p585"].map(highest_first), [Some(6), Some(8)]);
     assert_eq!(highest_first("pppp pppppppp pppppppp"), None);
 }
 
 #[test]
 fn an_insert_that_is_out_of_date_leaves_nothing_behind() {
-    let decision = Decision { next: NEW, time: 4, floor: 4 };
+    let change = Change { next: NEW, time: 4, floor: 4 };
     for (why, before, after) in [
         ("the key is live at home", ".d99 ........ ........", ".599 ........ ........"),
         ("the key is live in the overflow area", "9999 ........ d.......", "9999 ........ 5......."),
@@ -170,13 +179,13 @@ fn an_insert_that_is_out_of_date_leaves_nothing_behind() {
         ("the least indebted key is this key", "9d99 99999999 99999999", "9599 99999999 99999999"),
     ] {
         let table = drawn(before);
-        let (Ok(victim) | Err(victim)) = table.free_slot(0, 4);
-        assert_eq!(table.insert(0, victim, decision), Insertion { committed: false, evicted: false }, "{why}");
+        let probe = table.probe(0);
+        assert_eq!(probe.insert(victim(&probe, 4), change), Insertion { committed: false, evicted: false }, "{why}");
         assert_eq!(picture(table), after, "{why}");
     }
     let table = drawn("9.99 ........ ........");
     table.watermark.cover(5, 5, 5);
-    assert!(!table.insert_at_home(0, decision).unwrap().committed);
+    assert!(!table.probe(0).insert(table.probe(0).lowest_at_home(), change).committed);
     assert_eq!(picture(table), "9.99 ........ ........");
 }
 
@@ -193,17 +202,17 @@ fn the_watermark_moves_only_for_a_state_that_it_does_not_cover() {
 }
 
 #[test]
-fn most_new_keys_are_plainly_absent_from_a_full_table() {
+fn most_new_keys_match_no_tag_of_a_full_table() {
     let (table, hashes) = (table(1_000), random_hashes(6_000));
     hashes[..5_000].iter().for_each(|hash| _ = put(table, *hash, 5, 1));
-    assert!(hashes[5_000..].iter().filter(|hash| table.is_plainly_absent(**hash)).count() > 900);
+    assert!(hashes[5_000..].iter().filter(|hash| table.probe(**hash).tag_matches() == 0).count() > 900);
 }
 
 #[test]
 fn a_key_is_not_absent_if_its_later_slot_goes_live_during_the_lookup() {
     let mut commits = 0;
     for step in 0..80 {
-        let probe = Probe::new(drawn("n... ........ .n......"), 0);
+        let probe = drawn("n... ........ .n......").probe(0);
         let later = probe.slot(Position::overflow(1, 1));
         let pending = later.load().unwrap();
         before_each_access(move |access| {

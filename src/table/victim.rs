@@ -4,59 +4,68 @@
 //! slot if there is one, and else a free slot in the less busy of its two groups. Among free slots it
 //! takes the lowest value: a vacant slot, or else the key that refilled longest ago.
 
-use std::hint::select_unpredictable;
+use std::{array, hint::select_unpredictable};
 
 use super::{
+    layout::{GROUP, LINE},
     probe::{Position, Probe, Victim},
     slot::{PENDING, Slot, SlotWords},
 };
 
-/// The home slot with the lowest value.
-#[inline(always)]
-pub(super) fn lowest_at_home(probe: &Probe<'_, '_>) -> Victim {
-    lowest(probe.home, Position(0), |value| value)
+const CANDIDATES: usize = LINE + 2 * GROUP;
+
+/// What the overflow area has for a key whose home slots are busy.
+pub(crate) enum Room {
+    Free(Victim),
+    /// Every candidate slot is busy, and this one has the lowest value.
+    Full(Victim),
 }
 
-/// The best free slot. If all are busy, the error is the one with the lowest value.
-#[inline(always)]
-pub(super) fn free_slot(probe: &Probe<'_, '_>, floor: u64) -> Result<Victim, Victim> {
-    let home = lowest_at_home(probe);
-    if home.value <= floor {
-        return Ok(home);
+impl Probe<'_, '_> {
+    /// The home slot with the lowest value.
+    #[inline(always)]
+    pub(crate) fn lowest_at_home(&self) -> Victim {
+        lowest::<LINE>(values(self.home), Position(0))
     }
-    let ((first, first_busy), (second, second_busy)) = (survey(probe, 0, floor), survey(probe, 1, floor));
-    let best = select_unpredictable(second_busy < first_busy, second, first);
-    if best.value <= floor { Ok(best) } else { Err(lower(lower(home, first), second)) }
+
+    /// `home` is the [lowest home slot](Self::lowest_at_home), which is busy.
+    #[inline(always)]
+    pub(crate) fn room_in_overflow(&self, home: Victim, floor: u64) -> Room {
+        let first = lowest::<GROUP>(values(self.group(0)), Position::overflow(0, 0));
+        let second = lowest::<GROUP>(values(self.group(1)), Position::overflow(1, 0));
+        if first.is_free(floor) && second.is_free(floor) {
+            let second_is_less_busy = busy(self.group(1), floor) < busy(self.group(0), floor);
+            return Room::Free(select_unpredictable(second_is_less_busy, second, first));
+        }
+        let best = lower(lower(home, first), second);
+        if best.is_free(floor) { Room::Free(best) } else { Room::Full(best) }
+    }
+
+    /// The candidate slot whose state has the lowest `rank`. Slots that are not live come last.
+    #[inline(always)]
+    pub(crate) fn lowest_ranked(&self, rank: impl Fn(u64) -> u64) -> Victim {
+        let values: [u64; CANDIDATES] = array::from_fn(|at| self.slot(Position(at)).load_racy());
+        let rank = |at: usize| if values[at] < PENDING { rank(values[at]) } else { values[at] };
+        let position = lowest::<CANDIDATES>(rank, Position(0)).position;
+        // The value is the one that was ranked. Should the slot have changed since, the insert fails.
+        Victim { position, value: values[position.0] }
+    }
 }
 
-/// A group's slot with the lowest value, and how many of its slots are busy.
-#[inline(always)]
-fn survey(probe: &Probe<'_, '_>, group: usize, floor: u64) -> (Victim, usize) {
-    let mut busy = 0;
-    let count = |value| {
-        busy += usize::from(value > floor);
-        value
-    };
-    (lowest(probe.group(group), Position::overflow(group, 0), count), busy)
+#[inline]
+fn busy(group: &[SlotWords; GROUP], floor: u64) -> usize {
+    group.iter().filter(|slot| Slot(slot).load_racy() > floor).count()
 }
 
-/// The slot whose state has the lowest `rank`. Slots that are not live come last. `None` if that slot
-/// has changed its rank meanwhile, since it may now hold a key that is deep in debt.
 #[inline(always)]
-pub(super) fn lowest_ranked(probe: &Probe<'_, '_>, rank: impl Fn(u64) -> u64) -> Option<Victim> {
-    let order = |value: u64| if value < PENDING { rank(value) } else { value };
-    let in_group = |group| lowest(probe.group(group), Position::overflow(group, 0), order);
-    let Victim { position, value: least } =
-        lower(lower(lowest(probe.home, Position(0), order), in_group(0)), in_group(1));
-    let value = probe.slot(position).load_racy();
-    (order(value) == least).then_some(Victim { position, value })
+fn values(slots: &[SlotWords]) -> impl Fn(usize) -> u64 {
+    |at| Slot(&slots[at]).load_racy()
 }
 
-/// The first of `slots`, which begin at `start`, whose value has the lowest `order`, with that order as its value.
+/// The lowest of the `N` slots from `start` on, or the first of several.
 #[inline(always)]
-fn lowest<const N: usize>(slots: &[SlotWords; N], start: Position, mut order: impl FnMut(u64) -> u64) -> Victim {
-    let mut victim =
-        |at: usize| Victim { position: Position(start.0 + at), value: order(Slot(&slots[at]).load_racy()) };
+fn lowest<const N: usize>(values: impl Fn(usize) -> u64, start: Position) -> Victim {
+    let victim = |at: usize| Victim { position: Position(start.0 + at), value: values(at) };
     let mut best = victim(0);
     for at in 1..N {
         best = lower(best, victim(at));
