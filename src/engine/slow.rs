@@ -90,8 +90,8 @@ impl Engine {
                     (Some(state), _) if state <= meter.floor(now) => return None,
                     (Some(_), WhenFull::Evict) if M::RANKS_BY_STATE => lowest,
                     (Some(_), WhenFull::Evict) => probe.lowest_ranked(|state| meter.rank(state, now)),
-                    (state, _) => {
-                        let denied = self.refuse(probe.hash, meter.under(limit), state.unwrap_or(0), now)?;
+                    _ => {
+                        let denied = self.refuse(probe.hash, meter.under(limit), lowest, now)?;
                         return Some((Err(denied), Receipt::default()));
                     }
                 }
@@ -104,15 +104,16 @@ impl Engine {
         insertion.committed.then_some((answer, receipt))
     }
 
-    /// Denies a new key, for which there is no room until the state `lowest` has refilled.
+    /// Denies a new key, for which there is no room until the slot `lowest` has refilled.
     #[cold]
-    fn refuse<M: Meter>(&self, hash: u64, meter: M, lowest: u64, now: u64) -> Option<Denied> {
-        // Another thread may have given this key the last slot since step 1.
-        if !matches!(self.storage.table().probe(hash).lookup(), Lookup::Absent(None)) {
+    fn refuse<M: Meter>(&self, hash: u64, meter: M, lowest: Victim, now: u64) -> Option<Denied> {
+        // The slot may have been misread while it changed owners, or have been given to this very key since step 1.
+        let probe = self.storage.table().probe(hash);
+        if probe.confirm(lowest).is_none() || !matches!(probe.lookup(), Lookup::Absent(None)) {
             return None;
         }
         self.storage.count(Event::TableFull);
-        let standing = meter.standing(0, lowest, now);
+        let standing = meter.standing(0, lowest.state().unwrap_or(0), now);
         Some(Denied::table_full(standing.capacity(), standing.reset()))
     }
 

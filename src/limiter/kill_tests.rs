@@ -10,24 +10,10 @@ use std::{
     time::Duration,
 };
 
-use super::pause_tests::before_each_access;
-use crate::{Algorithm, Limiter, ManualClock, Quota, StableHasher, WhenFull, check_all};
+use super::pause_tests::{CAPACITY, KEY, SLOTS, at_every_step, before_each_access};
+use crate::{Algorithm, Limiter, ManualClock, Quota, StableHasher, WhenFull, check_all, store::file::ALGORITHMS};
 
 type Subject = Limiter<u64, StableHasher>;
-
-const KEY: u64 = 0;
-const CAPACITY: u64 = 6;
-
-/// The slots of the smallest table, all of which any key can use.
-const SLOTS: usize = 20;
-
-const ALGORITHMS: [Algorithm; 5] = [
-    Algorithm::TokenBucket,
-    Algorithm::LeakyBucket,
-    Algorithm::FixedWindow,
-    Algorithm::SlidingWindow,
-    Algorithm::Concurrent,
-];
 
 struct Machine {
     directory: tempfile::TempDir,
@@ -89,24 +75,18 @@ fn kill_at(step: usize, job: impl FnOnce()) -> Option<()> {
     (status != 0).then_some(())
 }
 
-/// Calls `attempt` with each step until it finds the job over. The job must have at least `least`.
-fn at_every_step(least: usize, attempt: impl Fn(usize) -> Option<()>) {
-    let steps = (0..).map_while(attempt).count();
-    assert!(steps >= least, "only {steps} steps were killed at");
-}
-
 fn drain(limiter: &Subject) -> u64 {
     std::iter::repeat_with(|| limiter.check(&KEY)).take_while(Result::is_ok).count() as u64
 }
 
 /// Gives `count` other keys a debt if they have room, and tells how many slots are then in use.
-fn fill(limiter: &Subject, count: usize) -> usize {
-    for key in 1..=count as u64 {
+fn fill(limiter: &Subject, count: u64) -> u64 {
+    for key in 1..=count {
         if limiter.peek(&key, CAPACITY).is_ok() {
             let _ = limiter.check(&key);
         }
     }
-    limiter.keys_in_debt()
+    limiter.keys_in_debt() as u64
 }
 
 #[test]
@@ -125,7 +105,7 @@ fn a_killed_insert_charges_its_key_whole_or_not_at_all() {
             }
             let left = 1 + drain(&limiter);
             assert!([CAPACITY, CAPACITY - 2].contains(&left), "{algorithm}, step {step}: {left}");
-            assert_eq!(limiter.keys_in_debt(), others + 1, "{algorithm}, step {step}");
+            assert_eq!(limiter.keys_in_debt() as u64, others + 1, "{algorithm}, step {step}");
             Some(())
         });
     }

@@ -1,8 +1,9 @@
 //! The public face of the core.
 
 mod builder;
-pub(crate) mod claim;
+mod claim;
 mod hold;
+pub(crate) mod joint;
 #[cfg(all(test, feature = "file", target_os = "linux", not(weirgate_loom)))]
 mod kill_tests;
 mod pacer;
@@ -17,7 +18,8 @@ mod with_quota;
 use std::{fmt, hash::Hash, marker::PhantomData, sync::Arc, time::Duration};
 
 pub use builder::Builder;
-pub use claim::{Claim, Refusal, check_all, reserve_all};
+pub use claim::Claim;
+pub use joint::{Refusal, check_all, reserve_all};
 pub use pacer::Pacer;
 pub use receipt::Receipt;
 pub use reservation::Reservation;

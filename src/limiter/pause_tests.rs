@@ -7,14 +7,14 @@ use crate::{Algorithm, Limiter, ManualClock, Quota, WhenFull, check_all, sync::p
 
 type Subject = Limiter<u64, ahash::RandomState>;
 
-const KEY: u64 = 0;
-const CAPACITY: u64 = 6;
+pub(super) const KEY: u64 = 0;
+pub(super) const CAPACITY: u64 = 6;
 
 /// More debt than the keys of a full table have, so that they are evicted first.
 const COST: u64 = 2;
 
 /// The slots of the smallest table, all of which any key can use.
-const SLOTS: u64 = 20;
+pub(super) const SLOTS: u64 = 20;
 
 /// An insert makes at least this many atomic accesses.
 const INSERT: usize = 20;
@@ -90,9 +90,9 @@ pub(crate) fn before_each_access(mut hook: impl FnMut(usize) + 'static) {
 }
 
 /// Calls `attempt` with each step until it finds the job over. The job must have at least `least`.
-fn at_every_step(least: usize, attempt: impl Fn(usize) -> Option<()>) {
+pub(super) fn at_every_step(least: usize, attempt: impl Fn(usize) -> Option<()>) {
     let steps = (0..).map_while(attempt).count();
-    assert!(steps >= least, "only {steps} steps were paused at");
+    assert!(steps >= least, "only {steps} steps were reached");
 }
 
 /// The units that one request for the key gets.

@@ -54,8 +54,8 @@ impl<'a> Probe<'_, 'a> {
 
     /// `None` if the slot has changed since it was chosen.
     #[inline(always)]
-    fn leave_pending(&self, Victim { position, value }: Victim, change: Change) -> Option<SlotSnapshot<'a>> {
-        let slot = self.slot(position).load().filter(|slot| slot.value() == value)?;
+    fn leave_pending(&self, victim: Victim, change: Change) -> Option<SlotSnapshot<'a>> {
+        let (slot, value) = (self.confirm(victim)?, victim.value);
         if value <= change.floor {
             self.table.watermark.cover(value, change.time, change.floor);
         } else if value == PENDING {
@@ -64,6 +64,6 @@ impl<'a> Probe<'_, 'a> {
             // Another insert has the slot, or has given it to this very key since step 1.
             return None;
         }
-        self.take_over(position, slot)
+        self.take_over(victim.position, slot)
     }
 }

@@ -110,6 +110,12 @@ impl<'a> Probe<'_, 'a> {
         })
     }
 
+    /// The victim's slot, if it has the value that it was chosen for.
+    #[inline(always)]
+    pub(crate) fn confirm(&self, victim: Victim) -> Option<SlotSnapshot<'a>> {
+        self.slot(victim.position).load().filter(|slot| slot.value() == victim.value)
+    }
+
     /// A bit mask of the overflow slots whose tag matches, the first slot lowest.
     #[inline(always)]
     pub(super) fn tag_matches(&self) -> u32 {

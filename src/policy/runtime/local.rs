@@ -9,7 +9,7 @@ use super::rules::{ActiveRule, Plan, Rules};
 use super::select::INLINE;
 use crate::Claim;
 use crate::counter::Stripe;
-use crate::limiter::claim::{check_distinct, undo};
+use crate::limiter::joint::{check_distinct, undo};
 use crate::policy::counts::Outcome;
 use crate::policy::decision::Decision;
 use crate::policy::error::Error;

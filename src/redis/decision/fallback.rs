@@ -2,7 +2,7 @@
 
 use super::part::Part;
 use crate::algorithm::KeyLimit;
-use crate::limiter::claim::check_distinct;
+use crate::limiter::joint::check_distinct;
 use crate::policy::OnOutage;
 use crate::redis::answer::{Answer, Source};
 use crate::redis::script::quota::ScriptQuota;

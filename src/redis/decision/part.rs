@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::holds::{Hold, Holds};
 use super::place::HeldPlace;
-use crate::limiter::claim::{check_distinct, undo};
+use crate::limiter::joint::{check_distinct, undo};
 use crate::policy::OnOutage;
 use crate::policy::commit::{Charged, Op, limit_delay};
 use crate::redis::answer::{Answer, Source};

@@ -14,7 +14,7 @@ const MAGIC: [u8; 8] = *b"weirgate";
 const VERSION: u64 = 1;
 
 /// Each algorithm's number in a file is its place here.
-const ALGORITHMS: [Algorithm; 5] = [
+pub(crate) const ALGORITHMS: [Algorithm; 5] = [
     Algorithm::TokenBucket,
     Algorithm::LeakyBucket,
     Algorithm::FixedWindow,

@@ -16,6 +16,8 @@ mod upkeep;
 #[cfg(feature = "policy")]
 mod users;
 
+#[cfg(all(test, target_os = "linux", not(weirgate_loom)))]
+pub(crate) use format::ALGORITHMS;
 pub(crate) use meter::MeterCalls;
 pub(crate) use open::Opening;
 #[cfg(feature = "policy")]

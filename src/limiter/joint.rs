@@ -1,0 +1,233 @@
+//! Charging several limiters all or nothing.
+//!
+//! Every claim is first decided without charging, so an ordinary refusal writes nothing. Only if
+//! all fit, or all but one that then goes first, are they charged, one after the other. If another
+//! thread gets in between and one of them no longer fits, the earlier ones are undone.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use super::claim::{Claim, Links};
+use crate::{
+    Allowed, Denied, Reason, Reservation,
+    algorithm::Receipt,
+    clock::nanos,
+    math::{MIX, mul_high},
+    operation::{Verb, When},
+};
+
+/// One of several claims did not fit, so none was charged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    index: usize,
+    denied: Denied,
+}
+
+/// Admits and charges every claim, or none.
+///
+/// The answer is that of the claim with the least remaining, with the longest delay of any. A
+/// refusal names the claim that must wait longest. Nothing is allocated, and the time grows in
+/// proportion to the claims. Claims that repeat a limiter and key are added up, under the first one's quota.
+///
+/// ```
+/// use weirgate::{Limiter, Quota, check_all};
+///
+/// let requests = Limiter::new(Quota::per_minute(60));
+/// let bytes = Limiter::new(Quota::per_minute(1_000));
+/// assert!(check_all(&mut [requests.claim("alice", 1), bytes.claim("alice", 800)]).is_ok());
+///
+/// let refusal = check_all(&mut [requests.claim("alice", 1), bytes.claim("alice", 800)]).unwrap_err();
+/// assert_eq!(refusal.index(), 1);
+/// assert_eq!(requests.peek("alice", 0)?.remaining(), 59);
+/// # Ok::<(), weirgate::Denied>(())
+/// ```
+///
+/// The [guarantees](crate::guide::guarantees#all-or-nothing) say what a concurrent caller can see.
+pub fn check_all(claims: &mut [Claim<'_>]) -> Result<Allowed, Refusal> {
+    claims.iter().for_each(Claim::prefetch);
+    merge_repeats(claims);
+    read_clocks(claims);
+    charge(claims)?;
+    let answers = claims.iter().filter_map(Claim::allowed).copied();
+    let delay = answers.clone().map(|allowed| allowed.standing.delay()).max().unwrap_or(0);
+    let unlimited = crate::algorithm::Figures { remaining: u64::MAX, capacity: u64::MAX, ..Default::default() };
+    Ok(answers.min_by_key(Allowed::remaining).unwrap_or(Allowed::from_figures(unlimited)).with_delay(delay))
+}
+
+/// As [`check_all`], for claims that share a clock, or are all on files, and differ in limiter or key. The answers stay in the claims.
+#[cfg(feature = "policy")]
+#[inline(always)]
+pub(crate) fn check_distinct(claims: &mut [Claim<'_>]) -> Result<(), Refusal> {
+    let Some(clock) = claims.first().map(|claim| &claim.engine.timeline.clock) else { return Ok(()) };
+    if clock.is_of_file() {
+        read_clocks(claims);
+    } else {
+        let reading = clock.read();
+        claims.iter_mut().for_each(|claim| claim.now = claim.engine.timeline.at(reading));
+    }
+    charge(claims)
+}
+
+/// Charges all or none of `claims`, which are distinct and know their time.
+#[inline(always)]
+fn charge(claims: &mut [Claim<'_>]) -> Result<(), Refusal> {
+    let (mut unready, mut early) = (0, None);
+    for (index, claim) in claims.iter_mut().enumerate() {
+        if !claim.prepare() {
+            (unready, early) = (unready + 1, Some(index));
+        }
+    }
+    if unready > 1
+        && let Some(refusal) = longest_refusal(claims)
+    {
+        return Err(refusal);
+    }
+    // A claim that is the only one in doubt needs no look before it is charged, if it goes first.
+    if let Some(index) = early {
+        claims[index].take().map_err(|denied| Refusal { index, denied })?;
+    }
+    for (index, claim) in claims.iter_mut().enumerate() {
+        if !claim.slot.is_some_and(|slot| slot.commit(&claim.receipt))
+            && Some(index) != early
+            && let Err(denied) = claim.take()
+        {
+            undo(&claims[..index]);
+            undo(early.filter(|&early| early > index).map_or(&[], |early| &claims[early..=early]));
+            return Err(Refusal { index, denied });
+        }
+    }
+    Ok(())
+}
+
+/// Decides the claims that have no slot, and charges nothing.
+#[inline(never)]
+fn longest_refusal(claims: &mut [Claim<'_>]) -> Option<Refusal> {
+    for claim in claims.iter_mut().filter(|claim| claim.slot.is_none()) {
+        claim.answer = Some(claim.engine.peek(claim.hash, claim.cost, When::Since(claim.now), claim.limit));
+    }
+    let refusal = |(index, claim): (usize, &Claim<'_>)| Some(Refusal { index, denied: claim.answer?.err()? });
+    claims.iter().enumerate().filter_map(refusal).reduce(Refusal::longer)
+}
+
+/// Reserves every claim for the earliest time at which all of them fit, or none.
+///
+/// Each is charged for that same time, so no limiter sees a burst when the slowest lets go. A
+/// [place](crate::Quota::concurrent) cannot be waited for: it is taken now, or the call fails.
+///
+/// # Errors
+/// If that time is more than `max_wait` away, or a cost can never fit. Nothing is charged then.
+pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reservation, Refusal> {
+    merge_repeats(claims);
+    let patience = nanos(max_wait);
+    'attempt: loop {
+        read_clocks(claims);
+        let turns = claims.iter_mut().map(|claim| claim.turn(When::At(claim.now)).0).enumerate();
+        let (slowest, lead) = turns.fold((0, 0), |slowest, turn| if turn.1 > slowest.1 { turn } else { slowest });
+        // A place is freed when its holder gives it back, at a time that nobody can reserve.
+        let is_too_long = |claim: &Claim<'_>, wait| wait > if claim.engine.counts_places() { 0 } else { patience };
+        if let Some(index) = claims
+            .iter()
+            .position(|claim| claim.engine.counts_places() && claim.allowed().is_none())
+            .or((lead > patience).then_some(slowest))
+        {
+            // This thread may have been paused since it read the clocks.
+            match claims[index].turn(When::Now) {
+                (wait, Some(denied)) if is_too_long(&claims[index], wait) => return Err(Refusal { index, denied }),
+                _ => continue,
+            }
+        }
+        for index in 0..claims.len() {
+            let claim = &mut claims[index];
+            let cost = if claim.is_condition { 0 } else { claim.cost };
+            let verb = Verb::Reserve { cost, lead: if claim.engine.counts_places() { 0 } else { lead } };
+            let (answer, receipt) = claim.engine.apply(claim.hash, verb, When::At(claim.now), claim.limit);
+            (claim.answer, claim.receipt) = (Some(answer), receipt);
+            if claim.is_condition {
+                // It is charged nothing, but is waited for like the others.
+                claim.receipt = Receipt { time: claim.now.saturating_add(lead), reserved: lead > 0, ..receipt };
+            }
+            let Err(denied) = answer else { continue };
+            let is_final = denied.reason() == Reason::TableFull || !claim.engine.lasts(claim.now, lead);
+            undo(&claims[..index]);
+            if is_final {
+                return Err(Refusal { index, denied });
+            }
+            continue 'attempt;
+        }
+        let holds = claims.iter().map(|claim| claim.hold(claim.receipt));
+        return Ok(Reservation::new(holds.collect(), lead));
+    }
+}
+
+/// Reads each clock once, however many of the limiters share it.
+fn read_clocks(claims: &mut [Claim<'_>]) {
+    let Some(first) = claims.first().map(|claim| claim.engine) else { return };
+    let reading = first.timeline.clock.read();
+    for claim in claims {
+        let timeline = &claim.engine.timeline;
+        let shared = timeline.clock.agrees_with(&first.timeline.clock);
+        claim.now = if shared { timeline.at(reading) } else { timeline.now() };
+    }
+}
+
+/// Moves the cost of each claim that repeats an earlier one's limiter and key into that one.
+///
+/// The claims themselves hold a chained hash table, so this takes linear time and no memory.
+fn merge_repeats(claims: &mut [Claim<'_>]) {
+    claims.iter_mut().for_each(|claim| (claim.cost, claim.links) = (claim.asked, Links::default()));
+    let identity = |claim: &Claim<'_>| (Arc::as_ptr(claim.engine).addr() as u64, claim.hash);
+    for (index, position) in (0..claims.len()).zip(1..=u32::MAX) {
+        if claims[index].is_condition {
+            continue;
+        }
+        let (engine, hash) = identity(&claims[index]);
+        let chain =
+            mul_high(hash.wrapping_add(engine.wrapping_mul(MIX)).wrapping_mul(MIX), claims.len() as u64) as usize;
+        let at = |position: u32| (position as usize).checked_sub(1);
+        let mut earlier = std::iter::successors(at(claims[chain].links.head), |other| at(claims[*other].links.next));
+        match earlier.find(|other| identity(&claims[*other]) == (engine, hash)) {
+            Some(first) => {
+                claims[first].cost = std::mem::take(&mut claims[index].cost).saturating_add(claims[first].cost)
+            }
+            None => claims[index].links.next = std::mem::replace(&mut claims[chain].links.head, position),
+        }
+    }
+}
+
+/// Gives back what the last [`check_distinct`] or attempt to reserve charged for `claims`.
+pub(crate) fn undo(claims: &[Claim<'_>]) {
+    for claim in claims.iter().rev().filter(|claim| claim.receipt.cost > 0) {
+        let _ = claim.engine.apply(claim.hash, Verb::Undo(claim.receipt), When::Now, claim.limit);
+    }
+}
+
+impl Refusal {
+    /// The position of the claim that did not fit.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// That claim's answer.
+    pub fn denied(&self) -> Denied {
+        self.denied
+    }
+
+    /// The one with the longer wait, or `self` on a tie.
+    fn longer(self, other: Self) -> Self {
+        let wait = |refusal: &Self| refusal.denied.retry_nanos().unwrap_or(u64::MAX);
+        if wait(&other) > wait(&self) { other } else { self }
+    }
+}
+
+impl From<Refusal> for Denied {
+    fn from(refusal: Refusal) -> Self {
+        refusal.denied
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "claim {}: {}", self.index, self.denied)
+    }
+}
+
+impl std::error::Error for Refusal {}
