@@ -4,6 +4,7 @@
 //! replies to, in the messages of `proto`.
 
 mod answer;
+mod batch;
 mod call;
 mod health;
 mod proto;
@@ -26,6 +27,7 @@ use tonic::codegen::Service;
 use tonic_health::pb::health_server::HealthServer;
 use tracing::info;
 
+use self::batch::{Unvectored, after_ready_calls};
 use self::health::Health;
 use super::listener::{self, Connections, Draining};
 use super::server::{Cause, Refusal, Server, trusts};
@@ -62,7 +64,7 @@ async fn serve(stream: TcpStream, peer: IpAddr, server: Arc<Server>, mut drainin
         // Envoy resets each call that times out. Ending the connection for that would fail the others too.
         .max_pending_accept_reset_streams(STREAMS as usize)
         .auto_date_header(false)
-        .serve_connection(TokioIo::new(stream), routes);
+        .serve_connection(TokioIo::new(Unvectored(stream)), routes);
     let untrusted = async {
         tokio::time::sleep(PROBE_LIMIT).await;
         while trusts(server.snapshot().client(), peer) {
@@ -73,7 +75,7 @@ async fn serve(stream: TcpStream, peer: IpAddr, server: Arc<Server>, mut drainin
     let mut connection = pin!(connection);
     tokio::select! {
         biased;
-        _ = &mut connection => return,
+        _ = after_ready_calls(&mut connection) => return,
         _ = draining.changed() => {}
         () = untrusted => {}
     }
