@@ -200,8 +200,7 @@ impl<const PACED: bool> Meter for Bucket<PACED> {
     #[inline(always)]
     fn take(&self, state: u64, now: u64, cost: u64) -> Option<u64> {
         let (floor, ticks) = (self.floor(now), self.ticks(cost));
-        let start = state.max(floor);
-        (start - floor <= self.room.checked_sub(ticks)?).then(|| start + ticks)
+        (state <= floor + self.room.checked_sub(ticks)?).then(|| state.max(floor) + ticks)
     }
 
     fn charge(&self, state: u64, now: u64, cost: u64) -> u64 {

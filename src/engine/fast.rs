@@ -39,11 +39,7 @@ impl Engine {
         let answer = match &self.inline_clock {
             #[cfg(target_arch = "x86_64")]
             Some(InlineClock::Tsc(tsc)) => self.take_at_home::<Bucket<false>>(hash, cost, limit, || tsc.try_read()),
-            Some(InlineClock::Coarse) => {
-                // This clock never decides a denial, so it may be read first, when its call has no registers to save.
-                let now = coarse();
-                self.take_at_home::<Bucket<false>>(hash, cost, limit, || Some(now))
-            }
+            Some(InlineClock::Coarse) => self.take_at_home::<Bucket<false>>(hash, cost, limit, || Some(coarse())),
             None => None,
         };
         if let Some(answer) = answer {

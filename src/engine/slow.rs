@@ -13,7 +13,8 @@ use crate::{
     table::{Change, Live, Lookup, Probe, Room, Victim},
 };
 
-/// `None` if another thread got in the way, or the clock must be read more exactly. Nothing is charged then.
+/// `None` if another thread got in the way, or the clock or the settings must be read with more care.
+/// Nothing is charged then.
 type Attempt = Option<(Answer, Receipt)>;
 
 impl Engine {

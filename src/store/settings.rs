@@ -57,20 +57,21 @@ impl SettingsCell {
     /// The settings for a time that was read before this call, unless they are being changed.
     #[inline(always)]
     pub(crate) fn try_load<S: Settings>(&self) -> Option<S> {
-        self.try_read(|current| Some(current.load()))
+        let version = self.version();
+        Some(self.current.load()).filter(|_| self.is_still(version & !1))
     }
 
     /// As [`try_load`](Self::try_load), for [the time `now` alone](Meter::from_words_at).
     #[inline(always)]
     pub(crate) fn try_load_at<M: Meter>(&self, now: u64) -> Option<M> {
-        self.try_read(|current| M::from_words_at(|at| current.0[at].load(Ordering::Relaxed), now))
+        let version = self.version();
+        M::from_words_at(|at| self.current.0[at].load(Ordering::Relaxed), now).filter(|_| self.is_still(version & !1))
     }
 
     #[inline(always)]
-    fn try_read<S>(&self, read: impl FnOnce(&Words) -> Option<S>) -> Option<S> {
+    fn version(&self) -> u64 {
         // Acquire pairs with the stores of the version in `change`.
-        let version = self.version.load(Ordering::Acquire);
-        read(&self.current).filter(|_| self.is_still(version & !1))
+        self.version.load(Ordering::Acquire)
     }
 
     /// The settings for a time that was read before this call.
@@ -82,7 +83,7 @@ impl SettingsCell {
     #[cold]
     fn load_during_change<S: Settings>(&self, timeline: &Timeline) -> S {
         loop {
-            let version = self.version.load(Ordering::Acquire);
+            let version = self.version();
             let found = if version % 2 == 1 { self.switch_over(version, timeline) } else { self.try_load() };
             if let Some(settings) = found {
                 return settings;

@@ -17,7 +17,7 @@ const CANDIDATES: usize = LINE + 2 * GROUP;
 /// What the overflow area has for a key whose home slots are busy.
 pub(crate) enum Room {
     Free(Victim),
-    /// Every candidate slot is busy, and this one has the lowest value.
+    /// Every candidate slot was busy when it was read, and this one had the lowest value.
     Full(Victim),
 }
 
