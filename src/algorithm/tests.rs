@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::*;
+use crate::clock::END_OF_TIME;
 
 const SECOND: u64 = 1_000_000_000;
 const BEGAN: u64 = 1_800_000_000 * SECOND + 123;
@@ -55,6 +56,27 @@ fn the_end_of_time() {
     the_floor_rises_until_the_end_and_then_stands::<Bucket<false>>(12_500_000);
     the_floor_rises_until_the_end_and_then_stands::<Fixed>(12_500_000);
     the_floor_rises_until_the_end_and_then_stands::<Sliding>(4_095);
+}
+
+/// Without these settings every check would take the slow path, and still give the right answer.
+fn settings_for_one_time_decide_as_the_general_ones<M: Meter>(count: u64) {
+    let first: M = meter(count, Duration::from_millis(1));
+    let general = first.continuing(&first, BEGAN + 7 * SECOND);
+    let words = general.to_words();
+    for now in [BEGAN + 7 * SECOND, BEGAN + 86_400 * SECOND + 1, BEGAN + crate::quota::TEN_YEARS] {
+        let quick = M::from_words_at(|at| words[at], now).unwrap();
+        assert_eq!(quick.take(0, now, 3), general.take(0, now, 3));
+    }
+    for now in [0, BEGAN + 7 * SECOND - 1, general.end().min(END_OF_TIME - 1) + 1, END_OF_TIME] {
+        assert!(M::from_words_at(|at| words[at], now).is_none_or(|quick| quick.floor(now) == general.floor(now)));
+    }
+}
+
+#[test]
+fn settings_for_one_time() {
+    settings_for_one_time_decide_as_the_general_ones::<Bucket<false>>(12_500_000);
+    settings_for_one_time_decide_as_the_general_ones::<Fixed>(12_500_000);
+    settings_for_one_time_decide_as_the_general_ones::<Sliding>(4_095);
 }
 
 #[test]

@@ -190,6 +190,26 @@ fn an_insert_that_is_out_of_date_leaves_nothing_behind() {
 }
 
 #[test]
+fn an_insert_that_is_out_of_date_leaves_the_pending_slot_of_another_thread() {
+    let table = drawn("9n99 ........ ........");
+    let Lookup::Absent(Some(pending)) = table.probe(0).lookup() else { panic!("the slot is pending") };
+    table.watermark.cover(5, 5, 5);
+    assert!(!table.probe(0).insert(pending, Change { next: NEW, time: 4, floor: 4 }).committed);
+    assert_eq!(picture(table), "9p99 ........ ........");
+}
+
+#[test]
+fn a_slot_that_is_initializing_is_not_taken_over() {
+    let (table, position) = (drawn("9999 ........ ........"), Position(1));
+    let (probe, slot) = (table.probe(0), table.probe(0).slot(position));
+    let meanwhile = |_: &SlotSnapshot<'_>| {
+        let victim = Victim { position, value: slot.load_racy() };
+        assert!(!probe.insert(victim, Change { next: NEW, time: 4, floor: 4 }).committed);
+    };
+    assert!(slot.load().unwrap().take_over(Fingerprint::of(77), meanwhile).is_some());
+}
+
+#[test]
 fn the_watermark_moves_only_for_a_state_that_it_does_not_cover() {
     let table = table(1);
     for (state, dropped_at, watermark) in [(3, 4, 4), (4, 8, 4), (5, 9, 9)] {
