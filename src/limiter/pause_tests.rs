@@ -154,6 +154,7 @@ fn a_key_that_got_the_last_slot_from_another_thread_is_not_refused() {
         let limiter = limiter(Algorithm::TokenBucket, Table::Empty, WhenFull::Deny);
         assert!((1..SLOTS).all(|key| limiter.check(&key).is_ok()));
         assert_eq!(pause_at(step, &limiter, request, request)?.0, COST, "step {step}");
+        assert_eq!(limiter.keys_in_debt() as u64, SLOTS, "step {step}");
         Some(())
     });
 }

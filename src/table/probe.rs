@@ -215,7 +215,7 @@ fn positions(mut mask: u32) -> impl Iterator<Item = Position> {
 
 /// A bit mask of the tags in two groups' words that equal `tag`.
 #[inline(always)]
-fn equal_bytes(words: [u64; 2], tag: u8) -> u32 {
+pub(super) fn equal_bytes(words: [u64; 2], tag: u8) -> u32 {
     #[cfg(all(target_arch = "x86_64", not(weirgate_loom)))]
     // SAFETY: these touch no memory, and are part of SSE2, which every x86-64 processor has.
     return unsafe {
@@ -224,5 +224,10 @@ fn equal_bytes(words: [u64; 2], tag: u8) -> u32 {
         _mm_movemask_epi8(_mm_cmpeq_epi8(tags, _mm_set1_epi8(tag.cast_signed()))).cast_unsigned()
     };
     #[cfg(not(all(target_arch = "x86_64", not(weirgate_loom))))]
+    equal_bytes_portably(words, tag)
+}
+
+#[cfg(any(test, weirgate_loom, not(target_arch = "x86_64")))]
+pub(super) fn equal_bytes_portably(words: [u64; 2], tag: u8) -> u32 {
     (0..2 * GROUP).map(|at| u32::from(words[at / GROUP].to_le_bytes()[at % GROUP] == tag) << at).sum()
 }

@@ -88,6 +88,15 @@ fn every_line_goes_with_every_pair_of_groups_and_every_tag_is_used() {
     assert_eq!((0..2_000).map(|hash| Fingerprint::of(hash).tag()).collect::<HashSet<_>>().len(), 256);
 }
 
+#[test]
+fn tags_match_alike_on_every_processor() {
+    for pair in random_hashes(2_000).chunks(2) {
+        // With four values of a tag, most words have several matches.
+        let words = [pair[0], pair[1]].map(|word| word & 0x8181_8181_8181_8181);
+        assert_eq!(probe::equal_bytes(words, 0x81), probe::equal_bytes_portably(words, 0x81));
+    }
+}
+
 /// The state that the new key, whose hash is zero, is given.
 const NEW: u64 = 100;
 
@@ -174,6 +183,7 @@ fn an_insert_that_is_out_of_date_leaves_nothing_behind() {
     for (why, before, after) in [
         ("the key is live at home", ".d99 ........ ........", ".599 ........ ........"),
         ("the key is live in the overflow area", "9999 ........ d.......", "9999 ........ 5......."),
+        ("it is live there though its home has room", ".999 d....... ........", ".999 5....... ........"),
         ("it is live at home as well as tagged", "9d99 ........ ........", "9599 ........ ........"),
         ("the key has an earlier pending slot", "n.99 ........ ........", "p.99 ........ ........"),
         ("the least indebted key is this key", "9d99 99999999 99999999", "9599 99999999 99999999"),
