@@ -53,9 +53,9 @@ impl Fingerprint {
     #[inline(always)]
     pub(super) fn likely_slot<const N: usize>(self, slots: &[SlotWords; N]) -> Slot<'_> {
         // Which slot matches is a coin toss, so a branch would be mispredicted. The compiler turns even an
-        // "unpredictable" selection back into a branch, but it leaves a bit mask alone. The last slot's bit is always set.
-        // The mask is built negated, which takes fewer instructions and leaves its trailing zeros the same.
-        let mask = slots[..N - 1].iter().rev().fold(-1, |later: i32, slot| 2 * later - i32::from(self.matches(slot)));
+        // "unpredictable" selection back into a branch, but it leaves a bit mask alone. The last slot's bit is the seed.
+        // Subtracting a match takes fewer instructions than adding it, and gives the same trailing zeros.
+        let mask = slots[..N - 1].iter().rev().fold(1, |later: i32, slot| 2 * later - i32::from(self.matches(slot)));
         Slot(&slots[mask.trailing_zeros() as usize % N])
     }
 
