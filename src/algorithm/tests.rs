@@ -174,3 +174,13 @@ fn too_many_places_are_refused_in_terms_of_places() {
     let quota = Quota::new(1 << 40, Duration::from_secs(3_600)).with_algorithm(crate::Algorithm::Concurrent);
     assert!(Sliding::new(&quota, BEGAN).unwrap_err().to_string().contains("with this hold there can be up to"));
 }
+
+#[cfg(feature = "file")]
+#[test]
+fn stored_settings_cannot_merge_windows_from_before_the_first() {
+    let (first, quota): (Sliding, _) = (meter(100, Duration::from_secs(1)), Quota::per_minute(100));
+    let mut words = first.changed(&quota).unwrap().continuing(&first, BEGAN + 5 * SECOND).to_words();
+    assert!(Sliding::from_words(|at| words[at]).is_for(&quota));
+    words[5] = words[6] << 16 | words[5] & 0xFFFF;
+    assert!(!Sliding::from_words(|at| words[at]).is_for(&quota));
+}

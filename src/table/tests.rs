@@ -258,3 +258,47 @@ fn a_key_is_not_absent_if_its_later_slot_goes_live_during_the_lookup() {
     }
     assert!((1..80).contains(&commits), "the steps must reach past the lookup's end");
 }
+
+#[cfg(feature = "file")]
+mod recovery {
+    use super::*;
+
+    #[test]
+    fn a_slot_that_is_pending_for_another_insert_at_the_second_look_is_left_alone() {
+        let table = drawn("pp99 ........ ........");
+        table.recover(|| {
+            let slot = table.probe(0).slot(Position(0));
+            assert!(slot.load().unwrap().take_over(Fingerprint::of(1), |_| ()).is_some());
+        });
+        assert_eq!(picture(table), "p.99 ........ ........");
+    }
+
+    /// The insert is only paused, but its slot is recovered and given to another key.
+    #[test]
+    fn an_insert_that_is_taken_for_dead_disturbs_no_later_owner() {
+        const OTHER: u64 = 77;
+        let mut recoveries = 0;
+        for (step, is_reused) in (0..80).flat_map(|step| [(step, false), (step, true)]) {
+            let table = drawn("9999 ........ ........");
+            let meanwhile = move || {
+                table.recover(|| ());
+                assert!(!is_reused || put(table, OTHER, 7, 4) == 0);
+            };
+            let (probe, mut meanwhile) = (table.probe(0), Some(meanwhile));
+            let victim = victim(&probe, 4);
+            before_each_access(move |access| {
+                if let Some(meanwhile) = meanwhile.take_if(|_| access == step) {
+                    std::thread::spawn(meanwhile).join().unwrap();
+                }
+            });
+            let committed = probe.insert(victim, Change { next: NEW, time: 4, floor: 4 }).committed;
+            BEFORE_ACCESS.set(None);
+            let picture = picture(table);
+            assert_eq!(state(table, 0), committed.then_some(NEW), "step {step}: {picture}");
+            assert_eq!(state(table, OTHER).is_some(), picture.contains('7'), "step {step}: {picture}");
+            assert!(picture.chars().all(|mark| "9 .N7".contains(mark)), "step {step}: {picture}");
+            recoveries += usize::from(!committed && !is_reused);
+        }
+        assert!((1..80).contains(&recoveries), "the steps must reach past the insert's end");
+    }
+}

@@ -61,6 +61,13 @@ fn a_changed_bit_in_the_description_the_quota_or_the_rate_is_found() {
 }
 
 #[test]
+fn a_watermark_beyond_the_end_of_time_is_found() {
+    let (place, _) = sound_file();
+    change_word(&place.path, 768, |_| 1 << 63);
+    assert_unusable(&place, "is damaged (in its settings)");
+}
+
+#[test]
 fn a_path_that_can_hold_no_table_is_named() {
     let mut place = Place::new();
     fs::create_dir(&place.path).unwrap();
