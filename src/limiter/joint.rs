@@ -146,7 +146,9 @@ pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reser
                 claim.receipt = Receipt { time: claim.now.saturating_add(lead), reserved: lead > 0, ..receipt };
             }
             let Err(denied) = answer else { continue };
-            let is_final = denied.reason() == Reason::TableFull || !claim.engine.lasts(claim.now, lead);
+            // Another thread took the turn, unless time ends before the next one.
+            let next_turn = lead.saturating_add(denied.retry_nanos().unwrap_or(0));
+            let is_final = denied.reason() == Reason::TableFull || !claim.engine.lasts(claim.now, next_turn);
             undo(&claims[..index]);
             if is_final {
                 return Err(Refusal { index, denied });

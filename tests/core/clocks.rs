@@ -64,6 +64,20 @@ fn every_algorithm_is_exact_after_ten_years_and_fails_closed_at_the_end_of_time(
 }
 
 #[test]
+fn a_queue_that_reaches_the_end_of_time_refuses_the_next_reservation() {
+    // Ten years have 14,600 of these periods, and all of time has 427,000.
+    for quota in every_algorithm(1, Duration::from_secs(6 * 3_600)) {
+        for is_adjustable in [false, true] {
+            let (builder, _) = on_manual_clock(quota);
+            let limiter = if is_adjustable { builder.adjustable() } else { builder }.build().unwrap();
+            let turns = std::iter::from_fn(|| limiter.reserve(&0, 1, Duration::MAX).ok());
+            let last = turns.take(500_000).map(|turn| turn.delay()).enumerate().last().unwrap();
+            assert!(last.0 < 430_000 && last.1 >= Duration::from_secs(3_650 * 86_400), "{quota:?}: {last:?}");
+        }
+    }
+}
+
+#[test]
 fn real_clocks_keep_pace_with_the_system() {
     for clock in [Clock::default(), Clock::tsc(), Clock::monotonic()] {
         let before = Instant::now();
