@@ -146,9 +146,10 @@ pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reser
                 claim.receipt = Receipt { time: claim.now.saturating_add(lead), reserved: lead > 0, ..receipt };
             }
             let Err(denied) = answer else { continue };
-            // Another thread took the turn, unless time ends before the next one.
-            let next_turn = lead.saturating_add(denied.retry_nanos().unwrap_or(0));
-            let is_final = denied.reason() == Reason::TableFull || !claim.engine.lasts(claim.now, next_turn);
+            // A denial usually means that another thread took the turn. Trying again helps only if the
+            // next turn comes before the limiter's time ends.
+            let next_lead = lead.saturating_add(denied.retry_nanos().unwrap_or(0));
+            let is_final = denied.reason() == Reason::TableFull || !claim.engine.lasts(claim.now, next_lead);
             undo(&claims[..index]);
             if is_final {
                 return Err(Refusal { index, denied });
