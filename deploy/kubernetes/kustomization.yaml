@@ -11,7 +11,7 @@ resources:
 images:
   - name: weirgate
     newName: weirgate # the image that you built and pushed
-    newTag: 0.1.1
+    newTag: 0.2.0
 
 configMapGenerator:
   - name: weirgate
