@@ -246,17 +246,17 @@ fn a_killed_joint_request_costs_each_key_its_charge_at_most() {
 }
 
 #[test]
-fn a_killed_creation_leaves_a_whole_file_or_none() {
-    let found = Cell::new([false; 2]);
+fn a_killed_creation_leaves_a_whole_file_or_a_draft_that_the_next_one_removes() {
+    let found = Cell::new([false; 3]);
     at_every_step(60, |step| {
         let machine = Machine::new(Algorithm::SlidingWindow);
         let files = || fs::read_dir(machine.directory.path()).unwrap().count();
         kill_at(step, || drop(machine.open("a", CAPACITY)))?;
         let mut seen = found.get();
-        seen[files()] = true;
+        seen[files() + usize::from(machine.path("a").exists())] = true;
         found.set(seen);
         assert_eq!((drain(&machine.open("a", CAPACITY)), files()), (CAPACITY, 1), "step {step}");
         Some(())
     });
-    assert_eq!(found.get(), [true; 2]);
+    assert_eq!(found.get(), [true; 3]);
 }

@@ -37,3 +37,15 @@ fn it_is_refused_beside_redis() {
     let output = std::process::Command::new(Serve::PROGRAM).args(flags).output().unwrap();
     assert!(String::from_utf8_lossy(&output.stderr).contains("'--state <DIR>' cannot be used with '--redis <URL>'"));
 }
+
+#[test]
+fn a_url_is_refused_and_makes_no_directory() {
+    let directory = tempfile::tempdir().unwrap();
+    std::fs::write(directory.path().join("policy.toml"), rule("ip", "4/day", "")).unwrap();
+    let flags =
+        ["serve", "--policy", "policy.toml", "--listen", "127.0.0.1:0", "--state", "redis://:hunter2@127.0.0.1:1"];
+    let output = std::process::Command::new(Serve::PROGRAM).args(flags).current_dir(&directory).output().unwrap();
+    let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(!output.status.success() && said.contains("is a URL") && !said.contains("hunter2"), "{said}");
+    assert_eq!(std::fs::read_dir(&directory).unwrap().count(), 1);
+}

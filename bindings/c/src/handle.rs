@@ -1,8 +1,7 @@
 //! Opening, changing and closing a limiter.
 
-use std::ffi::{CStr, OsStr, c_char};
+use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
 use std::ptr;
 use std::time::Duration;
 
@@ -96,7 +95,10 @@ unsafe fn open(
         builder = builder.when_full(WhenFull::Deny);
     }
     let limiter = match path {
-        Some(path) => builder.open(OsStr::from_bytes(path.to_bytes()))?,
+        #[cfg(unix)]
+        Some(path) => builder.open(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(path.to_bytes()))?,
+        #[cfg(not(unix))]
+        Some(path) => builder.open(&*path.to_string_lossy())?,
         None => builder.hasher(StableHasher::default()).build()?,
     };
     Ok(Handle { limiter, given: None })

@@ -1,6 +1,7 @@
 import asyncio
 import enum
 import os
+import pathlib
 import pickle
 import signal
 import subprocess
@@ -211,6 +212,16 @@ def test_a_file_that_cannot_serve_is_named_and_left_alone(tmp_path):
     with pytest.raises(weirgate.ConfigError, match="sliding.log"):
         Limiter("1/s", algorithm="sliding-log", path=tmp_path / "log")
     assert Limiter("1/s", algorithm="sliding-log").check("k")
+
+
+def test_a_url_is_no_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for url in ("redis://host", pathlib.Path("redis://host")):
+        with pytest.raises(weirgate.ConfigError, match="is a URL"):
+            Limiter("1/s", path=url)
+        with pytest.raises(weirgate.ConfigError, match="is a URL"):
+            weirgate.Policy(text="rule = [{ name = 'r', by = ['ip'], limit = '1/s' }]", state=url)
+    assert not os.listdir()
 
 
 def test_a_file_that_keeps_its_size_or_is_removed_says_so(tmp_path, caplog):

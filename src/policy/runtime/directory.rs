@@ -50,6 +50,7 @@ fn unusable(path: &Path, why: &std::io::Error) -> Error {
 impl Directory {
     /// Creates the directory if it is missing.
     pub(crate) fn open(path: &Path, clock: Option<Clock>) -> Result<Self, Error> {
+        file::ensure_not_url(path)?;
         let created = std::path::absolute(path).and_then(|path| file::create_directory(&path).map(|()| path));
         let path = created.map_err(|why| unusable(path, &why))?;
         let control = Limiter::builder(Quota::per_second(1)).max_keys(1).open(path.join(CONTROL_FILE))?;

@@ -4,6 +4,7 @@
 //! one time for all processes, and changes of the quota by processes that can die at any step.
 
 mod clock;
+mod draft;
 mod format;
 mod machine;
 mod mapping;
@@ -20,6 +21,8 @@ mod users;
 pub(crate) use format::ALGORITHMS;
 pub(crate) use meter::MeterCalls;
 pub(crate) use open::Opening;
+#[cfg(feature = "policy")]
+pub(crate) use open::ensure_not_url;
 #[cfg(feature = "policy")]
 pub(crate) use system::{Exclusive, create_directory};
 pub(crate) use table::TableFile;

@@ -1,6 +1,6 @@
 //! Creates, checks and opens a table file.
 //!
-//! A file is written whole while it has no name, and then linked to its path. So a path never shows half a
+//! A file is written whole as a [`Draft`], and then moved to its path. So a path never shows half a
 //! file, and of several creators one wins and the others open its file. Nothing is written to an existing
 //! file until all of its header has passed every check.
 
@@ -14,6 +14,7 @@ use std::{
 
 use super::{
     clock::FileClock,
+    draft::Draft,
     format::{DESCRIPTION_BYTES, Description, QUOTA_LOCKS, TURN_LOCK, USE_LOCK, damaged, quota_lock},
     mapping::Mapping,
     meter::MeterCalls,
@@ -34,6 +35,20 @@ const CREATION_PATIENCE: Duration = Duration::from_secs(5);
 /// The time between the two looks at a slot that seems stuck. An insert takes a microsecond.
 const SECOND_LOOK: Duration = Duration::from_millis(5);
 
+/// Refuses a URL in place of a path. Python's `Path` leaves only one of its slashes, and a Windows drive has one letter.
+pub(crate) fn ensure_not_url(path: &Path) -> Result<(), Error> {
+    let is_scheme =
+        |text: &str| text.len() > 1 && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-".contains(&byte));
+    match path.to_string_lossy().trim_start_matches([' ', '"', '\'']).split_once(":/") {
+        // The rest may hold a password.
+        Some((scheme, _)) if is_scheme(scheme) => Err(Error::of(
+            ErrorKind::InvalidSetting,
+            format!("\"{scheme}://...\" is a URL, not a path; name a place on this machine, or use the Redis store"),
+        )),
+        _ => Ok(()),
+    }
+}
+
 /// What a process asks for when it opens a file.
 pub(crate) struct Opening<'a> {
     pub(crate) path: &'a Path,
@@ -47,6 +62,7 @@ pub(crate) struct Opening<'a> {
 impl Opening<'_> {
     /// Opens or creates the file. An existing one keeps its quota until [`TableFile::impose_quota`].
     pub(crate) fn open(&self) -> Result<TableFile, Error> {
+        ensure_not_url(self.path)?;
         for _ in 0..ATTEMPTS {
             match system::open(self.path) {
                 Err(error) if error.kind() == Io::NotFound => self.create()?,
@@ -91,7 +107,7 @@ impl Opening<'_> {
 
     fn map(&self, file: &File, description: Description) -> Result<TableFile, Error> {
         let bytes = description.file_bytes();
-        system::allocate(file, bytes as u64).map_err(|why| match why.kind() {
+        system::allocate(file, 0..bytes as u64).map_err(|why| match why.kind() {
             Io::StorageFull | Io::QuotaExceeded | Io::FileTooLarge => refusal(
                 self.path,
                 format_args!("has no room for its {bytes} bytes: {why}; make room, or lower max_keys"),
@@ -112,12 +128,11 @@ impl Opening<'_> {
         // Some containers have a boot id of their own, so a file with a live user is in the boot that it records.
         // `USE_LOCK` would not tell: after a reboot, other openers hold it while they wait for their turn.
         let has_users = system::is_locked_from(turn.file(), QUOTA_LOCKS).map_err(|why| self.unusable(why))?;
-        let boot =
-            if has_users { header.time.boot.load(SeqCst) } else { system::boot().map_err(|why| self.unusable(why))? };
-        let has_rebooted = header.time.boot.load(SeqCst) != boot;
+        let boot = system::boot();
+        let has_rebooted = !has_users && header.time.has_rebooted(boot, clock.moment());
         // The power may have failed during a change, leaving states of one quota and the settings of another.
         let is_torn = has_rebooted && header.changing.load(SeqCst) == 1;
-        if !header.time.is_sound(boot, || clock.moment().machine) {
+        if !header.time.is_sound(has_rebooted, || clock.moment().machine) {
             return Err(table.refusal(damaged("time")));
         }
         if !is_torn && !has_sound_settings(&table) {
@@ -132,6 +147,9 @@ impl Opening<'_> {
         }
         if has_rebooted {
             header.time.resume(boot, clock.moment(), &table.quota());
+        } else if !has_users && let Some(boot) = boot {
+            // The last user may not have known it.
+            header.time.boot.store(boot, SeqCst);
         }
         table.finish_change(&turn)?;
         table.wanted.store(&self.quota, false);
@@ -146,19 +164,19 @@ impl Opening<'_> {
     fn create(&self) -> Result<(), Error> {
         let directory = self.path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
         let failed = |why| refusal(self.path, format_args!("cannot be created in {directory:?}: {why}"));
-        let file = system::create_unnamed(directory).map_err(failed)?;
         // Creators take turns only to spare the disk: together they could need more room than it has.
         let lock = File::open(directory).ok();
         if let Some(lock) = &lock {
-            let _ = system::keep_trying(CREATION_PATIENCE, || system::try_lock_directory(lock, true));
+            let _ = system::keep_trying(CREATION_PATIENCE, || system::try_lock_whole(lock, true));
         }
-        let link = |()| match system::link(&file, self.path) {
-            Err(error) if error.kind() != Io::AlreadyExists => Err(failed(error)),
-            _ => Ok(()),
+        let write = || {
+            let draft = Draft::new(directory).map_err(failed)?;
+            self.write_new(draft.file())?;
+            draft.publish(self.path).map_err(failed)
         };
-        let created = if self.path.exists() { Ok(()) } else { self.write_new(&file).and_then(link) };
+        let created = if self.path.exists() { Ok(()) } else { write() };
         if let Some(lock) = lock {
-            let _ = system::try_lock_directory(&lock, false).and_then(|_| lock.sync_all());
+            let _ = system::try_lock_whole(&lock, false).and_then(|_| lock.sync_all());
         }
         created
     }
@@ -169,7 +187,7 @@ impl Opening<'_> {
         ensure_available(description.file_bytes())?;
         let table = self.map(file, description)?;
         file.write_all(&table.description.to_bytes()).map_err(|why| self.unusable(why))?;
-        table.header().time.start(system::boot().map_err(|why| self.unusable(why))?, table.clock.moment());
+        table.header().time.start(system::boot(), table.clock.moment());
         write_first_settings(&table, table.timeline.now())?;
         table.clock.mapping.flush().map_err(|why| self.unusable(why))
     }

@@ -27,6 +27,9 @@ const LONGEST_SLEW: u64 = 2 * SECOND;
 /// How much later than `seen` a state on the disk can be. Linux writes a changed page within 35 seconds.
 const WRITEBACK: u64 = 60 * SECOND;
 
+/// What a process records as the boot if it cannot read the kernel's id.
+const UNKNOWN_BOOT: u64 = 0;
+
 /// The two clocks of the machine at one moment.
 #[derive(Clone, Copy)]
 pub(super) struct Moment {
@@ -41,18 +44,34 @@ impl TimeBase {
         machine.wrapping_add(self.offset.load(SeqCst)).max(self.seen.load(SeqCst)).min(END_OF_TIME)
     }
 
-    pub(super) fn start(&self, boot: u64, Moment { machine, wall }: Moment) {
+    pub(super) fn start(&self, boot: Option<u64>, Moment { machine, wall }: Moment) {
         self.offset.store(wall.wrapping_sub(machine), SeqCst);
         self.seen.store(wall, SeqCst);
-        self.boot.store(boot, SeqCst);
+        self.boot.store(boot.unwrap_or(UNKNOWN_BOOT), SeqCst);
+    }
+
+    /// Whether the machine has started again since the file was last used.
+    ///
+    /// Unless both boots are known, the clocks tell: either the machine's time has gone back, or it is shorter than
+    /// the time since that use by the wall clock.
+    pub(super) fn has_rebooted(&self, boot: Option<u64>, Moment { machine, wall }: Moment) -> bool {
+        let since_seen = |time: u64| time.wrapping_sub(self.seen.load(SeqCst)).cast_signed();
+        match (self.boot.load(SeqCst), boot) {
+            (UNKNOWN_BOOT, _) | (_, None) => {
+                // Slowing a window sets the time back a little.
+                since_seen(machine.wrapping_add(self.offset.load(SeqCst))) < -SECOND.cast_signed()
+                    || since_seen(wall.wrapping_add(self.skew.load(SeqCst))) > machine.cast_signed()
+            }
+            (recorded, Some(boot)) => recorded != boot,
+        }
     }
 
     /// Whether the words can have been written by these functions.
-    pub(super) fn is_sound(&self, boot: u64, machine: impl FnOnce() -> u64) -> bool {
+    pub(super) fn is_sound(&self, has_rebooted: bool, machine: impl FnOnce() -> u64) -> bool {
         let seen = self.seen.load(SeqCst);
         let runs =
             || (seen.saturating_sub(WEEK)..END_OF_TIME).contains(&machine().wrapping_add(self.offset.load(SeqCst)));
-        seen < END_OF_TIME - WRITEBACK && (self.boot.load(SeqCst) != boot || runs())
+        seen < END_OF_TIME - WRITEBACK && (has_rebooted || runs())
     }
 
     /// Notes how the file's time stands to the wall clock, and moves it towards that if `quota` has windows.
@@ -78,7 +97,7 @@ impl TimeBase {
     }
 
     /// Goes on in a new `boot`. The wall clock tells how long the machine was down. Doing it again is harmless.
-    pub(super) fn resume(&self, boot: u64, Moment { machine, wall }: Moment, quota: &Quota) {
+    pub(super) fn resume(&self, boot: Option<u64>, Moment { machine, wall }: Moment, quota: &Quota) {
         let seen = self.seen.load(SeqCst);
         let down = wall.wrapping_add(self.skew.load(SeqCst)).wrapping_sub(seen).cast_signed();
         let down = match u64::try_from(down) {
@@ -89,7 +108,7 @@ impl TimeBase {
             Err(_) => WRITEBACK,
         };
         self.offset.store((seen + down).min(END_OF_TIME - WRITEBACK).wrapping_sub(machine), SeqCst);
-        self.boot.store(boot, SeqCst);
+        self.boot.store(boot.unwrap_or(UNKNOWN_BOOT), SeqCst);
     }
 }
 
@@ -105,7 +124,7 @@ mod tests {
     fn started(wall: u64) -> TimeBase {
         let zero = AtomicU64::default;
         let time = TimeBase { boot: zero(), offset: zero(), seen: zero(), skew: zero() };
-        time.start(1, Moment { machine: 0, wall });
+        time.start(Some(1), Moment { machine: 0, wall });
         time
     }
 
@@ -118,8 +137,8 @@ mod tests {
     /// The file's time when the machine has started again and its wall clock shows `wall`.
     fn resumed(time: &TimeBase, wall: u64, quota: &Quota) -> u64 {
         let boot = time.boot.load(SeqCst) + 1;
-        time.resume(boot, Moment { machine: 5 * SECOND, wall }, quota);
-        assert!(time.is_sound(boot, || 5 * SECOND));
+        time.resume(Some(boot), Moment { machine: 5 * SECOND, wall }, quota);
+        assert!(time.is_sound(false, || 5 * SECOND));
         time.at(5 * SECOND)
     }
 
@@ -130,6 +149,30 @@ mod tests {
             assert_eq!(compared(&time, 10, wall, &BUCKET), START + 10 * SECOND);
             assert_eq!(resumed(&time, wall + HOUR, &BUCKET), START + 10 * SECOND + HOUR);
         }
+    }
+
+    #[test]
+    fn the_clocks_tell_a_reboot_unless_both_boots_are_known() {
+        for (start, recorded, boot) in
+            [(START, None, None), (START, Some(1), None), (START, None, Some(1)), (0, None, None)]
+        {
+            // The file was last used ten hours after the machine started, at `start`.
+            let time = started(0);
+            time.start(recorded, Moment { machine: 10 * HOUR, wall: start });
+            let has_rebooted = |hours_up: u64, hours_later: i64| {
+                let wall = start.saturating_add_signed(hours_later * HOUR.cast_signed());
+                time.has_rebooted(boot, Moment { machine: hours_up * HOUR, wall })
+            };
+            // The same boot: at once, much later, and with a wall clock that has stepped either way.
+            for (up, later) in [(10, 0), (1_010, 1_000), (11, 10), (11, -500)] {
+                assert!(!has_rebooted(up, later), "{up} {later}");
+            }
+            // Another, that has lasted less, as long or longer, and one with a wall clock that is behind.
+            for (up, later) in [(1, 2), (10, 11), (500, 501), (1, -500)] {
+                assert!(has_rebooted(up, later), "{up} {later}");
+            }
+        }
+        assert!(!started(START).has_rebooted(Some(1), Moment { machine: HOUR, wall: START + WEEK }));
     }
 
     #[test]

@@ -56,7 +56,7 @@ fn a_changed_bit_in_the_description_the_quota_or_the_rate_is_found() {
         }
     }
     fs::write(&place.path, sound).unwrap();
-    change_word(&place.path, 264, |offset| offset.wrapping_sub(1 << 58));
+    change_word(&place.path, OFFSET, |offset| offset.wrapping_sub(1 << 58));
     assert_unusable(&place, "is damaged (in its time)");
 }
 
@@ -77,6 +77,18 @@ fn a_path_that_can_hold_no_table_is_named() {
     place.path = place.directory.path().join("link");
     symlink("nowhere", &place.path).unwrap();
     assert_unusable(&place, "a link that leads nowhere");
+}
+
+#[test]
+fn a_url_is_refused_as_a_path_and_is_not_printed() {
+    for url in ["redis://:hunter2@host", "rediss+cluster:/hunter2", " 'file:///tmp/hunter2'"] {
+        let error = builder(QUOTA).open(url).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidSetting);
+        assert!(error.to_string().contains("is a URL") && !error.to_string().contains("hunter2"), "{error}");
+    }
+    let place = Place::new();
+    fs::create_dir(place.directory.path().join("redis:")).unwrap();
+    builder(QUOTA).open(place.directory.path().join("redis://host")).unwrap();
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! A limiter on a path. The tests that kill a process at every step are in `src/limiter/kill_tests.rs`.
 
+mod containers;
 mod contents;
 mod deploys;
 mod faults;
@@ -24,6 +25,7 @@ const DAY: Duration = Duration::from_secs(86_400);
 
 /// Offsets in a file, from `docs/file-format.md`.
 const BOOT: u64 = 256;
+const OFFSET: u64 = 264;
 const SKEW: u64 = 280;
 const CHANGING: u64 = 288;
 const REGION: u64 = 512;

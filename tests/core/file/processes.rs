@@ -23,7 +23,8 @@ impl Worker {
     /// Starts a process for the table at `path`, under the command `wrapper` if there is one.
     pub fn start(wrapper: &[&str], path: &Path) -> Self {
         let mut command = Command::new("env");
-        command.args(wrapper).arg(std::env::current_exe().unwrap());
+        // `scripts/check-platforms` names an emulator here.
+        command.args(wrapper).args(std::env::var_os("WORKER_RUNNER")).arg(std::env::current_exe().unwrap());
         command.args(["--exact", "file::processes::worker", "--ignored", "--nocapture"]).env("TABLE_PATH", path);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         Self { answers: BufReader::new(child.stdout.take().unwrap()).lines(), child }
@@ -72,6 +73,7 @@ fn worker() {
             }
             // The milliseconds until the key "0" has its whole capacity.
             ["reset"] => limiter.as_ref().unwrap().peek("0", 0).unwrap().reset_after().as_millis().to_string(),
+            ["refuse", feature] => super::containers::refuse(feature),
             _ => panic!("{order}"),
         };
         println!("{ANSWER}{answer}");

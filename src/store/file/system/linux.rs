@@ -1,39 +1,37 @@
 //! The system calls, on Linux.
 
 use std::{
-    ffi::CString,
     fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions},
     io::{self, Error, ErrorKind},
+    ops::Range,
     os::{
         fd::AsRawFd,
-        unix::{
-            ffi::OsStrExt,
-            fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
-        },
+        unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     },
     path::Path,
 };
 
 use libc::c_int;
+use rustix::{
+    fs::{FallocateFlags, FlockOperation, IFlags, fallocate, flock, fstatfs, ioctl_getflags, ioctl_setflags},
+    io::retry_on_intr,
+    process::{Resource, getegid, geteuid, getgroups, getrlimit},
+};
 
 use crate::sync::between_system_calls;
 
 /// The `f_type` of NFS, SMB, CIFS, SMB2 and Ceph. Machines that share a file there do not share its memory.
 const NETWORK_FILE_SYSTEMS: [u32; 5] = [0x6969, 0x517B, 0xFF53_4D42, 0xFE53_4D42, 0x00C3_6400];
 
-/// The inode flag that turns copy-on-write off.
-const FS_NOCOW_FL: c_int = 0x0080_0000;
-
-fn checked(status: c_int) -> io::Result<()> {
-    let result = if status == -1 { Err(Error::last_os_error()) } else { Ok(()) };
+/// The result of a system call, after which a test can stop the process.
+fn step<T>(result: Result<T, impl Into<Error>>) -> io::Result<T> {
     between_system_calls();
-    result
+    result.map_err(Into::into)
 }
 
 /// Opens an existing file for reading and writing, unless a stranger could have written to it.
 pub(crate) fn open(path: &Path) -> io::Result<File> {
-    // SAFETY: this call has no arguments and cannot fail.
-    let user = unsafe { libc::geteuid() };
+    let user = geteuid().as_raw();
     // Opening a device can have effects of its own, so the path is looked at first.
     ensure_trusted(&fs::metadata(path)?, user)?;
     let file = OpenOptions::new().read(true).write(true).open(path)?;
@@ -42,7 +40,7 @@ pub(crate) fn open(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-fn ensure_trusted(file: &Metadata, user: libc::uid_t) -> io::Result<()> {
+fn ensure_trusted(file: &Metadata, user: u32) -> io::Result<()> {
     let why = if !file.is_file() {
         "it is not a regular file".to_owned()
     } else if file.uid() != user && !(file.mode() & 0o020 != 0 && is_in_group(file.gid())) {
@@ -58,21 +56,12 @@ fn ensure_trusted(file: &Metadata, user: libc::uid_t) -> io::Result<()> {
     Err(Error::other(why))
 }
 
-fn is_in_group(group: libc::gid_t) -> bool {
-    let mut groups = vec![0; 1 << 16];
-    // SAFETY: the call writes at most as many ids as it is told fit.
-    let (count, own) = unsafe { (libc::getgroups(groups.len() as c_int, groups.as_mut_ptr()), libc::getegid()) };
-    group == own || groups[..count.max(0) as usize].contains(&group)
+fn is_in_group(group: u32) -> bool {
+    getgroups().unwrap_or_default().into_iter().chain([getegid()]).any(|own| own.as_raw() == group)
 }
 
 fn ensure_local(file: &File) -> io::Result<()> {
-    // SAFETY: a `statfs` is integers, for which zero is valid, and the call writes only to it.
-    let kind = unsafe {
-        let mut facts: libc::statfs = std::mem::zeroed();
-        checked(libc::fstatfs(file.as_raw_fd(), &mut facts))?;
-        facts.f_type as u32
-    };
-    if NETWORK_FILE_SYSTEMS.contains(&kind) {
+    if NETWORK_FILE_SYSTEMS.contains(&(step(fstatfs(file))?.f_type as u32)) {
         return Err(Error::other("it is on a network file system; use a local one, or Redis for several machines"));
     }
     Ok(())
@@ -88,64 +77,33 @@ pub(crate) fn create_directory(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-/// Creates a file that has no name, so that nothing is left of it if the process dies. It is private,
-/// unless `directory` is set up to be shared by a group.
-pub(crate) fn create_unnamed(directory: &Path) -> io::Result<File> {
-    let created = OpenOptions::new().read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(directory);
-    let file = created.map_err(|error| match error.kind() {
-        ErrorKind::Unsupported => Error::other("its file system lacks O_TMPFILE; use tmpfs, ext4, XFS or Btrfs"),
-        _ => error,
-    })?;
-    ensure_local(&file)?;
+/// Readies a new, empty file to be a table. It is private, unless its `directory` is set up to be shared by a group.
+pub(crate) fn prepare(file: &File, directory: &Path) -> io::Result<()> {
+    ensure_local(file)?;
     let is_for_group = fs::metadata(directory)?.mode() & 0o2022 == 0o2020;
     file.set_permissions(Permissions::from_mode(if is_for_group { 0o660 } else { 0o600 }))?;
     // With copy-on-write, a write to a page would need new room on the disk. Only Btrfs knows the flag.
-    let mut flags: c_int = 0;
-    // SAFETY: both requests take a pointer to one `int`.
-    unsafe {
-        if libc::ioctl(file.as_raw_fd(), libc::FS_IOC_GETFLAGS, &mut flags) == 0 {
-            libc::ioctl(file.as_raw_fd(), libc::FS_IOC_SETFLAGS, &(flags | FS_NOCOW_FL));
-        }
-    }
-    Ok(file)
+    let _ = ioctl_getflags(file).and_then(|flags| ioctl_setflags(file, flags | IFlags::NOCOW));
+    Ok(())
 }
 
-/// Gives each of the first `bytes` its room on the disk. Without it, an access to a mapping raises
-/// SIGBUS when the disk is full.
-pub(crate) fn allocate(file: &File, bytes: u64) -> io::Result<()> {
-    if file.metadata()?.blocks() * 512 >= bytes && file.metadata()?.len() >= bytes {
+/// Gives `bytes` their room on the disk, and lengthens the file if they lie past its end. Without it, an access to a
+/// mapping raises SIGBUS when the disk is full. It allocates no memory.
+pub(crate) fn allocate(file: &File, bytes: Range<u64>) -> io::Result<()> {
+    let has = file.metadata()?;
+    if has.len() >= bytes.end && has.blocks() * 512 >= has.len() {
         return Ok(());
     }
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the call writes only to `limit`.
-    checked(unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) })?;
     // Going over the limit would raise SIGXFSZ.
-    let length = libc::off_t::try_from(bytes).ok().filter(|length| *length as libc::rlim_t <= limit.rlim_cur);
-    let length = length.ok_or(ErrorKind::FileTooLarge)?;
-    loop {
-        // SAFETY: the call touches no memory of this process.
-        match checked(unsafe { libc::fallocate(file.as_raw_fd(), 0, 0, length) }) {
-            Err(error) if error.kind() == ErrorKind::Interrupted => {}
-            result => return result,
-        }
+    if bytes.end > getrlimit(Resource::Fsize).current.unwrap_or(i64::MAX as u64) {
+        return Err(ErrorKind::FileTooLarge.into());
     }
+    step(retry_on_intr(|| fallocate(file, FallocateFlags::empty(), bytes.start, bytes.end - bytes.start)))
 }
 
-/// Gives an unnamed file its name. Unlike a rename, this never replaces another file.
-pub(crate) fn link(file: &File, path: &Path) -> io::Result<()> {
-    let from = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-    let to = CString::new(path.as_os_str().as_bytes())?;
-    // SAFETY: both strings end in a zero and outlive the call.
-    checked(unsafe {
-        libc::linkat(libc::AT_FDCWD, from.as_ptr(), libc::AT_FDCWD, to.as_ptr(), libc::AT_SYMLINK_FOLLOW)
-    })
-}
-
-/// Takes or releases the lock that creators of files in a directory wait for.
-pub(crate) fn try_lock_directory(directory: &File, take: bool) -> io::Result<bool> {
-    let operation = if take { libc::LOCK_EX | libc::LOCK_NB } else { libc::LOCK_UN };
-    // SAFETY: the call touches no memory of this process.
-    unless_busy(checked(unsafe { libc::flock(directory.as_raw_fd(), operation) }))
+/// Takes or releases the exclusive lock on a whole file or directory. It is independent of the locks on bytes.
+pub(crate) fn try_lock_whole(file: &File, take: bool) -> io::Result<bool> {
+    unless_busy(step(flock(file, if take { FlockOperation::NonBlockingLockExclusive } else { FlockOperation::Unlock })))
 }
 
 fn unless_busy(result: io::Result<()>) -> io::Result<bool> {
@@ -155,13 +113,14 @@ fn unless_busy(result: io::Result<()>) -> io::Result<bool> {
     }
 }
 
-/// These locks belong to the open file, so they also keep the threads of one process apart.
+/// These locks belong to the open file, so they also keep the threads of one process apart. rustix lacks them.
 fn byte_lock(file: &File, command: c_int, kind: c_int, byte: u64, length: libc::off_t) -> io::Result<libc::flock> {
     // SAFETY: a `flock` is integers, for which zero is valid, and the call touches nothing else.
     unsafe {
         let mut lock: libc::flock = std::mem::zeroed();
         (lock.l_type, lock.l_start, lock.l_len) = (kind as _, byte as libc::off_t & libc::off_t::MAX, length);
-        checked(libc::fcntl(file.as_raw_fd(), command, &mut lock)).map(|()| lock)
+        let failed = libc::fcntl(file.as_raw_fd(), command, &mut lock) == -1;
+        step(if failed { Err(Error::last_os_error()) } else { Ok(lock) })
     }
 }
 
@@ -187,11 +146,10 @@ pub(crate) fn is_locked_from(file: &File, byte: u64) -> io::Result<bool> {
     Ok(c_int::from(byte_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte, 0)?.l_type) != libc::F_UNLCK)
 }
 
-/// A number that differs each time that the machine starts.
-pub(crate) fn boot() -> io::Result<u64> {
-    const PATH: &str = "/proc/sys/kernel/random/boot_id";
-    let id = fs::read(PATH).map_err(|error| Error::other(format!("{PATH} cannot be read: {error}")))?;
-    Ok(rapidhash::v3::rapidhash_v3(id.trim_ascii()))
+/// A number that differs each time that the machine starts, unless `/proc` hides it.
+pub(crate) fn boot() -> Option<u64> {
+    let id = fs::read("/proc/sys/kernel/random/boot_id").ok().filter(|id| !id.is_empty())?;
+    Some(rapidhash::v3::rapidhash_v3(id.trim_ascii()))
 }
 
 /// By how many nanoseconds, wrapping, this process's time namespace shifts the time since boot.

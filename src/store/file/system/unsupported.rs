@@ -1,6 +1,6 @@
 //! On other systems than Linux no file can be opened, so the calls that take one are never reached.
 
-use std::{fs::File, io, path::Path};
+use std::{fs::File, io, ops::Range, path::Path};
 
 macro_rules! unsupported {
     ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {$(
@@ -14,16 +14,18 @@ unsupported! {
     open(&Path) -> File;
     inode(&File) -> Option<(u64, u64)>;
     create_directory(&Path) -> ();
-    create_unnamed(&Path) -> File;
-    allocate(&File, u64) -> ();
-    link(&File, &Path) -> ();
-    try_lock_directory(&File, bool) -> bool;
+    prepare(&File, &Path) -> ();
+    allocate(&File, Range<u64>) -> ();
+    try_lock_whole(&File, bool) -> bool;
     try_lock_shared(&File, u64) -> bool;
     try_lock_exclusive(&File, u64) -> bool;
     is_locked(&File, u64) -> bool;
     is_locked_from(&File, u64) -> bool;
-    boot() -> u64;
     namespace_shift() -> u64;
+}
+
+pub(crate) fn boot() -> Option<u64> {
+    None
 }
 
 pub(crate) fn unlock(_: &File, _: u64) {}
