@@ -37,6 +37,7 @@ pub struct Request<'a> {
     /// In nanoseconds.
     pub(super) max_delay: u64,
     pub(super) can_settle: bool,
+    pub(super) reports_usage: bool,
 }
 
 impl<'a> Request<'a> {
@@ -56,6 +57,7 @@ impl<'a> Request<'a> {
             rules: None,
             max_delay: u64::MAX,
             can_settle: true,
+            reports_usage: false,
         }
     }
 
@@ -139,6 +141,14 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn without_settling(mut self) -> Self {
         self.can_settle = false;
+        self
+    }
+
+    /// Says that a caller [without settling](Self::without_settling) can still report what was used, as
+    /// Envoy does. Rules with a `unit` then apply, unless they also need a status or a permit.
+    #[inline]
+    pub fn reporting_usage(mut self) -> Self {
+        self.reports_usage = true;
         self
     }
 

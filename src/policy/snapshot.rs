@@ -74,6 +74,25 @@ impl Snapshot {
         self.0.units.contains(unit)
     }
 
+    /// Whether a verdict can depend on the `user`, `plan`, `method` or `path` of a request, or for any
+    /// other `name` on that header. It looks at every rule.
+    pub fn reads(&self, name: &str) -> bool {
+        let (scope, mut rules) = (&self.0.scope, self.0.rules.iter());
+        match &*name.to_ascii_lowercase() {
+            "user" => {
+                [&scope.deny, &scope.exempt].into_iter().flatten().any(|list| !list.users.is_empty())
+                    || rules.any(|rule| rule.by.contains(&By::User) || !rule.overrides.is_empty())
+            }
+            "plan" => rules.any(|rule| rule.plans.len() > 1),
+            "method" => {
+                !scope.exempt_methods.is_empty()
+                    || rules.any(|rule| !rule.methods.is_empty() || rule.by.contains(&By::Endpoint))
+            }
+            "path" => scope.reads_path,
+            header => rules.flat_map(|rule| &rule.by).any(|by| matches!(by, By::Header(read) if read == header)),
+        }
+    }
+
     /// [`Policy::check`](super::Policy::check), by this version's rules.
     #[inline]
     pub fn check(&self, request: &Request<'_>) -> Verdict {

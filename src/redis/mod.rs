@@ -36,6 +36,7 @@ mod store;
 mod transport;
 
 pub use self::answer::{Answer, Source};
+pub use self::decision::with_patience;
 pub use self::limiter::{SharedLimiter, SharedLimiterBuilder, SharedReceipt};
 pub use self::policy::SharedPolicy;
 pub use self::store::{Store, StoreBuilder, StoreStats};

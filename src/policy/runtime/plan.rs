@@ -67,7 +67,7 @@ impl Rules {
                     applied = true;
                     return count(&rule.tally, Outcome::Exempt);
                 }
-                if rule.needs_settling() && !request.can_settle {
+                if rule.needs_settling() && !request.can_settle && (!request.reports_usage || rule.needs_ending()) {
                     verdict.skipped = true;
                     return count(&rule.tally, Outcome::Skipped);
                 }

@@ -148,7 +148,12 @@ impl ActiveRule {
     }
 
     pub(crate) fn needs_settling(&self) -> bool {
-        self.unit.is_some() || !self.count_status.is_empty() || !self.reset_status.is_empty() || self.is_concurrent()
+        self.unit.is_some() || self.needs_ending()
+    }
+
+    /// Whether it has to hear that a request has ended, or with which status.
+    pub(crate) fn needs_ending(&self) -> bool {
+        !self.count_status.is_empty() || !self.reset_status.is_empty() || self.is_concurrent()
     }
 
     pub(crate) fn needs_address(&self) -> bool {

@@ -1,6 +1,8 @@
 //! One round trip to Redis on behalf of a request.
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use smallvec::SmallVec;
 use tokio::task::JoinHandle;
@@ -10,7 +12,20 @@ use crate::redis::cache::leases::Renewal;
 use crate::redis::script::wire::{self, Record, Records, Step};
 use crate::redis::store::StoreInner;
 use crate::redis::transport::call::Failure;
+use crate::redis::transport::deadline::within;
 use crate::redis::transport::router::Pending;
+
+tokio::task_local! {
+    static PATIENCE: Duration;
+}
+
+/// Runs `checks` for a caller who cannot wait out the store's [deadline](crate::redis::StoreBuilder::deadline).
+///
+/// A check in it that has waited `patience` for Redis gets the outage answer. Redis may still charge it, and
+/// does not count as down for that.
+pub fn with_patience<F: Future>(patience: Duration, checks: F) -> impl Future<Output = F::Output> {
+    PATIENCE.scope(patience, checks)
+}
 
 pub(super) struct StepCall {
     pub step: Step,
@@ -81,6 +96,19 @@ impl StoreInner {
     /// Sends calls as one group, or on a sharded Redis as a group for each key, all at once. Hands
     /// each reply that comes in time to `receive`. Returns why, if a group got no reply.
     pub(super) async fn run(
+        self: &Arc<Self>,
+        calls: impl IntoIterator<Item = StepCall>,
+        receive: impl FnMut(PartReply),
+    ) -> Option<Failure> {
+        let replies = pin!(self.run_to_the_end(calls, receive));
+        match PATIENCE.try_get() {
+            // Boxed, so that other callers do not carry a timer around.
+            Ok(limit) => Box::pin(within(limit, replies)).await.unwrap_or(Some(Failure::Unavailable)),
+            Err(_) => replies.await,
+        }
+    }
+
+    async fn run_to_the_end(
         self: &Arc<Self>,
         calls: impl IntoIterator<Item = StepCall>,
         mut receive: impl FnMut(PartReply),

@@ -11,6 +11,7 @@ mod update;
 
 use std::sync::Arc;
 
+pub use self::call::with_patience;
 use self::part::Part;
 use crate::policy::commit::Op;
 use crate::redis::store::{OUTAGE_ANSWERS, OVERLOAD_ANSWERS, REDIS_CHECKS, StoreInner};

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 ///
 /// A busy or paused process must not take its own delay for Redis's. So the limit is waited out in
 /// slices, and a slice that ends late still counts as one. The work is polled in each of them.
-pub(super) async fn within<F: Future>(limit: Duration, mut work: Pin<&mut F>) -> Option<F::Output> {
+pub(in crate::redis) async fn within<F: Future>(limit: Duration, mut work: Pin<&mut F>) -> Option<F::Output> {
     const SLICES: u32 = 5;
     let slice = limit / SLICES;
     // Timers fire on whole milliseconds. That much lateness is made up for in the next slice.

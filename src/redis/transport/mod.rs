@@ -3,7 +3,7 @@
 mod breaker;
 pub(super) mod call;
 pub(super) mod connect;
-mod deadline;
+pub(super) mod deadline;
 mod node;
 mod pipeline;
 pub(super) mod router;
