@@ -10,22 +10,22 @@ use crate::{connected, letters, limiter, patient};
 
 const TODAY: Duration = Duration::from_secs(1_800_000_000);
 
-/// Checks `cost` for the key `alice` of the limiter `test`, as release 0.1.0 does with its script.
+/// Checks `cost` for the key `alice` of the limiter `test`, as release 0.1.1 does with its script.
 fn released_check(redis: &mut redis::Connection, quota: Quota, now: Duration, cost: u64) -> bool {
     let (kind, tag) = match quota.algorithm() {
         Algorithm::TokenBucket => (0, "tb"),
         Algorithm::LeakyBucket => (0, "lb"),
         Algorithm::FixedWindow => (1, "fw"),
         Algorithm::SlidingWindow => (2, "sw"),
-        _ => (3, "sl"),
+        _ => (4, "sl"),
     };
     let numbers =
         [now.as_micros() as u64, quota.count(), quota.period().as_micros() as u64, quota.capacity(), cost, 0, 0, 0];
     let step: Vec<u8> =
-        [0, kind, 0, 1].into_iter().chain(numbers.iter().flat_map(|&n| (n as f64).to_le_bytes())).collect();
+        [0, kind, 0, 0, 1].into_iter().chain(numbers.iter().flat_map(|&n| (n as f64).to_le_bytes())).collect();
     let key = format!("weirgate:v1:test:{tag}:2bd806c97f0e00af1a1fc3328fa763a9");
     let record: Vec<u8> =
-        redis::Script::new(include_str!("release-0.1.0.lua")).key(key).arg(step).invoke(redis).unwrap();
+        redis::Script::new(include_str!("release-0.1.1.lua")).key(key).arg(step).invoke(redis).unwrap();
     let granted = f64::from_le_bytes(*record.first_chunk().unwrap());
     assert!(granted >= -1.0, "the released script takes the value for a foreign one");
     granted >= 0.0
@@ -38,7 +38,6 @@ async fn the_released_script_and_this_one_hold_one_limit() {
     let (mut redis, mut rng) = (server.connection(), fastrand::Rng::with_seed(9));
     for &algorithm in Algorithm::ALL {
         // A token takes a whole number of microseconds at the first rate, and not at the second.
-        // There the released script drops under a microsecond of refill, so times avoid exact ties.
         for (count, unit) in [(8, 1_000), (7, 997)] {
             server.run("FLUSHALL");
             let quota = Quota::per_second(count).with_algorithm(algorithm);

@@ -3,31 +3,33 @@
 --
 -- Every number is a whole number that a double holds exactly; times are Unix microseconds.
 -- docs/redis-format.md describes the stored values, which later releases must go on reading.
+--
+-- A *state* is `time, used, carry`, as state.rs describes them. A *kind* of state is a table of:
+--
+--   read()                                 the key's state now, and the units that `carry` holds back
+--   lifetime(time, used, carry)            how long after `time` the state holds nothing
+--   write(time, used, carry, units)        the value to store once `units` are added, and its lifetime
+--   give_back(time, used, carry, charge)   `used` and `carry` without `cost`; a refund has no `charge`
+--
+-- Redis makes every function, and every variable that one shares, anew on each run. So a kind is
+-- made only when a step needs it, and what only one kind uses is declared inside it.
 
 -- A call with no steps only loads the script.
 if ARGV[1] == '' then return '' end
 
-local TAKE, CONDITION, PEEK, CHARGE, REFUND, UNDO, RESET = 0, 1, 2, 3, 4, 5, 6
-local BUCKET, FIXED, SLIDING, CONCURRENT, LOG = 0, 1, 2, 3, 4
-local STEP, RECORD, VALUE = '<BBBBBdddddddd', '<ddddddd', '<ddd'
-local REFUSED, TOO_LATE, FOREIGN = -1, -2, -3
-local EXACT = 2 ^ 52
--- Use saturates here, so that sums stay exact.
-local MOST = 2 ^ 51
--- Added to a bucket's stored carry when that is less than a microsecond earns. It is above any period.
-local REMAINDER = 2 ^ 51
-
-local call, pcall, pack, unpack = redis.call, redis.pcall, struct.pack, struct.unpack
-local floor, min, max = math.floor, math.min, math.max
+-- The step in hand. Its keys live `slack` longer than their states.
+local key, now, slack, count, period, capacity, cost
+-- Whether its key holds something that this script did not write.
+local foreign
 
 -- The quotient and remainder of a * b / c, also where the product is too long for a double.
 local function muldiv(a, b, c)
   local product = a * b
-  if product < EXACT then
+  if product < 2 ^ 52 then
     local rest = product % c
     return (product - rest) / c, rest
   end
-  local quotient, rest, whole, part = 0, 0, floor(b / c), b % c
+  local quotient, rest, whole, part = 0, 0, math.floor(b / c), b % c
   while a > 0 do
     local bit = a % 2
     quotient, rest = quotient + bit * whole, rest + bit * part
@@ -38,297 +40,366 @@ local function muldiv(a, b, c)
   return quotient, rest
 end
 
--- When a window begins. A period of 0 stands for calendar months, numbered from January 1970.
-local function window_start(number, period)
-  if period > 0 then return number * period end
-  local years, month = floor(number / 12), number % 12
-  local days = 365 * years + floor((367 * month + 5) / 12)
-  -- That counts February as 30 days. From March on, this year's leap day is behind.
-  local year = 1969 + years
-  if month >= 2 then days, year = days - 2, year + 1 end
-  return (days + floor(year / 4) - floor(year / 100) + floor(year / 400) - 477) * 86400000000
+-- The expiry of a state that holds nothing at the time `ends`, as Redis wants it. Lua's own
+-- conversion keeps only 14 digits.
+local function expiry(ends)
+  local micros = ends - now + slack
+  local millis = (micros - micros % 1000) / 1000 + 2
+  if millis < 2 ^ 31 then return string.format('%d', millis) end
+  return string.format('%.0f', math.min(millis, 2 ^ 52))
 end
 
--- The number of the window that holds `time`.
-local function window(time, period)
-  if period > 0 then return floor(time / period) end
-  -- Each month begins within five days of where months of mean length would put it.
-  local nearest = floor(time / 2629746000000 + 0.5)
-  return time < window_start(nearest, 0) and nearest - 1 or nearest
+-- The three numbers of the value that a command reads, or nothing.
+local function fetch(...)
+  local value = redis.pcall(...)
+  if not value then return end
+  if #value == 24 then
+    local time, second, third = struct.unpack('<ddd', value)
+    if time >= 0 and time < 2 ^ 53 and second >= 0 and second < 2 ^ 52 and third >= 0 and third < 2 ^ 52 then
+      return time, second, third
+    end
+  elseif value.err and not value.err:find('WRONGTYPE', 1, true) then
+    -- Any other error, such as a missing permission, says nothing about the key. This raises it.
+    redis.call(...)
+  end
+  foreign = true
 end
 
--- Moves a state from the time `from` on to the time `to`.
-local function advance(kind, count, period, used, carry, from, to)
-  if kind == BUCKET then
-    local earned, rest = muldiv(to - from, count, period)
-    carry = (carry < period and carry or 0) + rest
-    if carry >= period then earned, carry = earned + 1, carry - period end
+-- A token bucket, a leaky bucket or a lockout. `carry` / `period` of the next token is earned.
+local function bucket(adjustable)
+  local function refill(used, carry, elapsed)
+    local earned, rest = muldiv(elapsed, count, period)
+    if carry < period then rest = rest + carry end
+    if rest >= period then earned, rest = earned + 1, rest - period end
     if earned >= used then return 0, 0 end
-    return used - earned, carry
+    return used - earned, rest
   end
-  local windows = window(to, period) - window(from, period)
-  if kind == FIXED then
-    -- The carry is an overdraft, of which each later window clears one count.
-    carry = min(carry, max(used - count, 0))
-    if windows == 0 then return used, carry end
-    used = max(carry - (windows - 1) * count, 0)
-    return used, max(used - count, 0)
+
+  local function lifetime(_, used, carry)
+    return (used * period - carry) / (count > 0 and count or 1)
   end
-  if windows == 0 then return used, carry end
-  return 0, windows == 1 and used or 0
-end
 
--- The time from `time` until a state holds nothing. For a log, `carry` is its newest entry's time.
-local function lifetime(kind, count, period, time, used, carry)
-  if count == 0 then count = 1 end
-  if kind == BUCKET then return (used * period - carry) / count end
-  if kind == LOG then return carry + period - time end
-  local later = kind == FIXED and math.ceil(carry / count) or min(used, 1)
-  return window_start(window(time, period) + later + 1, period) - time
-end
-
--- An expiry as Redis wants it. Lua's own conversion keeps only 14 digits.
-local function millis(micros)
-  local rounded = floor(micros / 1000) + 2
-  if rounded < 2 ^ 31 then return string.format('%d', rounded) end
-  return string.format('%.0f', min(rounded, EXACT))
-end
-
--- Writes a state. For a log it is a new entry, and `expired` old ones go.
-local function save(key, kind, adjustable, count, period, time, used, carry, slack, expired)
-  if kind == LOG then
-    -- The push comes first: only a script's first write is refused when memory is full.
-    call('RPUSH', key, pack(VALUE, time, used, carry))
-    if expired > 0 then call('LTRIM', key, string.format('%d', expired), '-1') end
-    return call('PEXPIRE', key, millis(period + slack))
+  local function give_back(time, used, carry, charge)
+    if not charge then return math.max(used - cost, 0), carry end
+    -- What has refilled since the charge stays refilled.
+    local owed, earned = refill(charge.used, charge.carry, math.max(time - charge.time, 0))
+    -- Those behind in a queue were told their times, so only the last can leave.
+    if charge.queued and (owed ~= used or earned ~= carry) then return used, carry end
+    if owed > cost then return used - cost, carry end
+    if earned > carry then return used - owed + 1, carry - earned + period end
+    return used - owed, carry - earned
   end
-  local life = lifetime(kind, count, period, time, used, carry)
-  if kind == BUCKET and adjustable then
-    -- Such a bucket keeps the time that it owes: it is full again at `time` + `used` / `carry`.
-    local owed, rest = muldiv(used - 1, period, count)
-    rest = rest + period - carry
-    life = min(owed + floor(rest / count), MOST / 4)
-    time, used, carry = time + life, rest % count, count
-  elseif kind == BUCKET and count > 0 then
-    -- The carry counts in this period's units, which a server with another limit would misread. So
-    -- the state is stored as it was when the last whole token was earned.
-    local rest = carry % count
-    time, carry = max(time - (carry - rest) / count, 0), rest > 0 and rest + REMAINDER or 0
-  end
-  call('SET', key, pack(VALUE, time, used, carry), 'PX', millis(life + slack))
-end
 
--- The units in use and the carry of an adjustable bucket that is full at `full` + `part` / `whole`.
-local function owed_as_units(count, period, now, full, part, whole)
-  if whole ~= count and part > 0 then full, part = full + 1, 0 end
-  if full < now then return 0, 0 end
-  local units, rest = muldiv(full - now, count, period)
-  rest = rest + part
-  units, rest = min(units + floor(rest / period), MOST), rest % period
-  if rest == 0 then return units, 0 end
-  return units + 1, period - rest
-end
-
--- The first log entry, from index `low` on, that was made after `after` and with which the units
--- since the running total `base` reach `units`. It gallops, as the answer is usually at the front.
-local function search(key, low, after, base, units)
-  local stride, high, found = 1, nil, nil
-  while low ~= high do
-    local index = high and floor((low + high) / 2) or low + stride - 1
-    local entry, reached = call('LINDEX', key, string.format('%d', index)), true
-    if entry then
-      local time, _, total = unpack(VALUE, entry)
-      reached = time > after and (total - base) % EXACT >= units
+  local read, write
+  if adjustable then
+    -- It is stored as the time that it owes: it is full again at `full` + `part` / `whole`.
+    function read()
+      -- Units take no time at a rate of zero, so what the key owes under other limits is left alone.
+      if count == 0 then return now, 0, 0 end
+      local full, part, whole = fetch('GET', key)
+      if full and whole ~= count and part > 0 then full, part = full + 1, 0 end
+      if not full or full < now then return now, 0, 0 end
+      local used, rest = muldiv(full - now, count, period)
+      used, rest = math.min(used + math.floor((rest + part) / period), 2 ^ 51), (rest + part) % period
+      if rest == 0 then return now, used, 0 end
+      return now, used + 1, period - rest
     end
-    if reached then high, found = index, entry else low, stride = index + 1, stride * 2 end
-  end
-  return low, unpack(VALUE, found)
-end
 
--- Removes `units` from the newest log entries that were made from `earliest` to `latest`.
-local function unlog(key, units, earliest, latest, period, slack, now)
-  local kept, removed = {}, 0
-  while removed < units do
-    local entry = call('RPOP', key)
-    if not entry then break end
-    local time, size, total = unpack(VALUE, entry)
-    local cut = earliest <= time and time <= latest and min(size, units - removed) or 0
-    if cut < size then kept[#kept + 1] = { time, size - cut, total, removed } end
-    if time < earliest then break end
-    removed = removed + cut
-  end
-  for i = #kept, 1, -1 do
-    local entry = kept[i]
-    call('RPUSH', key, pack(VALUE, entry[1], entry[2], (entry[3] - removed + entry[4]) % EXACT))
-  end
-  local newest = call('LINDEX', key, '-1')
-  if newest then
-    call('PEXPIRE', key, millis(max(unpack(VALUE, newest) + period - now, 0) + slack))
-  end
-end
-
-local clock = call('TIME')
-local redis_now = clock[1] * 1000000 + clock[2]
-local steps, position = ARGV[1], 1
--- `writes` holds a group's charges until its last step shows whether all of them fit.
-local records, writes, refused = {}, {}, false
-
-for i, key in ipairs(KEYS) do
-  local op, kind, adjustable, flag, last, now, count, period, capacity, cost, x, y, z
-  op, kind, adjustable, flag, last, now, count, period, capacity, cost, x, y, z, position =
-    unpack(STEP, steps, position)
-  adjustable = adjustable == 1
-
-  -- Keys outlive a manual clock's standstill by an hour.
-  local slack = 0
-  if now < 0 then now = redis_now else slack = 3600000000 end
-
-  -- 1. Read the state, as of now.
-  local granted, time, used, carry, newest, frees = 0, now, 0, 0, 0, 0
-  local stored
-  if op == RESET then
-    call('DEL', key)
-  elseif kind == LOG then
-    stored = pcall('LINDEX', key, '-1')
-  elseif count == 0 and adjustable and kind == BUCKET then
-    -- Units take no time at a rate of zero, so what the key owes under other limits is left alone.
-    if op == CHARGE then cost = 0 end
+    function write(time, used, carry, units)
+      local owed, rest = muldiv(used + units - 1, period, count)
+      rest = rest + period - carry
+      local life = math.min(owed + math.floor(rest / count), 2 ^ 49)
+      return struct.pack('<ddd', time + life, rest % count, count), life
+    end
   else
-    stored = pcall('GET', key)
-  end
+    -- The carry counts in this period's units, which a server with another limit would misread. So
+    -- it is stored as it was when the last whole token was earned. What is left of the carry, less
+    -- than a microsecond earns, is marked by a number that is above any period.
+    local REMAINDER = 2 ^ 51
 
-  if stored then
-    local from = -1
-    if type(stored) == 'string' then
-      if #stored == 24 then from, used, carry = unpack(VALUE, stored) end
-    elseif not stored.err:find('WRONGTYPE', 1, true) then
-      -- Any other error, such as a missing permission, says nothing about the key.
-      return stored
+    function read()
+      local time, used, carry = fetch('GET', key)
+      if not time then return now, 0, 0 end
+      if carry >= REMAINDER then carry = carry - REMAINDER < count and carry - REMAINDER or 0 end
+      if time > now then return time, refill(used, carry, 0) end
+      return now, refill(used, carry, now - time)
     end
-    if not (from >= 0 and from < 2 * EXACT and used >= 0 and used < EXACT and carry >= 0 and carry < EXACT) then
-      granted = FOREIGN
-    elseif kind == BUCKET and adjustable then
-      used, carry = owed_as_units(count, period, now, from, used, carry)
-    else
-      if from > time then time = from end
-      if kind == LOG then
-        newest = from
-      else
-        if kind == BUCKET and carry >= REMAINDER then carry = carry - REMAINDER < count and carry - REMAINDER or 0 end
-        used, carry = advance(kind, count, period, used, carry, from, time)
+
+    function write(time, used, carry, units)
+      local life = lifetime(time, used + units, carry)
+      if count > 0 then
+        local rest = carry % count
+        time, carry = time - (carry - rest) / count, rest > 0 and rest + REMAINDER or 0
       end
+      return struct.pack('<ddd', time > 0 and time or 0, used + units, carry), life
     end
   end
-
-  if granted == FOREIGN then
-    -- Left as it is.
-  elseif op <= CHARGE then
-    -- 2. Decide a cost, and charge it.
-    local taken, total, expired = 0, 0, 0
-    if stored and kind == LOG then
-      total = carry
-      if newest + period <= time then
-        used, expired = 0, call('LLEN', key)
-      else
-        local size, through
-        expired, carry, size, through = search(key, 0, time - period, 0, 0)
-        used = (total - through + size) % EXACT
-        local lacking = used + cost - capacity
-        if lacking > size and lacking <= used then
-          size, frees = search(key, expired + 1, -1, through - size, lacking)
-        else
-          frees = carry
-        end
-      end
-    elseif kind == SLIDING then
-      local whole, rest = muldiv(carry, period - time % period, period)
-      taken = rest > 0 and whole + 1 or whole
-    elseif kind == CONCURRENT then
-      taken = carry
-    end
-
-    local spare = capacity - used - taken - cost
-    if op == CHARGE then
-      granted = max(min(cost, MOST - used), 0)
-    elseif cost == 0 then
-      -- It only asks where the key stands.
-    elseif spare < 0 then
-      granted = REFUSED
-      -- The expiry may be that of a looser limit, which would hand the key a full bucket too early.
-      if op ~= PEEK and used + taken > 0 then
-        local life = time - now + lifetime(kind, count, period, time, used, kind == LOG and newest or carry)
-        if call('PTTL', key) < min(floor(life / 1000), EXACT / 2) then call('PEXPIRE', key, millis(life + slack)) end
-      end
-    elseif y > 0 and used > 0 and used * period - carry > (y - 1 - time + now) * count then
-      -- `y` is one more than the longest that the caller can wait in a queue.
-      granted = TOO_LATE
-    elseif op == TAKE then
-      -- `x` is how many tokens a lease would like on top. It gets at most a tenth of what is left.
-      granted = x > 0 and cost + min(x, floor(spare / 10)) or cost
-    end
-
-    if granted > 0 then
-      local units, rest, ahead = used + granted, carry, time - now + slack
-      if kind == LOG then
-        units, rest = granted, (total + granted) % EXACT
-      elseif kind == FIXED and spare < 0 and not adjustable then
-        rest = min(carry + granted, units - count)
-      end
-      if last == 0 then
-        writes[#writes + 1] = { key, kind, adjustable, count, period, time, units, rest, ahead, expired }
-      elseif not refused then
-        save(key, kind, adjustable, count, period, time, units, rest, ahead, expired)
-      end
-    elseif granted < 0 and flag == 0 then
-      -- The flag marks a shadow rule, whose refusal spares its group.
-      refused = true
-    end
-
-    -- 3. Or give units back. An undo names the state `y`, `z` that its charge left at the time `x`.
-  elseif stored and kind == LOG then
-    if op == REFUND then
-      unlog(key, cost, 0, EXACT, period, slack, now)
-    elseif x + period > time then
-      unlog(key, cost, x, x, period, slack, now)
-    end
-  elseif stored then
-    if kind == BUCKET and op == UNDO then
-      -- What has refilled since the charge stays refilled.
-      local owed, earned = advance(kind, count, period, y, z, min(x, time), time)
-      -- The flag marks a queue. Those behind in it were told their times, so only the last can leave.
-      local stays = flag == 1 and (owed ~= used or earned ~= carry)
-      if owed > cost and not stays then
-        used = used - cost
-      elseif not stays then
-        used, carry = used - owed, carry - earned
-        if carry < 0 then used, carry = used + 1, carry + period end
-      end
-    else
-      local windows = op == UNDO and window(time, period) - window(x, period) or 0
-      local here = windows == 0 and min(cost, used) or 0
-      used = used - here
-      if kind == FIXED then
-        carry = max(carry - here, 0)
-      elseif kind ~= BUCKET and (op == REFUND or windows == 1) then
-        carry = max(carry - (cost - here), 0)
-      end
-    end
-    if used > 0 or (kind >= SLIDING and carry > 0) then
-      save(key, kind, adjustable, count, period, time, used, carry, time - now + slack)
-    else
-      call('DEL', key)
-    end
-  end
-  records[i] = pack(RECORD, granted, time - now, time, used, carry, newest, frees)
-
-  if last == 1 then
-    for index = #writes, 1, -1 do
-      local w = writes[index]
-      if not refused then save(w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10]) end
-      writes[index] = nil
-    end
-    refused = false
-  end
+  return { read = read, lifetime = lifetime, write = write, give_back = give_back }
 end
 
-return records[2] and table.concat(records) or records[1]
+-- The kinds that count in windows of Unix time. A period of 0 stands for calendar months.
+local function windowed(name, adjustable)
+  -- When a window begins. Months are numbered from January 1970.
+  local function start(number)
+    if period > 0 then return number * period end
+    local floor = math.floor
+    local years, month = floor(number / 12), number % 12
+    local days = 365 * years + floor((367 * month + 5) / 12)
+    -- That counts February as 30 days. From March on, this year's leap day is behind.
+    local year = 1969 + years
+    if month >= 2 then days, year = days - 2, year + 1 end
+    return (days + floor(year / 4) - floor(year / 100) + floor(year / 400) - 477) * 86400000000
+  end
+
+  -- The number of the window that holds `time`.
+  local function window(time)
+    if period > 0 then return (time - time % period) / period end
+    -- Each month begins within five days of where months of mean length would put it.
+    local nearest = math.floor(time / 2629746000000 + 0.5)
+    return time < start(nearest) and nearest - 1 or nearest
+  end
+
+  -- The stored state, and how many windows have ended since.
+  local function stored()
+    local time, used, carry = fetch('GET', key)
+    if not time then return now, 0, 0, 0 end
+    if time > now then return time, used, carry, 0 end
+    return now, used, carry, window(now) - window(time)
+  end
+
+  local read, lifetime, write, give_back
+  if name == 'fixed' then
+    -- The carry is an overdraft, of which each later window clears one count.
+    function read()
+      local time, used, carry, ended = stored()
+      if carry > 0 then carry = math.min(carry, math.max(used - count, 0)) end
+      if ended == 0 then return time, used, carry end
+      used = math.max(carry - (ended - 1) * count, 0)
+      return time, used, math.max(used - count, 0)
+    end
+
+    function lifetime(time, _, carry)
+      local later = carry > 0 and math.ceil(carry / math.max(count, 1)) or 0
+      return start(window(time) + later + 1) - time
+    end
+
+    function write(time, used, carry, units)
+      used = used + units
+      -- Use that was within the limit of its time is no overdraft, even if the limit is now lower.
+      if used > count and not adjustable then carry = math.min(carry + units, used - count) end
+      return struct.pack('<ddd', time, used, carry), lifetime(time, used, carry)
+    end
+
+    function give_back(time, used, carry, charge)
+      if charge and window(charge.time) ~= window(time) then return used, carry end
+      return math.max(used - cost, 0), math.max(carry - cost, 0)
+    end
+  else
+    -- The carry is the use of the window before. It fades in a sliding window, and counts whole
+    -- under a limit on concurrency.
+    function read()
+      local time, used, carry, ended = stored()
+      if ended > 0 then used, carry = 0, ended == 1 and used or 0 end
+      if name == 'concurrent' or carry == 0 then return time, used, carry, carry end
+      local whole, rest = muldiv(carry, period - time % period, period)
+      return time, used, carry, rest > 0 and whole + 1 or whole
+    end
+
+    function lifetime(time, used)
+      return (used > 0 and 2 * period or period) - time % period
+    end
+
+    function write(time, used, carry, units)
+      return struct.pack('<ddd', time, used + units, carry), lifetime(time, used + units)
+    end
+
+    function give_back(time, used, carry, charge)
+      local age = charge and window(time) - window(charge.time)
+      local current = (not charge or age == 0) and math.min(cost, used) or 0
+      local previous = (not charge or age == 1) and math.min(cost - current, carry) or 0
+      return used - current, carry - previous
+    end
+  end
+  return { read = read, lifetime = lifetime, write = write, give_back = give_back }
+end
+
+-- A sliding log: a list of entries `time, units, running total`. The carry is its oldest entry's time.
+local function log()
+  -- Running totals wrap here.
+  local WRAP = 2 ^ 52
+  -- What `read` found: the newest entry's time and total, and how many entries have expired.
+  local newest, total, expired
+
+  -- The first entry, from index `low` on, that was made after `after` and with which the units since
+  -- the running total `base` reach `units`. It gallops, as the answer is usually at the front.
+  local function search(low, after, base, units)
+    local stride, high, found = 1, nil, nil
+    while low ~= high do
+      local index = high and math.floor((low + high) / 2) or low + stride - 1
+      local entry, reached = redis.call('LINDEX', key, index == 0 and '0' or string.format('%d', index)), true
+      if entry then
+        local time, _, through = struct.unpack('<ddd', entry)
+        reached = time > after and (through - base) % WRAP >= units
+      end
+      if reached then high, found = index, entry else low, stride = index + 1, stride * 2 end
+    end
+    return low, struct.unpack('<ddd', found)
+  end
+
+  -- Also returns the times of the newest entry, and of the one whose end makes room for `cost`.
+  local function read()
+    local _
+    newest, _, total = fetch('LINDEX', key, '-1')
+    if not newest then
+      newest, total, expired = 0, 0, 0
+      return now, 0, 0
+    end
+    local time = newest > now and newest or now
+    if newest + period <= time then
+      expired = redis.call('LLEN', key)
+      return time, 0, 0
+    end
+    local first, oldest, size, through = search(0, time - period, 0, 0)
+    local used, frees = (total - through + size) % WRAP, oldest
+    local lacking = used + cost - capacity
+    if lacking > size and lacking <= used then _, frees = search(first + 1, -1, through - size, lacking) end
+    expired = first
+    return time, used, oldest, 0, newest, frees
+  end
+
+  local function lifetime(time)
+    return newest + period - time
+  end
+
+  -- The value is a further entry. Also returns how many old ones go.
+  local function write(time, _, _, units)
+    return struct.pack('<ddd', time, units, (total + units) % WRAP), period, expired
+  end
+
+  -- Takes from the charge's own entries, or else from the newest. It edits the list, and returns nothing.
+  local function give_back(time, _, _, charge)
+    local earliest, latest = charge and charge.time or 0, charge and charge.time or time
+    if latest + period <= time then return end
+    local kept, removed = {}, 0
+    while removed < cost do
+      local entry = redis.call('RPOP', key)
+      if not entry then break end
+      local made, size, through = struct.unpack('<ddd', entry)
+      local cut = earliest <= made and made <= latest and math.min(size, cost - removed) or 0
+      if cut < size then kept[#kept + 1] = { time = made, units = size - cut, total = through + removed } end
+      if made < earliest then break end
+      removed = removed + cut
+    end
+    for i = #kept, 1, -1 do
+      local entry = kept[i]
+      redis.call('RPUSH', key, struct.pack('<ddd', entry.time, entry.units, (entry.total - removed) % WRAP))
+    end
+    local last = fetch('LINDEX', key, '-1')
+    if last then redis.call('PEXPIRE', key, expiry(math.max(last + period, now))) end
+  end
+
+  return { read = read, lifetime = lifetime, write = write, give_back = give_back }
+end
+
+-- Stores what a kind's `write` returned.
+local function save(key, value, millis, expired)
+  if not expired then return redis.call('SET', key, value, 'PX', millis) end
+  -- The push comes first: only a script's first write is refused when memory is full.
+  redis.call('RPUSH', key, value)
+  if expired > 0 then redis.call('LTRIM', key, string.format('%d', expired), '-1') end
+  redis.call('PEXPIRE', key, millis)
+end
+
+-- What a record holds in place of the units that were granted.
+local REFUSED, TOO_LATE, FOREIGN = -1, -2, -3
+
+local clock = redis.call('TIME')
+local redis_now = clock[1] * 1000000 + clock[2]
+local steps, position, keys = ARGV[1], 1, KEYS
+local kinds, records = {}, nil
+-- A group's charges wait in `writes` until its last step shows whether all of them fit.
+local writes, refused = nil, false
+
+for i = 1, #keys do
+  -- `extra` is what a lease would like on top of the cost, and `patience` the longest wait in a queue.
+  local op, name, adjustable, shadow, last, extra, patience, charge
+  op, name, adjustable, shadow, last, now, count, period, capacity, cost, extra, patience, position =
+    struct.unpack('<ssBBBddddddd', steps, position)
+  if op == 'settle' or op == 'leave' then
+    -- The state that the charge left.
+    charge = { queued = op == 'leave' }
+    charge.time, charge.used, charge.carry, position = struct.unpack('<ddd', steps, position)
+  end
+  -- Keys outlive a manual clock's standstill by an hour.
+  if now < 0 then now, slack = redis_now, 0 else slack = 3600000000 end
+  key, foreign = keys[i], false
+
+  -- 1. Read the state.
+  local id = adjustable == 1 and name .. '*' or name
+  local kind = kinds[id]
+    or name == 'bucket' and bucket(adjustable == 1)
+    or name == 'log' and log()
+    or windowed(name, adjustable == 1)
+  if keys[i + 1] then kinds[id] = kind end
+  if op == 'reset' then redis.call('DEL', key) end
+  local time, used, carry, held, newest, frees = kind.read()
+  local spare, granted = capacity - used - (held or 0) - cost, 0
+
+  -- 2. Apply the operation.
+  if foreign then
+    granted = FOREIGN
+  elseif cost == 0 then
+    -- It only asks where the key stands.
+  elseif op == 'charge' then
+    -- Use saturates, so that sums stay exact.
+    granted = math.max(math.min(cost, 2 ^ 51 - used), 0)
+  elseif op == 'refund' or charge then
+    local left, left_carry
+    if used > 0 or carry > 0 then left, left_carry = kind.give_back(time, used, carry, charge) end
+    -- Only the windows whose carry holds units back have anything left without `used`.
+    if left and (left > 0 or held and left_carry > 0) then
+      local value, life = kind.write(time, left, left_carry, 0)
+      save(key, value, expiry(time + life))
+    elseif left then
+      redis.call('DEL', key)
+    end
+  elseif spare < 0 then
+    granted = REFUSED
+    -- The expiry may be that of a looser limit, which would hand the key a full bucket too early.
+    if op ~= 'peek' and spare + cost < capacity then
+      local ends = time + kind.lifetime(time, used, carry)
+      local millis = math.min(math.floor((ends - now) / 1000), 2 ^ 51)
+      if redis.call('PTTL', key) < millis then redis.call('PEXPIRE', key, expiry(ends)) end
+    end
+  elseif patience >= 0 and used > 0 and used * period - carry > (patience - time + now) * count then
+    granted = TOO_LATE
+  elseif op == 'take' then
+    -- A lease gets at most a tenth of what is left.
+    granted = extra > 0 and cost + math.min(extra, math.floor(spare / 10)) or cost
+  end
+  if (granted == REFUSED or granted == TOO_LATE) and shadow == 0 then refused = true end
+
+  -- 3. Charge what was granted, once the whole group is known to fit.
+  if granted > 0 and not refused then
+    local value, life, expired = kind.write(time, used, carry, granted)
+    if last == 1 then
+      save(key, value, expiry(time + life), expired)
+    else
+      writes = { key = key, value = value, millis = expiry(time + life), expired = expired, next = writes }
+    end
+  end
+  if last == 1 then
+    while writes and not refused do
+      save(writes.key, writes.value, writes.millis, writes.expired)
+      writes = writes.next
+    end
+    writes, refused = nil, false
+  end
+
+  local record = struct.pack('<ddddddd', granted, time - now, time, used, carry, newest or 0, frees or 0)
+  if #keys == 1 then return record end
+  records = records or {}
+  records[i] = record
+end
+
+return table.concat(records)

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::quota::{Kind, ScriptQuota};
 use super::state::KeyState;
-use crate::redis::transport::call::{Call, Script};
+use crate::redis::transport::call::{Argument, Call, Script};
 
 pub(in crate::redis) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
     let source = include_str!("script.lua");
@@ -17,9 +17,7 @@ pub(in crate::redis) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
 /// `SET ... XX` of a key that does not exist fails wherever a write would, and writes nothing.
 const PROBE: &str = "redis.call('TIME') redis.call('GET', KEYS[1]) redis.call('SET', KEYS[1], '', 'XX')";
 
-/// Five bytes, then eight doubles: `STEP` in the script.
-const STEP_SIZE: usize = 5 + 8 * 8;
-/// Seven doubles: `RECORD` in the script.
+/// Seven doubles.
 const RECORD_SIZE: usize = 7 * 8;
 
 pub(in crate::redis) type Records = SmallVec<[Record; 1]>;
@@ -67,60 +65,69 @@ pub(in crate::redis) enum ScriptOp {
 /// One operation on one key.
 pub(in crate::redis) struct Step {
     key: Vec<u8>,
-    packed: [u8; STEP_SIZE],
-    /// Whether it only asks for admission. The others correct what a key has used.
-    is_check: bool,
+    limit: ScriptQuota,
+    op: ScriptOp,
+    now: Option<u64>,
 }
 
 impl Step {
     /// `now` is in Unix microseconds; without it the script reads the server's clock.
     pub fn new(key: Vec<u8>, limit: &ScriptQuota, op: ScriptOp, now: Option<u64>) -> Self {
-        let is_queue = limit.kind == Kind::Leaky;
-        let decide = |code, ask: Ask, extra| {
-            let patience = if is_queue && ask.max_delay < u64::MAX { ask.max_delay / 1_000 + 1 } else { 0 };
-            (code, ask.shadow, ask.cost, [extra, patience, 0])
-        };
-        let (code, flag, units, [x, y, z]) = match op {
-            ScriptOp::Take { ask, extra } => decide(0, ask, extra),
-            ScriptOp::Condition(ask) => decide(1, ask, 0),
-            ScriptOp::Peek(ask) => decide(2, ask, 0),
-            ScriptOp::Charge { units } => (3, false, units, [0; 3]),
-            ScriptOp::Refund { units } => (4, false, units, [0; 3]),
-            ScriptOp::Settle { units, after } => (5, false, units, [after.time, after.used, after.carry]),
-            ScriptOp::Undo { units, after } => (5, is_queue, units, [after.time, after.used, after.carry]),
-            ScriptOp::Reset => (6, false, 0, [0; 3]),
-        };
-        let kind = match limit.kind {
-            Kind::Bucket | Kind::Leaky | Kind::Lockout => 0,
-            Kind::Fixed => 1,
-            Kind::Sliding => 2,
-            Kind::Concurrent => 3,
-            Kind::Log => 4,
-        };
-        let mut packed = [0; STEP_SIZE];
-        packed[..4].copy_from_slice(&[code, kind, limit.adjustable.into(), flag.into()]);
-        // `units` alone can be too large to be exact, and then it is far above any capacity.
-        let numbers = [limit.count, limit.period, limit.capacity, units, x, y, z].map(|n| n as f64);
-        let numbers = std::iter::once(now.map_or(-1.0, |now| now as f64)).chain(numbers);
-        for (bytes, number) in packed[5..].chunks_exact_mut(8).zip(numbers) {
-            bytes.copy_from_slice(&number.to_le_bytes());
-        }
-        Self { key, packed, is_check: matches!(op, ScriptOp::Take { .. } | ScriptOp::Condition(_) | ScriptOp::Peek(_)) }
+        Self { key, limit: *limit, op, now }
     }
 
     pub fn key(&self) -> &[u8] {
         &self.key
+    }
+
+    /// Appends the step as the script's loop unpacks it. The `last` one ends its group.
+    fn pack(&self, last: bool, bytes: &mut Argument) {
+        let ScriptQuota { kind, adjustable, count, period, capacity } = self.limit;
+        let kind_name = match kind {
+            Kind::Bucket | Kind::Leaky | Kind::Lockout => "bucket",
+            Kind::Fixed => "fixed",
+            Kind::Sliding => "sliding",
+            Kind::Concurrent => "concurrent",
+            Kind::Log => "log",
+        };
+        let of = |cost| Ask { cost, shadow: false, max_delay: u64::MAX };
+        let (op_name, ask, extra, charge) = match self.op {
+            ScriptOp::Take { ask, extra } => ("take", ask, extra, None),
+            ScriptOp::Condition(ask) => ("condition", ask, 0, None),
+            ScriptOp::Peek(ask) => ("peek", ask, 0, None),
+            // An adjustable bucket keeps the time that it owes, and units take none at a rate of zero.
+            ScriptOp::Charge { .. } if adjustable && kind_name == "bucket" && count == 0 => ("charge", of(0), 0, None),
+            ScriptOp::Charge { units } => ("charge", of(units), 0, None),
+            ScriptOp::Refund { units } => ("refund", of(units), 0, None),
+            ScriptOp::Undo { units, after } if kind == Kind::Leaky => ("leave", of(units), 0, Some(after)),
+            ScriptOp::Settle { units, after } | ScriptOp::Undo { units, after } => {
+                ("settle", of(units), 0, Some(after))
+            }
+            ScriptOp::Reset => ("reset", of(0), 0, None),
+        };
+        let patience = (kind == Kind::Leaky && ask.max_delay < u64::MAX).then_some(ask.max_delay / 1_000);
+        for name in [op_name, kind_name] {
+            bytes.extend_from_slice(name.as_bytes());
+            bytes.push(0);
+        }
+        bytes.extend_from_slice(&[adjustable.into(), ask.shadow.into(), last.into()]);
+        // A cost alone can be too large to be exact, and then it is far above any capacity.
+        let numbers = [self.now, Some(count), Some(period), Some(capacity), Some(ask.cost), Some(extra), patience];
+        let charge = charge.into_iter().flat_map(|after| [after.time, after.used, after.carry].map(Some));
+        for number in numbers.into_iter().chain(charge) {
+            bytes.extend_from_slice(&number.map_or(-1.0, |number| number as f64).to_le_bytes());
+        }
     }
 }
 
 /// The call that charges `steps` all or nothing.
 pub(in crate::redis) fn group(steps: impl IntoIterator<Item = Step>) -> Call {
     let (mut call, mut steps) = (Call { sheddable: true, ..Call::default() }, steps.into_iter().peekable());
-    while let Some(Step { key, mut packed, is_check }) = steps.next() {
-        packed[4] = steps.peek().is_none().into();
-        call.keys.push(key);
-        call.argument.extend_from_slice(&packed);
-        call.sheddable &= is_check;
+    while let Some(step) = steps.next() {
+        step.pack(steps.peek().is_none(), &mut call.argument);
+        // The other operations correct what a key has used.
+        call.sheddable &= matches!(step.op, ScriptOp::Take { .. } | ScriptOp::Condition(_) | ScriptOp::Peek(_));
+        call.keys.push(step.key);
     }
     call
 }

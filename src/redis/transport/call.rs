@@ -18,12 +18,13 @@ pub(in crate::redis) struct Script {
 #[derive(Default)]
 pub(in crate::redis) struct Call {
     pub keys: SmallVec<[Vec<u8>; 1]>,
-    pub argument: SmallVec<[u8; 96]>,
+    pub argument: Argument,
     /// Whether it is the first to be dropped, unsent, when too many calls are waiting. It is also
     /// dropped when it has waited too long, or its caller has gone.
     pub sheddable: bool,
 }
 
+pub(in crate::redis) type Argument = SmallVec<[u8; 96]>;
 pub(in crate::redis) type Reply = SmallVec<[u8; 64]>;
 
 /// Why a call has no reply.
