@@ -115,7 +115,7 @@ static void wrong_opens(void) {
     FAILS(OPEN("1/s", .algorithm = "guess"), WEIRGATE_ERROR_LIMIT, "guess");
     FAILS(OPEN("1/s", .flags = 4), WEIRGATE_ERROR_ARGUMENT, "flag");
     FAILS(OPEN("1/s", .reserved = {0, 1}), WEIRGATE_ERROR_ARGUMENT, "reserved");
-    FAILS(OPEN("1/s", .path = "redis://host"), WEIRGATE_ERROR_SETTING, "is a URL");
+    FAILS(OPEN("1/s", .path = "redis://host"), WEIRGATE_ERROR_ARGUMENT, "is a URL");
     FAILS(OPEN("1/s", .path = "missing/limits"), WEIRGATE_ERROR_STORAGE, "missing");
     FAILS(OPEN("1/s", .path = "log", .algorithm = "sliding-log"), WEIRGATE_ERROR_ARGUMENT, "sliding");
     FAILS(OPEN("1/s", .path = "0", .algorithm = "fixed-window"), WEIRGATE_ERROR_MISMATCH, "");
