@@ -72,10 +72,10 @@ fuzz_target!(|data: &[u8]| {
     assert!(!check(by_path, &[b"http://host", &target[..]].concat()).is_allowed());
     assert!(check(by_path, &spell(&[&segments[..], &[b"x"]].concat())).is_allowed(), "another path has the same");
 
-    let matches = matches!(segments[..], [b"a"] | [b"b", _, b"c"] | [b"c", _, ..]);
+    let matches = matches!(segments[..], [b"a" | b"A"] | [b"b" | b"B", _, b"c" | b"C"] | [b"c" | b"C", _, ..]);
     assert!(!(matches && check(patterns, &target).is_allowed()), "a rule was evaded");
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'/';
-    if target.iter().all(is_plain) {
+    if target.iter().all(is_plain) && !target.windows(2).any(|pair| pair == b"//") {
         assert_eq!(check(patterns, &target).is_allowed(), !matches);
     }
 

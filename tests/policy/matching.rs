@@ -14,7 +14,11 @@ fn matches(pattern: &str, target: &str) -> bool {
 fn patterns_match_whole_segments() {
     let table: [(&str, &[&str], &[&str]); 9] = [
         ("/", &["/", "//", "/?a", "/a/..", "http://example.com"], &["/a", ""]),
-        ("/login", &["/login"], &["/login2", "/log", "/login/x", "/x/login", "/Login", "/%256cogin"]),
+        (
+            "/login",
+            &["/login"],
+            &["/login2", "/log", "/login/x", "/x/login", "/login%0A%0A", "/login%20", "/%256cogin"],
+        ),
         ("/login/", &["/login", "/login/"], &["/"]),
         ("/users/{id}", &["/users/1", "/users/%7Bid%7D"], &["/users", "/users/", "/users/1/x"]),
         ("/api/{*rest}", &["/api/a", "/api/a/b/c"], &["/api", "/api/", "/apix/a"]),
@@ -31,15 +35,60 @@ fn patterns_match_whole_segments() {
 
 #[test]
 fn a_rule_applies_however_the_server_behind_reads_the_path() {
-    // A router that does not normalise takes these for one parameter.
-    assert!(matches("/search/{query}", "/search/a%2Fb"));
-    assert!(matches("/search/{query}", "/search/.."));
-    assert!(matches("/files/{*rest}", "/files/../x"));
-    // Servlet containers drop parameters, and Windows servers take a backslash for a slash.
-    assert!(matches("/login", "/login;x=1"));
-    assert!(matches("/login", "/a/..;/login"));
-    assert!(matches("/api/login", "/api\\login"));
-    assert!(!matches("/login", "/login/../other"));
+    let spellings: [(&str, &str, &[&str]); 13] = [
+        ("Express", "/login", &["/Login", "/LOGIN/", "http://host/logiN"]),
+        ("Express", "/Café/{name}.PDF", &["/caf%C3%A9/A.pdf", "/CAF%C3%89/a.Pdf"]),
+        ("Express", "/u/{id}/x", &["/u/a%2Fb/x", "/u/../X", "/u\\..\\x#", "/u\\a%5Cb\\x#"]),
+        ("axum", "/u/{id}/x", &["/u//x", "/u/./x"]),
+        ("axum", "/files/{*rest}", &["/files/../x", "/files//"]),
+        ("Starlette", "/login", &["/login%0A", "/login%0a?x", "%2Flogin"]),
+        ("Starlette", "/u/{id}/x", &["/u/#/x", "/u/1#/x", "/u/../x%0A", "/u/a\\b/x%0A"]),
+        ("Starlette", "/u/{id}", &["/u/#a", "/u/%0A"]),
+        ("Flask and Django", "/u/{id}/x", &["/u%2F../x", "//u%2F../x#y"]),
+        ("Rails", "/login", &["/login.json", "/login.json/", "//login.a%2Eb", "/login.a%2F..", "/login.;"]),
+        ("Rails", "/v1.0/{name}.pdf", &["/v1.0/a.pdf.json", "/v1.0/a.pdf.x%2Ey"]),
+        ("Spring", "/api/login", &["/api;v=1/login;x", "/api/login;x=%2Fa", "/api/login;%5Ca", "/api/login.a.b"]),
+        ("Tomcat and Windows", "/api/login", &["/a/..;/api/login", "/api\\login", "/api%5Clogin"]),
+    ];
+    for (server, pattern, targets) in spellings {
+        targets.iter().for_each(|target| assert!(matches(pattern, target), "{server}: {pattern} on {target}"));
+    }
+    for other in ["/login/../other", "/login.d/x", "/x.login", "/.login", "/logins.json"] {
+        assert!(!matches("/login", other), "{other}");
+    }
+}
+
+#[test]
+fn no_further_spelling_is_exempt() {
+    let policy =
+        frozen(&format!("exempt = {{ paths = ['/up', '/Ok'], methods = ['GET'] }}\n{}", rule("r", "", "0/s", "")));
+    assert_eq!(run(&policy, ["/up", "/Ok", "/Up", "/ok", "/up.json", "/up%0A", "/up;x"].map(path)), "EEDDDDD");
+    let post = path("/").method("POST").headers(&[("X-HTTP-Method-Override", "GET")]);
+    assert_eq!(run(&policy, [path("/").method("GET"), path("/").method("HEAD"), post]), "EDD");
+}
+
+#[test]
+fn every_spelling_shares_the_bucket_of_its_pattern() {
+    let policy =
+        frozen(&rule("r", "'endpoint'", "1/min", "paths = ['/u/{id}', '/u/Me', '/Twin', '/twin', '/a', '/a.b']"));
+    assert_eq!(run(&policy, ["/u/me", "/u/ME", "/u/Me", "/u/1", "/U/2"].map(path)), "ADDAD");
+    assert_eq!(run(&policy, ["/Twin", "/twin", "/TWIN", "/Twin"].map(path)), "AADD");
+    assert_eq!(run(&policy, ["/a.b", "/a.b.c", "/a.c", "/a%0A"].map(path)), "ADAD");
+    // Without patterns, the endpoint is the clean path in its own case.
+    assert_eq!(run(&frozen(&rule("r", "'endpoint'", "1/min", "")), ["/a", "/A", "/A/"].map(path)), "AAD");
+}
+
+#[test]
+fn a_method_counts_as_the_one_whose_handler_it_runs() {
+    let policy = |methods: &str| frozen(&rule("r", "'endpoint'", "1/min", &format!("methods = [{methods}]")));
+    let plain = ["HEAD", "GET", "head", "POST"].map(|method| path("/a").method(method));
+    assert_eq!(run(&policy("'GET'"), plain), "ADD-");
+    assert_eq!(run(&policy("'GET', 'HEAD'"), plain), "ADD-");
+    assert_eq!(run(&policy("'HEAD'"), plain), "A-D-");
+
+    let overridden = |method| path("/a").method(method).headers(&[("X-HTTP-Method-Override", "delete")]);
+    assert_eq!(run(&policy("'DELETE'"), [overridden("POST"), path("/a").method("DELETE"), overridden("GET")]), "AD-");
+    assert_eq!(run(&policy("'POST'"), [overridden("POST"), path("/a").method("POST")]), "AD");
 }
 
 #[test]

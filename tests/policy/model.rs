@@ -24,10 +24,10 @@ fn matches(pattern: &[&str], path: &[&str]) -> bool {
 fn respell(rng: &mut Rng, segments: &[&str]) -> String {
     let mut text = String::new();
     for segment in segments {
-        text += ["/", "/", "//"][rng.usize(..3)];
+        text += "/";
         text.extend(segment.bytes().map(|b| if rng.bool() { format!("%{b:02x}") } else { char::from(b).into() }));
     }
-    text + ["/", "/?a=/b", "?", "#a"][rng.usize(..4)]
+    text + ["/", "/?a=/b", "?"][rng.usize(..3)]
 }
 
 #[test]

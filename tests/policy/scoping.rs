@@ -52,7 +52,7 @@ fn letter_case_buys_nothing_where_it_is_ignored() {
     for (by, scope) in [("", "paths = ['/login']"), ("'endpoint'", "paths = ['/LogIn']"), ("'endpoint'", "")] {
         let policy = frozen(&format!("ignore_path_case = true\n{}", rule("r", by, "1/min", scope)));
         assert_eq!(run(&policy, [path("/login")]), "A");
-        // Only patterns are matched against the lenient reading.
+        // Only patterns are matched against the other readings.
         for spelling in &spellings[..if scope.is_empty() { 4 } else { 5 }] {
             assert_eq!(run(&policy, [path(spelling)]), "D", "{spelling} by [{by}] {scope}");
         }
@@ -60,7 +60,8 @@ fn letter_case_buys_nothing_where_it_is_ignored() {
     let paths = "paths = ['/café/{name}.PDF', '/Σ']";
     let policy = frozen(&format!("ignore_path_case = true\nexempt.paths = ['/ok']\n{}", rule("r", "", "0/s", paths)));
     assert_eq!(run(&policy, ["/CAF%C3%89/a.pdf", "/ς", "/OK", "/o\u{212a}", "/x/../OK", "/%FF"].map(path)), "DDE---");
-    assert_eq!(run(&frozen(&rule("r", "", "0/s", "paths = ['/login']")), [path("/Login")]), "-");
+    let policy = frozen(&format!("ignore_path_case = false\n{}", rule("r", "", "0/s", "paths = ['/login', '/Up']")));
+    assert_eq!(run(&policy, ["/Login", "/Login%0A", "/up", "/Up", "/Up.json"].map(path)), "---DD");
 }
 
 #[test]

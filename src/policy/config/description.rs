@@ -24,7 +24,7 @@ use crate::policy::matching::By;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Config {
-    pub(crate) ignore_path_case: bool,
+    pub(crate) ignore_path_case: Option<bool>,
     pub(crate) trusted_proxies: Vec<String>,
     pub(crate) ipv4_prefix: Option<u64>,
     pub(crate) ipv6_prefix: Option<u64>,
@@ -54,9 +54,10 @@ impl Config {
         self
     }
 
-    /// Whether paths match in any letter case, for a server that routes `/Login` as `/login`.
+    /// Whether letter case is ignored in all paths, or in none. By default, a rule's paths match in any case,
+    /// while exemptions and the `endpoint` of a rule without paths heed it.
     pub fn ignore_path_case(mut self, ignore: bool) -> Self {
-        self.ignore_path_case = ignore;
+        self.ignore_path_case = Some(ignore);
         self
     }
 

@@ -134,7 +134,7 @@ fn locate(document: &Spanned<DeValue<'_>>, setting: &Setting) -> Option<Range<us
 fn config(document: Value<'_>) -> Result<Config, Error> {
     let top = document.section(TOP)?;
     let mut config = Config::new();
-    config.ignore_path_case = top.flag("ignore_path_case")?;
+    config.ignore_path_case = top.read("ignore_path_case", Value::boolean)?;
     if let Some(client) = top.read("client", |value| value.section(CLIENT))? {
         config.trusted_proxies = client.list("trusted_proxies")?;
         config.ipv4_prefix = client.read("ipv4_prefix", Value::number)?;

@@ -10,7 +10,7 @@ use crate::Quota;
 use crate::memory::ensure_available;
 use crate::policy::counts::Tally;
 use crate::policy::error::{Error, ErrorKind, Setting, quoted};
-use crate::policy::matching::{By, Client, Clients, Methods, Networks, Pattern, Route, Routes, networks};
+use crate::policy::matching::{By, Client, Clients, Methods, Networks, Paths, Pattern, networks};
 use crate::policy::verdict::Name;
 
 const DEFAULT_MAX_KEYS: usize = 100_000;
@@ -28,9 +28,8 @@ pub(crate) struct Scope {
     /// `None` if `[exempt]` lists no network and no user.
     pub(crate) exempt: Option<Clients>,
     pub(crate) exempt_methods: Methods,
-    pub(crate) routes: Routes<Route>,
+    pub(crate) paths: Paths,
     pub(crate) reads_path: bool,
-    pub(crate) ignore_path_case: bool,
 }
 
 pub(crate) struct ValidRule<'a> {
@@ -74,32 +73,29 @@ impl<'a> ValidConfig<'a> {
         let deny = clients(&config.deny_networks, &config.deny_users, &Setting::top("deny"))?;
         let at = Setting::top("exempt");
         let exempt = clients(&config.exempt_networks, &config.exempt_users, &at)?;
-        let paths = each(&config.exempt_paths, at.key("paths"), |p| Pattern::parse(p, config.ignore_path_case))?;
+        let paths = each(&config.exempt_paths, at.key("paths"), |p| Pattern::parse(p, config.folds_paths()))?;
         let exempt_methods = Methods::new(each(&config.exempt_methods, at.key("methods"), |m| exempt_method(m))?);
         let rules = rules(config)?;
 
-        let mut routes = Vec::new();
-        for Pattern { segments, closing_slash } in paths {
-            routes.push((segments, Route::Exempt { closing_slash }));
-        }
-        for (index, rule) in rules.iter().enumerate() {
-            let patterns = rule.patterns.iter().enumerate();
-            routes.extend(patterns.map(|(i, p)| (p.segments.clone(), Route::Rule(index as u32, i as u32))));
-        }
+        let reads_path = |rule: &ValidRule<'_>| !rule.patterns.is_empty() || rule.by.contains(&By::Endpoint);
         let scope = Scope {
             client,
             deny,
             exempt,
             exempt_methods,
-            reads_path: !routes.is_empty() || rules.iter().any(|rule| rule.by.contains(&By::Endpoint)),
-            routes: Routes::new(routes),
-            ignore_path_case: config.ignore_path_case,
+            reads_path: !paths.is_empty() || rules.iter().any(reads_path),
+            paths: Paths::new(paths, rules.iter().map(|rule| &rule.patterns[..]), config.ignore_path_case),
         };
         Ok(Self { scope, rules })
     }
 }
 
 impl Config {
+    /// Whether paths are in lower case in exemptions and in keys too.
+    fn folds_paths(&self) -> bool {
+        self.ignore_path_case == Some(true)
+    }
+
     /// The client settings that the policy will have.
     ///
     /// # Errors
@@ -170,7 +166,7 @@ fn rules(config: &Config) -> Result<Vec<ValidRule<'_>>, Error> {
     let mut names = HashSet::new();
     let check = |(index, source)| {
         let at = Setting::top("rule").index(index);
-        let rule = rule(source, config.ignore_path_case, &at)?;
+        let rule = rule(source, config.folds_paths(), &at)?;
         let name = source.name.trim();
         match names.insert(name) {
             true => Ok(rule),

@@ -2,6 +2,7 @@
 
 use super::by::By;
 use super::client::Address;
+use super::scope::Methods;
 use crate::policy::request::Request;
 use crate::stable_hash::StableHasher;
 
@@ -12,6 +13,8 @@ pub(crate) struct KeyParts {
     kinds: u8,
     /// Sorted.
     headers: Vec<String>,
+    /// The rule's, which say what method a request counts as.
+    methods: Methods,
 }
 
 const IP: u8 = 1;
@@ -22,7 +25,7 @@ const HEADERS: u8 = 8;
 impl KeyParts {
     /// `by` is sorted.
     pub(crate) fn new(by: &[By]) -> Self {
-        let mut parts = Self { kinds: 0, headers: Vec::new() };
+        let mut parts = Self { kinds: 0, headers: Vec::new(), methods: Methods::ALL };
         for part in by {
             parts.kinds |= match part {
                 By::Ip => IP,
@@ -37,7 +40,12 @@ impl KeyParts {
         parts
     }
 
-    pub(crate) const ADDRESS: &'static Self = &Self { kinds: IP, headers: Vec::new() };
+    /// For a rule on these methods.
+    pub(crate) fn on(self, methods: &Methods) -> Self {
+        Self { methods: methods.clone(), ..self }
+    }
+
+    pub(crate) const ADDRESS: &'static Self = &Self { kinds: IP, headers: Vec::new(), methods: Methods::ALL };
 }
 
 /// What a request's keys are made from, under any rule.
@@ -80,7 +88,8 @@ impl Key<'_> {
             visit(Part::filled(self.source.request.user)?);
         }
         if kinds & ENDPOINT != 0 {
-            visit(Part::Text(self.source.method));
+            let KeySource { method, request, .. } = *self.source;
+            visit(Part::Text(self.parts.methods.counted_as(method, request).unwrap_or(method)));
             visit(Part::filled(self.endpoint)?);
         }
         if kinds & HEADERS != 0 {

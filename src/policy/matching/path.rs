@@ -8,7 +8,7 @@ pub(crate) type Buffer = SmallVec<[u8; 256]>;
 
 /// How the path that was sent differs from its clean form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Sent {
+pub(super) enum Sent {
     /// At most by escapes that a URL needs, such as `%20`.
     Clean,
     /// By those and one closing slash.
@@ -16,51 +16,110 @@ pub(crate) enum Sent {
     Respelled,
 }
 
-/// Servers disagree on what an odd path means. A rule applies if it matches any reading.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reading {
-    /// Escapes are decoded, slashes merged, then `.` and `..` resolved: the clean path.
-    Standard,
-    /// As a router that does not normalise: `.`, `..` and `%2F` are ordinary text.
-    Literal,
-    /// As the standard one, but `\` separates segments and `;` ends one.
-    Lenient,
-}
+/// How a family of servers reads an odd path. Each decodes escapes once.
+#[derive(Clone, Copy)]
+pub(super) struct Reading(u8);
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Path<'a> {
-    /// The path as sent, without origin, query or fragment.
-    pub(crate) raw: &'a [u8],
-    /// Decoded. It starts with a slash and has no empty, `.` or `..` segment.
-    pub(crate) clean: &'a [u8],
-    pub(crate) sent: Sent,
-}
+impl Reading {
+    /// A separator counts when it is escaped too, as `%2F`.
+    const ESCAPED_SLASH: u8 = 1;
+    /// `\` separates segments.
+    const BACKSLASH: u8 = 1 << 1;
+    /// `.` and `..` are resolved.
+    const DOTS: u8 = 1 << 2;
+    /// `;` ends a segment.
+    const PARAMETERS: u8 = 1 << 3;
+    /// Slashes are not merged, so a segment can be empty.
+    const EMPTY_SEGMENTS: u8 = 1 << 4;
+    /// `#` is ordinary text, and a final newline is dropped, as `$` in a regular expression allows.
+    const ASGI: u8 = 1 << 5;
 
-impl<'a> Path<'a> {
-    /// The path of a request target that plainly needs no cleaning.
-    #[inline(always)]
-    pub(crate) fn plain(target: &'a [u8]) -> Option<Self> {
-        plain(target).map(|raw| Self { raw, clean: raw, sent: Sent::Clean })
+    /// Gives the clean path.
+    const STANDARD: Self = Self(Self::ESCAPED_SLASH | Self::DOTS);
+
+    /// A rule also applies if it matches any of these.
+    pub(super) const OTHERS: [Self; 7] = [
+        // Express and Rails.
+        Self(0),
+        // Express, if the target has a `#`.
+        Self(Self::BACKSLASH),
+        // Servlet containers, and servers on Windows.
+        Self(Self::STANDARD.0 | Self::BACKSLASH | Self::PARAMETERS),
+        // Spring.
+        Self(Self::PARAMETERS),
+        // axum.
+        Self(Self::EMPTY_SEGMENTS),
+        // Starlette, Flask and Django.
+        Self(Self::ESCAPED_SLASH),
+        Self(Self::ESCAPED_SLASH | Self::ASGI),
+    ];
+
+    fn has(self, habit: u8) -> bool {
+        self.0 & habit != 0
     }
 
-    /// The path of any request target. With `ignore_case`, the clean path is in lower case.
-    #[inline(never)]
-    pub(crate) fn cleaned(target: &'a [u8], ignore_case: bool, buffer: &'a mut Buffer) -> Self {
-        let end = target.iter().position(|&b| b == b'?' || b == b'#');
-        let target = &target[..end.unwrap_or(target.len())];
-        let raw = without_origin(target);
-        spell(raw, Reading::Standard, buffer);
-        let sent = compare(target, buffer);
-        if ignore_case {
-            fold_case(buffer);
+    /// Writes this reading of a request target to `out`.
+    pub(super) fn spell(self, target: &[u8], out: &mut Buffer) {
+        let mut path = without_origin(before(target, if self.has(Self::ASGI) { b"?" } else { b"?#" }));
+        if self.has(Self::ASGI) {
+            path = [&b"%0A"[..], b"%0a", b"\n"].iter().find_map(|newline| path.strip_suffix(*newline)).unwrap_or(path);
         }
-        Self { raw, clean: buffer, sent }
+
+        path = path.strip_suffix(b"/").unwrap_or(path);
+
+        out.clear();
+        let separates = |byte: &u8| *byte == b'/' || (*byte == b'\\' && self.has(Self::BACKSLASH));
+        for segment in path.strip_prefix(b"/").unwrap_or(path).split(separates) {
+            let mut slash = open_segment(out);
+            for byte in percent_decode(segment) {
+                match byte {
+                    b'/' if !self.has(Self::ESCAPED_SLASH) => out.extend_from_slice(b"%2F"),
+                    _ if separates(&byte) && self.has(Self::ESCAPED_SLASH) => {
+                        self.close_segment(out, slash);
+                        slash = open_segment(out);
+                    }
+                    _ => out.push(byte),
+                }
+            }
+            self.close_segment(out, slash);
+        }
+        if out.is_empty() {
+            out.push(b'/');
+        }
     }
+
+    /// Keeps, drops or resolves the segment that runs from `slash` to the end of `out`.
+    fn close_segment(self, out: &mut Buffer, slash: usize) {
+        if self.has(Self::PARAMETERS) {
+            out.truncate(slash + before(&out[slash..], b";").len());
+        }
+        match &out[slash..] {
+            b"/" if !self.has(Self::EMPTY_SEGMENTS) => out.truncate(slash),
+            b"/." if self.has(Self::DOTS) => out.truncate(slash),
+            b"/.." if self.has(Self::DOTS) => {
+                let parent = out[..slash].iter().rposition(|&byte| byte == b'/');
+                out.truncate(parent.unwrap_or(0));
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Writes the clean path of a request target to `out`. It is decoded, starts with a slash, and has no
+/// empty, `.` or `..` segment.
+pub(super) fn clean(target: &[u8], out: &mut Buffer) -> Sent {
+    Reading::STANDARD.spell(target, out);
+    compare(before(target, b"?#"), out)
+}
+
+/// The part of `text` in front of any of `ends`.
+fn before<'a>(text: &'a [u8], ends: &[u8]) -> &'a [u8] {
+    &text[..text.iter().position(|byte| ends.contains(byte)).unwrap_or(text.len())]
 }
 
 /// Puts decoded text in lower case. A letter outside ASCII never becomes an ASCII one, as the Kelvin
 /// sign would, since no router reads it so.
-pub(crate) fn fold_case(text: &mut Buffer) {
+pub(super) fn fold_case(text: &mut Buffer) {
     text.make_ascii_lowercase();
     if text.is_ascii() {
         return;
@@ -76,16 +135,18 @@ pub(crate) fn fold_case(text: &mut Buffer) {
     }
 }
 
-/// The part of `target` before its query, if that plainly needs no cleaning.
+/// The part of `target` before its query, if that plainly needs no cleaning. With `SIMPLE`, it also has no
+/// capital and no dot, so that it can be read in one way only.
 #[inline]
-fn plain(target: &[u8]) -> Option<&[u8]> {
+pub(super) fn plain<const SIMPLE: bool>(target: &[u8]) -> Option<&[u8]> {
     const DOT_OR_SLASH: u8 = 1;
     const STOP: u8 = 2;
-    const CLASS: [u8; 256] = {
+    const fn classes(simple: bool) -> [u8; 256] {
         let mut classes = [STOP; 256];
         let mut byte = b'!';
         while byte <= b'~' {
             classes[byte as usize] = match byte {
+                b'.' | b'A'..=b'Z' if simple => STOP,
                 b'/' | b'.' => DOT_OR_SLASH,
                 b'?' | b'#' | b'%' | b';' | b'\\' => STOP,
                 _ => 0,
@@ -93,7 +154,7 @@ fn plain(target: &[u8]) -> Option<&[u8]> {
             byte += 1;
         }
         classes
-    };
+    }
 
     /// The classes that cannot follow each byte.
     const FORBIDS: [u8; 256] = {
@@ -102,9 +163,10 @@ fn plain(target: &[u8]) -> Option<&[u8]> {
         forbids
     };
 
+    let classes = const { &classes(SIMPLE) };
     let mut forbidden = STOP;
     let end = target.iter().position(|&byte| {
-        let stop = CLASS[usize::from(byte)] & forbidden != 0;
+        let stop = classes[usize::from(byte)] & forbidden != 0;
         forbidden = FORBIDS[usize::from(byte)];
         stop
     });
@@ -125,50 +187,9 @@ fn without_origin(target: &[u8]) -> &[u8] {
     }
 }
 
-/// Writes one reading of `path` to `out`.
-pub(crate) fn spell(path: &[u8], reading: Reading, out: &mut Buffer) {
-    out.clear();
-    for segment in path.split(|&byte| byte == b'/') {
-        let mut slash = open_segment(out);
-        for byte in percent_decode(segment) {
-            match (byte, reading) {
-                (b'/', Reading::Literal) => out.extend_from_slice(b"%2F"),
-                (b'/', _) | (b'\\', Reading::Lenient) => {
-                    close_segment(out, slash, reading);
-                    slash = open_segment(out);
-                }
-                _ => out.push(byte),
-            }
-        }
-        close_segment(out, slash, reading);
-    }
-    if out.is_empty() {
-        out.push(b'/');
-    }
-}
-
 fn open_segment(out: &mut Buffer) -> usize {
     out.push(b'/');
     out.len() - 1
-}
-
-/// Keeps, drops or resolves the segment that runs from `slash` to the end of `out`.
-fn close_segment(out: &mut Buffer, slash: usize, reading: Reading) {
-    if reading == Reading::Lenient
-        && let Some(parameters) = out[slash..].iter().position(|&byte| byte == b';')
-    {
-        out.truncate(slash + parameters);
-    }
-    match (&out[slash..], reading) {
-        (b"/", _) => out.truncate(slash),
-        (_, Reading::Literal) => {}
-        (b"/.", _) => out.truncate(slash),
-        (b"/..", _) => {
-            let parent = out[..slash].iter().rposition(|&byte| byte == b'/');
-            out.truncate(parent.unwrap_or(0));
-        }
-        _ => {}
-    }
 }
 
 fn compare(sent: &[u8], clean: &[u8]) -> Sent {

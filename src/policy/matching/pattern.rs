@@ -29,6 +29,10 @@ pub(crate) struct Parameter {
 }
 
 impl Parameter {
+    fn new(prefix: Box<[u8]>, suffix: Box<[u8]>) -> Self {
+        Self { fixed: Reverse(prefix.len() + suffix.len()), prefix, suffix }
+    }
+
     #[inline]
     pub(crate) fn matches(&self, segment: &[u8]) -> bool {
         self.fixed.0 == 0
@@ -77,6 +81,21 @@ impl Pattern {
             .map(|(i, written)| segment(written, i == last, ignore_case))
             .collect::<Result<_, _>>()?;
         Ok(Self { segments, closing_slash: text.ends_with('/') })
+    }
+
+    /// The segments in lower case.
+    pub(super) fn folded(&self) -> Vec<Segment> {
+        let fold = |text: &[u8]| {
+            let mut text = Buffer::from_slice(text);
+            fold_case(&mut text);
+            text[..].into()
+        };
+        let folded = self.segments.iter().map(|segment| match segment {
+            Segment::Text(text) => Segment::Text(Text::new(fold(&text.bytes))),
+            Segment::Parameter(p) => Segment::Parameter(Parameter::new(fold(&p.prefix), fold(&p.suffix))),
+            Segment::Rest => Segment::Rest,
+        });
+        folded.collect()
     }
 
     /// The pattern without its parameters' names, to stand for it in a bucket's key.
@@ -138,8 +157,7 @@ fn segment(written: &str, last: bool, ignore_case: bool) -> Result<Segment, Stri
             false => Err(format!("{{*{bare}}} must be the whole last segment; did you mean {{{bare}}}?")),
         };
     }
-    let (prefix, suffix) = (literal(prefix, ignore_case)?, literal(suffix, ignore_case)?);
-    Ok(Segment::Parameter(Parameter { fixed: Reverse(prefix.len() + suffix.len()), prefix, suffix }))
+    Ok(Segment::Parameter(Parameter::new(literal(prefix, ignore_case)?, literal(suffix, ignore_case)?)))
 }
 
 /// Decodes fixed text as a request's path is decoded.

@@ -19,6 +19,24 @@ pub(crate) struct Routes<T> {
     rest: Vec<T>,
 }
 
+/// Where a walk ends.
+enum Found<'a, T> {
+    /// At the node of the path's last segment.
+    Node(&'a Routes<T>),
+    /// At patterns that take all the rest.
+    Rest(&'a [T]),
+}
+
+impl<T> Found<'_, T> {
+    #[inline(always)]
+    fn values(&self) -> &[T] {
+        match self {
+            Self::Node(node) => &node.ends,
+            Self::Rest(values) => values,
+        }
+    }
+}
+
 impl<T> Routes<T> {
     pub(crate) fn new(mut patterns: Vec<(Vec<Segment>, T)>) -> Self {
         /// The patterns come sorted, so a child that exists is the last one.
@@ -56,11 +74,28 @@ impl<T> Routes<T> {
     /// Visits the values of the patterns that match a clean path, the most specific first.
     #[inline]
     pub(crate) fn find(&self, clean: &[u8], visit: &mut impl FnMut(&T)) {
-        self.walk(if clean == b"/" { &[] } else { clean }, visit);
+        self.walk(if clean == b"/" { &[] } else { clean }, &mut |found| found.values().iter().for_each(&mut *visit));
+    }
+
+    /// The same for the path without a format suffix, such as `.json`, which can start at any dot of its last
+    /// segment.
+    pub(crate) fn find_without_suffix(&self, clean: &[u8], visit: &mut impl FnMut(&T)) {
+        let (parent, last) = clean.split_at(clean.iter().rposition(|&byte| byte == b'/').unwrap_or(0));
+        let stems = || (2..last.len()).rev().filter(|&dot| last[dot] == b'.').map(|dot| &last[1..dot]);
+        if stems().next().is_none() {
+            return;
+        }
+        self.walk(parent, &mut |found| {
+            if let Found::Node(node) = found {
+                let texts = stems().filter_map(|stem| node.text_child(stem));
+                let parameters = node.parameters.iter().filter(|(parameter, _)| stems().any(|s| parameter.matches(s)));
+                texts.chain(parameters.map(|(_, child)| child)).flat_map(|child| &child.ends).for_each(&mut *visit);
+            }
+        });
     }
 
     /// `path` is empty, or a slash and at least one segment.
-    fn walk(&self, mut path: &[u8], visit: &mut impl FnMut(&T)) {
+    fn walk(&self, mut path: &[u8], visit: &mut impl FnMut(Found<'_, T>)) {
         let mut node = self;
         while let [_, after @ ..] = path {
             let end = after.iter().position(|&byte| byte == b'/');
@@ -74,12 +109,12 @@ impl<T> Routes<T> {
                     for child in text.into_iter().chain(matching.map(|(_, child)| child)) {
                         child.walk(below, visit);
                     }
-                    return rest.iter().for_each(visit);
+                    return visit(Found::Rest(rest));
                 }
             };
             path = below;
         }
-        node.ends.iter().for_each(visit);
+        visit(Found::Node(node));
     }
 
     #[inline(always)]

@@ -31,11 +31,16 @@ impl Clients {
     }
 }
 
+/// The header in which a `POST` names the method that it stands for.
+const METHOD_OVERRIDE: &str = "x-http-method-override";
+
 /// Methods, in upper case.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) struct Methods(Vec<Text>);
 
 impl Methods {
+    pub(super) const ALL: Self = Self(Vec::new());
+
     pub(crate) fn new(methods: Vec<String>) -> Self {
         Self(methods.into_iter().map(|method| Text::new(method.into_bytes().into())).collect())
     }
@@ -49,14 +54,25 @@ impl Methods {
     pub(crate) fn contains(&self, method: &[u8]) -> bool {
         self.0.iter().any(|listed| listed.is(Digest::of(method), method))
     }
-}
 
-/// What a path pattern is for.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Route {
-    Exempt {
-        closing_slash: bool,
-    },
-    /// A rule, and which of its patterns.
-    Rule(u32, u32),
+    /// Whether a rule with these methods applies to `request`, whose method is `method` in upper case.
+    #[inline(always)]
+    pub(crate) fn catch(&self, method: &[u8], request: &Request<'_>) -> bool {
+        self.is_empty() || self.contains(method) || self.counted_as(method, request).is_some()
+    }
+
+    /// The listed method that the request counts as, in place of its own.
+    /// `HEAD` runs the handler of `GET`, and a `POST` can name
+    /// another method in a header, as Rails allows.
+    #[inline(never)]
+    pub(super) fn counted_as(&self, method: &[u8], request: &Request<'_>) -> Option<&[u8]> {
+        let listed = |name: &[u8]| self.0.iter().map(|text| &*text.bytes).find(|own| own.eq_ignore_ascii_case(name));
+        let handled =
+            |name: &[u8]| listed(b"GET").filter(|_| name.eq_ignore_ascii_case(b"HEAD")).or_else(|| listed(name));
+        match method {
+            b"HEAD" => handled(method),
+            b"POST" if !self.is_empty() && !self.contains(method) => handled(request.header(METHOD_OVERRIDE)),
+            _ => None,
+        }
+    }
 }

@@ -309,7 +309,7 @@ fn activate(
         name: rule.name,
         index,
         by: rule.by.clone(),
-        key_parts: KeyParts::new(&rule.by),
+        key_parts: KeyParts::new(&rule.by).on(&rule.methods),
         methods: rule.methods.clone(),
         networks: (!rule.networks.is_empty()).then(|| rule.networks.clone()),
         endpoints: rule.patterns.iter().map(Pattern::identity).collect(),

@@ -1,17 +1,11 @@
 //! Which rules apply to a request, and under which keys. Nothing is charged or counted here.
 
-use smallvec::SmallVec;
-
 use super::rules::{ActiveRule, Rules};
-use crate::policy::matching::path::{self, Buffer, Path, Reading, Sent};
-use crate::policy::matching::{Key, KeySource, Route};
+use crate::policy::matching::{Buffer, Hits, Key, KeySource};
 use crate::policy::request::Request;
 
 /// How many matching rules a check holds without allocating.
 pub(super) const INLINE: usize = 16;
-
-/// Rules whose patterns match, each with the pattern.
-type Hits = SmallVec<[(u32, u32); INLINE]>;
 
 /// A request in the form that rules are matched against.
 pub(super) struct Facts<'a> {
@@ -56,15 +50,8 @@ impl Rules {
             || scope.exempt_methods.contains(method);
         let mut clean_path: &[u8] = &[];
         if scope.reads_path && !request.path.is_empty() {
-            let needs_folding =
-                |path: &Path<'_>| scope.ignore_path_case && path.clean.iter().any(u8::is_ascii_uppercase);
-            // Each kind has its own copy of `route`, so that a plain path stays in registers.
-            if let Some(path) = Path::plain(request.path).filter(|path| !needs_folding(path)) {
-                (exempt, clean_path) = (exempt | self.route(path, &mut hits), path.clean);
-            } else {
-                let path = Path::cleaned(request.path, scope.ignore_path_case, &mut buffer);
-                (exempt, clean_path) = (exempt | self.route(path, &mut hits), path.clean);
-            }
+            let (clean, is_exempt) = scope.paths.find(request.path, &mut buffer, &mut hits);
+            (clean_path, exempt) = (clean, exempt | is_exempt);
         }
         let mut facts = Facts { source: KeySource { request, address: None, method }, exempt, clean_path, hits: &hits };
         if let Some(ip) = &request.ip {
@@ -93,44 +80,13 @@ impl Rules {
         endpoint: &[u8],
         visit: &mut impl FnMut(&'a ActiveRule, &Key<'_>, u64),
     ) {
-        if (rule.methods.is_empty() || rule.methods.contains(facts.source.method))
+        if rule.methods.catch(facts.source.method, facts.source.request)
             && rule.networks.as_ref().is_none_or(|networks| networks.catches(&facts.source.request.ip))
             && let key = facts.key(rule, endpoint)
             && let Some(hash) = key.hash(&self.seed)
         {
             visit(rule, &key, hash);
         }
-    }
-
-    /// Fills `hits` with each rule's best pattern for `path`, and tells whether the path is exempt.
-    #[inline(always)]
-    fn route(&self, path: Path<'_>, hits: &mut Hits) -> bool {
-        let mut exempt = false;
-        let mut visit = |route: &Route| match *route {
-            Route::Rule(rule, pattern) => hits.push((rule, pattern)),
-            Route::Exempt { closing_slash } => {
-                exempt |= path.sent == Sent::Clean || (closing_slash && path.sent == Sent::ClosingSlash);
-            }
-        };
-        self.scope.routes.find(path.clean, &mut visit);
-        if path.sent == Sent::Respelled {
-            let mut other = Buffer::new();
-            for reading in [Reading::Literal, Reading::Lenient] {
-                path::spell(path.raw, reading, &mut other);
-                if self.scope.ignore_path_case {
-                    path::fold_case(&mut other);
-                }
-                if other[..] != *path.clean {
-                    self.scope.routes.find(&other, &mut visit);
-                }
-            }
-        }
-        if hits.len() > 1 {
-            // Stable, so each rule's first pattern, the most specific, is the one that stays.
-            hits.sort_by_key(|(rule, _)| *rule);
-            hits.dedup_by_key(|(rule, _)| *rule);
-        }
-        exempt
     }
 }
 
