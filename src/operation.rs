@@ -2,7 +2,7 @@
 
 use crate::{
     Allowed, Denied,
-    algorithm::{Meter, Receipt},
+    algorithm::{Carry, Meter, Receipt},
 };
 
 /// The answer to a request.
@@ -34,6 +34,8 @@ pub(crate) enum Verb {
     },
     Reset,
     Undo(Receipt),
+    #[cfg_attr(not(feature = "policy"), allow(dead_code))]
+    Carry(Carry),
 }
 
 /// The time that a verb is applied at, on the limiter's timeline.
@@ -59,6 +61,10 @@ pub(crate) fn step<M: Meter>(meter: &M, verb: Verb, state: u64, now: u64) -> (An
         Verb::Peek(cost @ 1..) | Verb::Take(cost @ 1..) => (cost, now),
         Verb::Reserve { cost: cost @ 1.., lead } => (cost, now.saturating_add(lead)),
         Verb::Overdraw { cost, patience } => return overdraw(*meter, cost, patience, unchanged),
+        Verb::Carry(carry) => {
+            let (after, standing) = carry.step(*meter, state, now);
+            return (Ok(Allowed { standing }), Receipt { after, ..unchanged });
+        }
         _ => {
             let after = match verb {
                 Verb::Charge(cost @ 1..) => meter.charge(state, now, cost),

@@ -9,7 +9,7 @@
 //! then the time at which the bucket is full again, as in classic GCRA.
 
 use super::{
-    CLOCK_END, CLOSE_BITS, HEADROOM, KeyLimit, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, saturate,
+    CLOCK_END, CLOSE_BITS, HEADROOM, KeyLimit, MAX_STATE, Meter, Receipt, Settings, Standing, Usage, WORDS, saturate,
 };
 use crate::{
     Algorithm, Error, Quota,
@@ -227,6 +227,15 @@ impl<const PACED: bool> Meter for Bucket<PACED> {
         state - self.ticks(receipt.cost).saturating_sub(earned).min(debt)
     }
 
+    fn holding(&self, state: u64, now: u64, usage: Usage) -> u64 {
+        // At a rate of zero a unit takes no time, so what a key owes under other limits is left alone.
+        if self.room == 0 && self.token == 1 {
+            return state;
+        }
+        let part = (u128::from(usage.fraction) * u128::from(self.token)).div_ceil(1 << 64) as u64;
+        self.floor(now).saturating_add(self.ticks(usage.units)).saturating_add(part).min(MAX_STATE)
+    }
+
     #[inline(always)]
     fn standing(&self, found: u64, state: u64, now: u64) -> Standing {
         let floor = self.floor(now);
@@ -282,6 +291,13 @@ impl Level {
     #[inline(always)]
     fn tokens(&self, ticks: u64) -> u64 {
         if self.token & (self.token - 1) == 0 { ticks >> self.token.trailing_zeros() } else { ticks / self.token }
+    }
+
+    pub(super) fn usage(&self) -> Usage {
+        // Under an adjustable limit of zero, the time that a key owes is no number of units.
+        let debt = if self.room == 0 && self.token == 1 { 0 } else { self.debt };
+        let fraction = ((u128::from(debt % self.token) << 64) / u128::from(self.token)) as u64;
+        Usage { fraction, ..Usage::of_units(debt / self.token) }
     }
 
     pub(super) fn overdrawn(&self) -> u64 {

@@ -207,7 +207,7 @@ impl Meter for Fixed {
 /// One key's window at one moment.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stair {
-    used: u64,
+    pub(super) used: u64,
     pub(super) count: u64,
     /// What the end of this window clears.
     first_step: u64,

@@ -9,12 +9,14 @@ mod sliding;
 mod standing;
 #[cfg(test)]
 mod tests;
+mod usage;
 mod windows;
 
 pub(crate) use bucket::Bucket;
 pub(crate) use fixed::Fixed;
 pub(crate) use sliding::Sliding;
 pub(crate) use standing::{Figures, Standing};
+pub(crate) use usage::{Carry, Usage};
 use windows::Windows;
 
 use crate::{Error, Quota};
@@ -119,6 +121,11 @@ pub(crate) trait Meter: Settings {
 
     /// The state after as much of an earlier `take` is given back as cannot lead to over-admission.
     fn undo(&self, state: u64, now: u64, receipt: &Receipt) -> u64;
+
+    /// `state`, changed to hold `usage`, or as much of it as fits.
+    fn holding(&self, state: u64, now: u64, usage: Usage) -> u64 {
+        self.charge(self.refund(state, now, u64::MAX), now, usage.units)
+    }
 
     /// Where a key in `state` stands. A leaky bucket's delay is that of a request which found `found`.
     fn standing(&self, found: u64, state: u64, now: u64) -> Standing;

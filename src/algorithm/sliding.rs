@@ -8,7 +8,7 @@
 //! concurrency it counts whole until that window ends. So a place that is never given back is free
 //! again after one to two periods, and no list of holders is needed.
 
-use super::{CLOSE_BITS, HEADROOM, KeyLimit, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, Windows, saturate};
+use super::{CLOSE_BITS, HEADROOM, KeyLimit, MAX_STATE, Meter, Receipt, Settings, Standing, Usage, WORDS, Windows, saturate};
 use crate::{Algorithm, Error, Quota, quota::TEN_YEARS};
 
 /// The first window's number. State zero must be two windows old to be free of debt.
@@ -260,6 +260,11 @@ impl Meter for Sliding {
         if receipt.reserved { receipt.leave_queue(state) } else { self.settle(state, now, receipt.cost, receipt.after) }
     }
 
+    fn holding(&self, state: u64, now: u64, usage: Usage) -> u64 {
+        let [current, previous] = [usage.units, usage.earlier].map(|units| units.min(self.counter_max()));
+        self.less(Counters { current, previous, ..self.rolled(state, now) }, 0, 0)
+    }
+
     #[inline(always)]
     fn standing(&self, _found: u64, state: u64, now: u64) -> Standing {
         let Self { count, bits, fades, windows, .. } = *self;
@@ -339,6 +344,10 @@ impl Weights {
     pub(super) fn new(quota: &Quota, current: u64, previous: u64, now: u64) -> Self {
         let (period, fades) = (quota.period_nanos(), quota.algorithm() != Algorithm::Concurrent);
         Self { current, previous, count: quota.count(), left: period - now % period, period, fades }
+    }
+
+    pub(super) fn usage(&self) -> Usage {
+        Usage { earlier: self.previous, ..Usage::of_units(self.current) }
     }
 
     /// The units in use, rounded up.

@@ -15,7 +15,7 @@ use crate::{
 
 impl Engine {
     /// Opens or creates the file at `path`. One that exists keeps the quota that it has.
-    pub(crate) fn on_file(plan: &Plan, clock: Option<Clock>, path: &Path) -> Result<Self, Error> {
+    pub(crate) fn on_file(plan: &Plan, clock: Option<Clock>, path: &Path, observes: bool) -> Result<Self, Error> {
         let quota = plan.quota;
         let meter = with_meter!(quota.algorithm(), M => MeterCalls::of::<M>(), log => {
             let why = "sliding-log cannot be kept in a file; use sliding-window, or keep it in Redis";
@@ -25,7 +25,7 @@ impl Engine {
         let other_clock =
             || Error::new("a table in a file has its own clock; leave the clock out, or give a ManualClock");
         let manual_clock = clock.map(|clock| clock.into_manual().ok_or_else(other_clock)).transpose()?;
-        let file = Arc::new(Opening { path, quota, max_keys: plan.max_keys, manual_clock, meter }.open()?);
+        let file = Arc::new(Opening { path, quota, max_keys: plan.max_keys, manual_clock, meter, observes }.open()?);
         // The file's time is already Unix time.
         let timeline = Timeline::new(clock_with_upkeep(Arc::clone(&file)), false);
         let (storage, began) = (file.storage(), timeline.now());

@@ -125,8 +125,18 @@ impl<K: Hash + StableKey + ?Sized> Builder<K> {
 
     /// As [`open`](Self::open), but an existing file keeps its quota for now.
     pub(crate) fn join(self, path: &Path) -> Result<Limiter<K, StableHasher>, Error> {
-        let limiter =
-            Limiter::<K, _>::from_parts(Engine::on_file(&self.plan, self.clock, path)?, StableHasher::default());
+        self.attach(path, false)
+    }
+
+    /// As [`join`](Self::join), for a file that exists and whose quota this process never changes.
+    #[cfg(feature = "policy")]
+    pub(crate) fn observe(self, path: &Path) -> Result<Limiter<K, StableHasher>, Error> {
+        self.attach(path, true)
+    }
+
+    fn attach(self, path: &Path, observes: bool) -> Result<Limiter<K, StableHasher>, Error> {
+        let engine = Engine::on_file(&self.plan, self.clock, path, observes)?;
+        let limiter = Limiter::<K, _>::from_parts(engine, StableHasher::default());
         Ok(Limiter { hasher: StableHasher::with_secret(limiter.file().description.secret), ..limiter })
     }
 }

@@ -1,6 +1,8 @@
 //! The public face of the core.
 
 mod builder;
+#[cfg(feature = "policy")]
+mod carry;
 mod claim;
 mod hold;
 pub(crate) mod joint;

@@ -57,6 +57,8 @@ pub(crate) struct Opening<'a> {
     pub(crate) max_keys: usize,
     pub(crate) manual_clock: Option<ManualClock>,
     pub(crate) meter: MeterCalls,
+    /// Whether it only keeps up with a file that exists. It then asks for no quota, and is not one of the file's users.
+    pub(crate) observes: bool,
 }
 
 impl Opening<'_> {
@@ -65,7 +67,7 @@ impl Opening<'_> {
         ensure_not_url(self.path)?;
         for _ in 0..ATTEMPTS {
             match system::open(self.path) {
-                Err(error) if error.kind() == Io::NotFound => self.create()?,
+                Err(error) if error.kind() == Io::NotFound && !self.observes => self.create()?,
                 Err(error) => return Err(self.unusable(error)),
                 Ok(file) => {
                     let description = self.describe(&file)?;
@@ -152,8 +154,11 @@ impl Opening<'_> {
             header.time.boot.store(boot, SeqCst);
         }
         table.finish_change(&turn)?;
-        table.wanted.store(&self.quota, false);
-        system::lock_shared(turn.file(), quota_lock(&self.quota)).map_err(|why| self.unusable(why))?;
+        table.observes = self.observes;
+        if !self.observes {
+            table.wanted.store(&self.quota, false);
+            system::lock_shared(turn.file(), quota_lock(&self.quota)).map_err(|why| self.unusable(why))?;
+        }
         drop(turn);
         table.was_cleared = is_torn;
         table.storage.table().recover(|| thread::sleep(SECOND_LOOK));

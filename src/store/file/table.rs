@@ -33,6 +33,8 @@ pub(crate) struct TableFile {
     pub(super) wanted: QuotaRecord,
     /// Whether this opening had to forget all usage.
     pub(super) was_cleared: bool,
+    /// Whether this process wants no quota.
+    pub(super) observes: bool,
 }
 
 /// An error that says of the file at `path` what `fault` says.
@@ -58,6 +60,7 @@ impl TableFile {
             meter,
             wanted: QuotaRecord::default(),
             was_cleared: false,
+            observes: false,
         })
     }
 

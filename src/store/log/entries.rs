@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::Limit;
-use crate::algorithm::{Figures, MAX_STATE};
+use crate::algorithm::{Carry, Figures, MAX_STATE, Receipt, Usage};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Entry {
@@ -150,6 +150,31 @@ impl Log {
         if let Some(last) = self.entries.back_mut() {
             last.total = self.dropped.wrapping_add(kept);
         }
+    }
+
+    /// Applies `carry` at the time of `charge`, and leaves there what is to be recorded. Only a recall has figures.
+    pub(super) fn carry(&mut self, carry: Carry, limit: &Limit, charge: &mut Receipt) -> Option<Figures> {
+        let now = charge.time;
+        let time_of = |usage: Usage| match usage.lasts {
+            0 => now,
+            lasts => now.saturating_add(lasts).saturating_sub(limit.period).max(limit.cutoff).min(now),
+        };
+        match carry {
+            Carry::Raise { usage, .. } => {
+                (charge.cost, charge.time) = (usage.units.saturating_sub(self.used()), time_of(usage));
+            }
+            // Units that were carried here lie in an entry that is no older than their charge.
+            Carry::Subtract(usage) => {
+                let first = self.entries.partition_point(|entry| entry.time < time_of(usage));
+                let entry = self.entries.get(first).or(self.entries.back())?;
+                self.take_back(entry.time, usage.units);
+            }
+            Carry::Recall { mark } => {
+                let reset = limit.expiry_of(mark.saturating_sub(1)).saturating_sub(now);
+                return Some(Figures { capacity: if reset > 0 { MAX_STATE } else { 0 }, reset, ..Figures::default() });
+            }
+        }
+        None
     }
 
     /// Takes `cost` out of the entry made at `time`, if that is still there.

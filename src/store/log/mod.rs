@@ -145,6 +145,11 @@ impl Logs {
             Verb::Reset => log.clear(),
             Verb::Undo(earlier) => log.take_back(earlier.time, earlier.cost),
             Verb::Settle { cost, mark } => log.take_back(mark - 1, cost),
+            Verb::Carry(carry) => {
+                if let Some(figures) = log.carry(carry, &limit, &mut receipt) {
+                    return (Ok(Allowed::from_figures(figures)), receipt);
+                }
+            }
             Verb::Peek(_) => {}
         }
         if let Verb::Peek(cost) | Verb::Take(cost) | Verb::Reserve { cost, .. } | Verb::Overdraw { cost, .. } = verb {
