@@ -225,6 +225,21 @@ tests:
               description: The file has a mistake, and a restart would fail. Run weirgate validate on it.
       - { eval_time: 21m, alertname: WeirgateReloadFailed, exp_alerts: [] }
 
+  - name: a removed state directory fires until it is restored
+    interval: 1m
+    input_series:
+      - { series: 'weirgate_lost_files{instance="a"}', values: 0+0x4 2+0x4 0+0x4 }
+    alert_rule_test:
+      - { eval_time: 4m, alertname: WeirgateStateLost, exp_alerts: [] }
+      - eval_time: 5m
+        alertname: WeirgateStateLost
+        exp_alerts:
+          - exp_labels: { instance: a, severity: critical }
+            exp_annotations:
+              summary: The state directory of a has been removed or replaced
+              description: New processes count apart from it, and a restart forgets its usage. Restore a backup, and reload.
+      - { eval_time: 10m, alertname: WeirgateStateLost, exp_alerts: [] }
+
   - name: a Redis that stays down fires until it is back; one bad scrape does not
     interval: 1m
     input_series:

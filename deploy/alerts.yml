@@ -87,6 +87,14 @@ groups:
           summary: 'Rule {{ $labels.rule }} has no room for new lockouts on {{ $labels.instance }}'
           description: Its limit still holds. Raise the rule's max_keys.
 
+      - alert: WeirgateStateLost
+        expr: weirgate_lost_files > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: 'The state directory of {{ $labels.instance }} has been removed or replaced'
+          description: New processes count apart from it, and a restart forgets its usage. Restore a backup, and reload.
+
       - alert: WeirgateChecksRefused
         expr: rate(weirgate_refused_total{cause=~"untrusted_peer|no_address"}[2m]) > 0
         for: 5m

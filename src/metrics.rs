@@ -13,6 +13,7 @@
 //! | `weirgate_table_full_total{rule}` | counter | requests denied for lack of a slot |
 //! | `weirgate_log_merges_total{rule}` | counter | timestamps that a sliding log merged, because its budget was spent |
 //! | `weirgate_lockouts_dropped_total{rule}` | counter | lockouts that did not start for lack of a slot |
+//! | `weirgate_lost_files` | gauge | files of the state directory that were removed or replaced while in use |
 //!
 //! A `SharedPolicy` (feature `redis`) adds those of its store:
 //!
@@ -93,6 +94,10 @@ impl Collector for PolicyCollector {
         let stats = self.0.stats();
         let (encoder, rules) = (&mut encoder, &stats.rules);
         encode_outcomes(encoder, &stats)?;
+
+        let help = "Files of the state directory that were removed or replaced while in use.";
+        let lost = encoder.encode_descriptor("weirgate_lost_files", help, None, MetricType::Gauge)?;
+        ConstGauge::new(stats.lost_files as u64).encode(lost)?;
 
         let help = "Keys whose bucket is not full.";
         encode_by_rule(encoder, rules, "weirgate_keys_in_debt", help, |rule| {

@@ -9,6 +9,7 @@ mod sliding;
 mod standing;
 #[cfg(test)]
 mod tests;
+#[allow(dead_code)]
 mod usage;
 mod windows;
 

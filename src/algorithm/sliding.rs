@@ -8,7 +8,9 @@
 //! concurrency it counts whole until that window ends. So a place that is never given back is free
 //! again after one to two periods, and no list of holders is needed.
 
-use super::{CLOSE_BITS, HEADROOM, KeyLimit, MAX_STATE, Meter, Receipt, Settings, Standing, Usage, WORDS, Windows, saturate};
+use super::{
+    CLOSE_BITS, HEADROOM, KeyLimit, MAX_STATE, Meter, Receipt, Settings, Standing, Usage, WORDS, Windows, saturate,
+};
 use crate::{Algorithm, Error, Quota, quota::TEN_YEARS};
 
 /// The first window's number. State zero must be two windows old to be free of debt.

@@ -78,10 +78,15 @@ impl Standing {
 #[cfg_attr(not(feature = "policy"), allow(dead_code))]
 pub(crate) enum Carry {
     /// Makes the key hold at least `usage`, which was read at the time `at`. Doing it twice changes nothing.
-    Raise { usage: Usage, at: u64 },
+    Raise {
+        usage: Usage,
+        at: u64,
+    },
     Subtract(Usage),
     /// Changes nothing, and answers as for a key in the state `mark`.
-    Recall { mark: u64 },
+    Recall {
+        mark: u64,
+    },
 }
 
 impl Carry {

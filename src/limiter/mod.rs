@@ -2,6 +2,7 @@
 
 mod builder;
 #[cfg(feature = "policy")]
+#[allow(dead_code)]
 mod carry;
 mod claim;
 mod hold;

@@ -37,7 +37,7 @@ mod verdict;
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 
@@ -48,12 +48,13 @@ pub use self::error::{Error, ErrorKind};
 pub use self::matching::{By, Client};
 pub use self::permit::{Permit, Settlement};
 pub use self::request::{Headers, Request};
-pub use self::runtime::reload::{Change, Reload};
+pub use self::runtime::change::{Change, Reload};
 pub use self::runtime::stats::{RuleStats, Stats};
 pub use self::snapshot::Snapshot;
 pub use self::verdict::Verdict;
 
 pub(crate) use self::runtime::address::AddressLimiter;
+use self::runtime::fork::ProcessLock;
 use self::runtime::reload;
 use self::runtime::rules::Rules;
 use self::runtime::table::{LocalQuota, Storage};
@@ -78,7 +79,7 @@ pub struct Policy {
 struct Shared {
     rules: ArcSwap<Rules>,
     /// Puts reloads in order. Checks never take it.
-    reloading: Mutex<()>,
+    reloading: ProcessLock,
 }
 
 impl Policy {
@@ -98,9 +99,12 @@ impl Policy {
     }
 
     fn with_storage(config: Config, storage: Storage) -> Result<Self, Error> {
-        let (rules, _) = reload::build(&config, &Arc::new(storage), None)?;
-        rules.storage.remove_unused();
-        Ok(Self { shared: Arc::new(Shared { rules: ArcSwap::from_pointee(rules), reloading: Mutex::new(()) }) })
+        #[cfg_attr(not(feature = "file"), allow(unused_mut))]
+        let (mut rules, _) = reload::build(&config, &Arc::new(storage), None)?;
+        rules.tend_retired();
+        #[cfg(feature = "file")]
+        rules.compare_with_stored(&rules.sweep_directory());
+        Ok(Self { shared: Arc::new(Shared { rules: ArcSwap::from_pointee(rules), reloading: ProcessLock::default() }) })
     }
 
     /// Reads a policy file and puts it in force.
@@ -190,22 +194,28 @@ impl Policy {
 
     /// Replaces the rules without stalling checks, and reports what each rule kept.
     ///
-    /// A rule keeps its buckets if its name, `by`, `adjustable` and algorithm stay and its new limit
-    /// fits. It keeps its counters as long as its name stays.
+    /// A rule keeps its usage if its name, `by` and algorithm stay, and its counters as long as its name stays.
+    /// The usage of a rule that is removed or starts fresh is kept until it has refilled, so going back finds it.
     ///
     /// # Errors
     ///
     /// As for [`new`](Self::new). The old rules then stay in force, untouched.
     pub fn reload(&self, config: Config) -> Result<Reload, Error> {
         let Shared { rules, reloading } = &*self.shared;
-        let _turn = reloading.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = reloading.lock();
         let old = rules.load_full();
-        let (next, report) =
-            reload::build(&config, &old.storage, Some(&old)).inspect_err(|_| old.storage.remove_unused())?;
-        let storage = Arc::clone(&next.storage);
-        rules.store(Arc::new(next));
+        let (next, report) = reload::build(&config, &old.storage, Some(&old))?;
+        let next = Arc::new(next);
+        rules.store(Arc::clone(&next));
         drop(old);
-        storage.remove_unused();
+        next.tend_retired();
+        #[cfg(feature = "file")]
+        next.sweep_directory();
+        for (rule, change) in
+            report.rules.iter().filter(|(_, change)| matches!(change, Change::Removed | Change::Fresh(_)))
+        {
+            tracing::warn!("rule {rule:?} {change}");
+        }
         Ok(report)
     }
 
@@ -213,7 +223,9 @@ impl Policy {
     ///
     /// Counting the keys in debt reads every table: call this for a report, not for each request.
     pub fn stats(&self) -> Stats {
-        Stats::of(&self.shared.rules.load_full())
+        let rules = self.shared.rules.load_full();
+        rules.tend_retired();
+        Stats::of(&rules)
     }
 }
 
@@ -222,13 +234,12 @@ impl Policy {
     /// Puts `config` in force on the tables in `directory`, which it creates if it is missing. All processes
     /// that open that directory share the limits, their usage and their permits, and these outlive them.
     ///
-    /// Give each policy a directory of its own: the tables of rules that `config` lacks are removed, unless
-    /// another process has them open. The [guide](crate::guide::processes) says more.
+    /// Give each policy a directory of its own. The [guide](crate::guide::processes) says more.
     ///
     /// # Errors
     ///
     /// As for [`new`](Self::new), for a rule with a sliding log, and with the kind [`ErrorKind::Io`] if the
-    /// directory or a file in it cannot be used.
+    /// directory or a file in it cannot be used. Nothing that is stored is changed then.
     pub fn open(config: Config, directory: impl AsRef<Path>) -> Result<Self, Error> {
         Self::open_on(config, directory.as_ref(), None)
     }
@@ -243,6 +254,7 @@ impl Policy {
     }
 
     fn open_on(config: Config, directory: &Path, clock: Option<Clock>) -> Result<Self, Error> {
+        config::ValidConfig::new(&config)?;
         let directory = runtime::directory::Directory::open(directory, clock);
         Self::with_storage(
             config,
@@ -250,16 +262,14 @@ impl Policy {
         )
     }
 
-    /// A sentence for each rule whose files keep another `max_keys` than the policy asks for, for each file that
-    /// [forgot its usage](crate::Limiter::state_warning) when this version of the policy opened it, and for each
-    /// file that has been removed, so that new processes do not share it. It looks at every file: call it after
-    /// [`open`](Self::open) and [`reload`](Self::reload) and from a health check, not for each request.
+    /// A sentence for each rule that started fresh at [`open`](Self::open) or whose files keep another `max_keys`, for
+    /// each file that [forgot its usage](crate::Limiter::state_warning) when this version of the policy opened it, and
+    /// for each file that [has been removed](Stats::lost_files). It looks at every file: call it after `open` and
+    /// [`reload`](Self::reload) and from a health check, not for each request.
     pub fn state_warnings(&self) -> Vec<String> {
         let rules = self.shared.rules.load_full();
-        let limiters = rules.rules.iter().flat_map(|rule| rule.all_tables()).map(|table| &table.limiter);
-        let cleared = limiters.clone().filter_map(crate::Limiter::state_warning);
-        let lost = limiters.chain(rules.storage.control()).filter_map(|limiter| limiter.verify_file().err());
-        rules.size_warnings.iter().cloned().chain(cleared).chain(lost.map(|error| error.to_string())).collect()
+        let cleared = rules.all_tables().filter_map(|table| table.limiter.state_warning());
+        rules.warnings.iter().cloned().chain(cleared).chain(rules.lost_files().map(|error| error.to_string())).collect()
     }
 }
 

@@ -53,9 +53,9 @@ fn table_figures_are_by_rule_and_never_go_down() {
     let held = figures()[0].0;
     assert!(refused > 500 && (8..500).contains(&held));
     assert_eq!(figures(), [(held, 1000 - held, 0), (1000 - refused, 0, refused)]);
-    for by in ["'ip'", "'ip'", "'user'"] {
+    for (by, back) in [("'ip'", 0), ("'ip'", 0), ("'user'", 1)] {
         policy.reload(rules(by).parse().unwrap()).unwrap();
-        assert_eq!(figures(), [(0, 1000 - held, 0), (0, 0, refused)]);
+        assert_eq!(figures(), [(back * held, 1000 - held, 0), (back * (1000 - refused), 0, refused)]);
     }
 }
 

@@ -12,27 +12,27 @@ use weirgate::policy::{Change, Config, Decision, Error, ErrorKind, Settlement};
 use super::scenarios::{self, Subject};
 use super::*;
 
-struct Machine {
-    directory: TempDir,
-    clock: ManualClock,
+pub(super) struct Machine {
+    pub(super) directory: TempDir,
+    pub(super) clock: ManualClock,
 }
 
 impl Machine {
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         let clock = ManualClock::at(Duration::from_secs(1_800_000_000));
         Self { directory: tempfile::tempdir_in("/dev/shm").unwrap(), clock }
     }
 
-    fn try_open(&self, text: &str) -> Result<Policy, Error> {
+    pub(super) fn try_open(&self, text: &str) -> Result<Policy, Error> {
         Policy::open_with_clock(text.parse().unwrap(), &self.directory, self.clock.clone())
     }
 
-    fn open(&self, text: &str) -> Policy {
+    pub(super) fn open(&self, text: &str) -> Policy {
         self.try_open(text).unwrap()
     }
 
     /// The names of the tables' files, without their hashes.
-    fn tables(&self) -> Vec<String> {
+    pub(super) fn tables(&self) -> Vec<String> {
         let names =
             fs::read_dir(&self.directory).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
         let shorten = |name: String| {
@@ -46,7 +46,7 @@ impl Machine {
 
 /// A child that another test starts holds this process's file locks until it has loaded its own program.
 #[track_caller]
-fn eventually(mut holds: impl FnMut() -> bool) {
+pub(super) fn eventually(mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
         assert!(start.elapsed() < Duration::from_secs(20));
@@ -111,11 +111,11 @@ impl Subject for Workers {
 
 scenarios::test_scenarios!(Workers);
 
-fn remaining(policy: &Policy, request: Request<'_>) -> Vec<u64> {
+pub(super) fn remaining(policy: &Policy, request: Request<'_>) -> Vec<u64> {
     policy.peek(&request).unwrap().rules().iter().map(|rule| rule.remaining().unwrap()).collect()
 }
 
-fn by_user(name: &str, limit: &str, more: &str) -> String {
+pub(super) fn by_user(name: &str, limit: &str, more: &str) -> String {
     rule(name, "'user'", limit, more)
 }
 
@@ -168,6 +168,7 @@ fn in_a_rolling_deploy_both_versions_keep_the_usage_and_the_limits_of_the_surviv
         machine.clock.advance(Duration::from_millis(1));
         remaining(&new, user("al")) == [16, 8]
     });
+    machine.clock.advance(Duration::from_secs(86_400));
     eventually(|| new.reload(versions[1].parse().unwrap()).is_ok() && machine.tables() == ["api.1", "new.1"]);
 }
 
@@ -214,7 +215,7 @@ fn workers_with_one_limit_count_in_one_file_whatever_a_canary_does() {
     // A limit that nobody has yet stays in the worker's own file, and the canary follows it there.
     let next = stable().replace("10/day", "12/day");
     assert_eq!((reloaded(&worker, &next), remaining(&worker, user("al"))), (Change::Kept, vec![8]));
-    assert!(matches!(reloaded(&tried, &next), Change::Fresh(why) if why.contains("count in another")));
+    assert!(matches!(reloaded(&tried, &next), Change::Restored));
     assert_eq!(remaining(&tried, user("al")), [8]);
 }
 
@@ -260,7 +261,7 @@ fn adjustable_windows_with_another_period_get_a_file_of_their_own() {
         let text = |limit| by_user("r", limit, &format!("adjustable = true\nalgorithm = '{algorithm}'"));
         let [old, new] = [0; 2].map(|_| machine.open(&text("3/h")));
         assert_eq!(run(&old, [user("al"); 4]), "AAAD");
-        assert!(matches!(reloaded(&new, &text("2/min")), Change::Fresh(why) if why.contains("period")));
+        assert!(matches!(reloaded(&new, &text("2/min")), Change::Fresh(why) if why.contains("range")));
         assert_eq!(run(&new, [user("al"); 3]), "AAD");
         machine.clock.advance(Duration::from_secs(180));
         assert_eq!([&old, &new].map(|policy| run(policy, [user("al")])), ["D", "A"]);

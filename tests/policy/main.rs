@@ -10,6 +10,8 @@ mod file;
 mod matching;
 mod model;
 mod reloading;
+#[cfg(all(feature = "file", target_os = "linux"))]
+mod rollbacks;
 mod scenarios;
 mod scoping;
 #[cfg(feature = "cli")]

@@ -28,7 +28,34 @@ fn servers_and_an_application_share_one_limit_that_survives_sigkill() {
 
     std::fs::remove_dir_all(&state).unwrap();
     server.process.wait_for_output("removed or replaced");
+    server.reload(&policy);
+    assert_eq!(["weirgate_lost_files", "weirgate_last_reload_successful"].map(|series| server.metric(series)), [2, 0]);
     assert_eq!(server.check(CLIENT).status, 429);
+}
+
+#[test]
+fn a_start_whose_port_is_busy_changes_nothing_and_other_starts_say_what_they_leave() {
+    let state = tempfile::tempdir().unwrap();
+    let flags = ["--state", state.path().to_str().unwrap()];
+    let good = rule("ip", "1/month", "max_keys = 100");
+    assert_eq!(Serve::start_with(&good, &flags).check(CLIENT).status, 200);
+    let stored = || {
+        let paths = std::fs::read_dir(&state).unwrap().map(|entry| entry.unwrap().path());
+        std::collections::BTreeMap::from_iter(paths.map(|path| (path.clone(), std::fs::read(path).unwrap())))
+    };
+    let (before, busy) = (stored(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, rule("ip", "1/s", "algorithm = 'fixed-window'")).unwrap();
+    for (taken, free) in [("--listen", "--admin-listen"), ("--admin-listen", "--listen")] {
+        let mut serve = std::process::Command::new(Serve::PROGRAM);
+        serve.args(["serve", taken, &busy.local_addr().unwrap().to_string(), free, "127.0.0.1:0"]).args(flags);
+        let output = serve.arg("--policy").arg(file.path()).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains("cannot listen") && stored() == before);
+    }
+
+    Serve::start_with(&rule("ip", "1/M", ""), &flags).process.wait_for_output("rule \"r\" starts fresh");
+    Serve::start_with(&good.replace("'r'", "'typo'"), &flags).process.wait_for_output("rule \"r\" is removed");
+    assert_eq!(Serve::start_with(&good, &flags).check(CLIENT).status, 429);
 }
 
 #[test]

@@ -85,6 +85,23 @@ fn watch_waits_for_a_slow_writer() {
 }
 
 #[test]
+fn half_a_file_loses_no_usage_and_a_pipe_holds_up_no_reload() {
+    let (first, second) = ("[[rule]]\nname = 'first'\nby = []\nlimit = '9/s'\n", rule("ip", "1/month", ""));
+    let mut serve = Serve::start_with(&format!("{first}{second}"), &["--watch"]);
+    assert_eq!(serve.check("192.0.2.1").status, 200);
+    fs::write(serve.policy(), first).unwrap();
+    serve.process.wait_for_output("rule \"r\" is removed");
+
+    fs::remove_file(serve.policy()).unwrap();
+    assert!(Command::new("mkfifo").arg(serve.policy()).status().unwrap().success());
+    serve.process.wait_for_output("is not a regular file");
+
+    fs::remove_file(serve.policy()).and_then(|()| fs::write(serve.policy(), format!("{first}{second}"))).unwrap();
+    serve.process.wait_for_output("goes on from the usage that was kept");
+    assert_eq!(serve.check("192.0.2.1").status, 429);
+}
+
+#[test]
 fn readyz_is_503_only_while_starting_or_stopping() {
     // The start waits a second for this Redis, which never answers.
     let silent = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();

@@ -78,12 +78,18 @@ async fn serve(args: Args, log: &Log) -> anyhow::Result<()> {
         dropped_log_lines: log.dropped(),
     };
     let file = PolicyFile::new(&args.policy);
-    let server = Arc::new(Server::new(Config::load(&args.policy)?, store.as_ref(), &settings)?);
+    let config = Config::load(&args.policy)?;
+    // All that can fail comes before the policy, which puts its limits in force for every process on its directory.
+    let admin_listener = args.admin_listen.map(|address| listener::bind(address, "--admin-listen")).transpose()?;
+    let listener = listener::bind(args.listen, "--listen")?;
+    #[cfg(feature = "grpc")]
+    let grpc_listener = args.grpc_listen.map(grpc::bind).transpose()?;
+    let server = Arc::new(Server::new(config, store.as_ref(), &settings)?);
 
-    // It listens first and to the very end, so that it can report the start and the stop.
-    if let Some(address) = args.admin_listen {
-        let listener = listener::bind(address, "--admin-listen")?;
-        info!(address = %listener.local_addr()?, "admin routes");
+    // It answers first and to the very end, so that it can report the start and the stop.
+    if let Some(listener) = admin_listener {
+        let address = listener.local_addr()?;
+        info!(%address, "admin routes");
         if !address.ip().is_loopback() {
             warn!("anyone who can connect to {address} can reset limits; keep that address private");
         }
@@ -94,13 +100,10 @@ async fn serve(args: Args, log: &Log) -> anyhow::Result<()> {
     if let Some(store) = &store {
         redis::await_connection(store).await;
     }
-    let listener = listener::bind(args.listen, "--listen")?;
     let address = listener.local_addr()?;
     if !address.ip().is_loopback() && !server.snapshot().client().has_trusted_proxies() {
         warn!("only loopback peers may ask for checks; name others in [client] trusted_proxies");
     }
-    #[cfg(feature = "grpc")]
-    let grpc_listener = args.grpc_listen.map(grpc::bind).transpose()?;
     server.set_ready(true);
     info!(%address, policy = &*args.policy.to_string_lossy(), "listening");
     if args.state.is_some() {

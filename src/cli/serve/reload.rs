@@ -69,9 +69,16 @@ impl PolicyFile {
         }
     }
 
+    /// Reading a pipe could wait for ever, and every later reload with it.
+    fn load(&self) -> anyhow::Result<Config> {
+        let is_special = fs::metadata(&self.path).is_ok_and(|file| !file.is_file());
+        anyhow::ensure!(!is_special, "{:?} is not a regular file, so it cannot be read again", self.path);
+        Ok(Config::load(&self.path)?)
+    }
+
     fn reload(&mut self, server: &Server) {
         self.read = Version::of(&self.path);
-        server.reload(&self.path, Config::load(&self.path));
+        server.reload(&self.path, self.load());
     }
 
     fn poll(&mut self, server: &Server) {
@@ -79,7 +86,7 @@ impl PolicyFile {
         if version != self.seen.0 {
             self.seen = (version, Instant::now());
         } else if version != self.read && self.seen.1.elapsed() >= QUIET_TIME {
-            let config = Config::load(&self.path);
+            let config = self.load();
             // If a writer has begun since the poll, what was read may be half of its work.
             if Version::of(&self.path) == version {
                 self.read = version;

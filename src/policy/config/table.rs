@@ -14,6 +14,11 @@ pub(crate) struct TableSettings {
 }
 
 impl TableSettings {
+    /// What `Limiter::lockout` gives by default.
+    pub(crate) fn for_permits() -> Self {
+        Self { max_keys: 100_000, when_full: WhenFull::Deny, log_budget: None, adjustable: true }
+    }
+
     pub(crate) fn builder(self, quota: Quota) -> Builder<u64> {
         let mut builder = Limiter::builder(quota).max_keys(self.max_keys).when_full(self.when_full);
         if let Some(bytes) = self.log_budget {

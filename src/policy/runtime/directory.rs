@@ -1,15 +1,17 @@
 //! A directory that holds a policy's tables, one file each, for all the processes of a machine.
 //!
 //! A file's name follows from what its states mean: the rule, the plan, `by`, the algorithm, `adjustable` and the
-//! period of adjustable windows. So two versions of a policy share each table on which they agree, and neither
-//! disturbs the other's own.
+//! period of adjustable windows. So two versions of a policy share each table on which they agree. A file is removed
+//! only once nobody uses it and all of its keys have refilled.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::table::{Holds, Purpose};
+use crate::policy::matching::By;
 use crate::store::file::{self, Exclusive};
 use crate::{Builder, Clock, Error, ErrorKind, Limiter, Quota, StableHasher};
 
@@ -21,18 +23,24 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 /// The most bytes of a file's name that are there for people to read.
 const LABEL_BYTES: usize = 120;
 
+type FileLimiter = Limiter<u64, StableHasher>;
+
 pub(crate) struct Directory {
     path: PathBuf,
-    pub(super) control: Limiter<u64, StableHasher>,
+    /// That of the control file, which a restored backup has too.
+    secret: [u64; 8],
     /// Only in a test.
     clock: Option<Clock>,
 }
 
-/// The directory while one process opens its tables, and no other can.
+/// The directory while one process opens or removes its tables, and no other can.
 pub(crate) struct Visit<'a> {
     directory: &'a Directory,
+    pub(super) control: FileLimiter,
     /// The numbers of the files that have each stem.
-    numbers: HashMap<String, Vec<u64>>,
+    numbers: BTreeMap<String, Vec<u64>>,
+    /// Removed again when the visit ends, unless they are [kept](Self::keep).
+    created: Vec<PathBuf>,
     _turn: Exclusive,
 }
 
@@ -43,49 +51,94 @@ fn split_name(name: &str) -> Option<(&str, u64)> {
     is_hash(stem.rsplit_once('.')?.1).then_some((stem, number.parse::<u32>().ok()?.into()))
 }
 
-fn unusable(path: &Path, why: &std::io::Error) -> Error {
-    Error::of(ErrorKind::Storage, format!("the state directory {path:?} cannot be used: {why}"))
+/// The start of a file's name, from the rule and the plan or that it is for lockouts.
+pub(super) fn label(parts: &[&str]) -> String {
+    let named = parts.iter().filter(|part| !part.is_empty());
+    let mut label = named.map(|part| utf8_percent_encode(part, ESCAPED).to_string()).collect::<Vec<_>>().join(".");
+    label.truncate(LABEL_BYTES);
+    label
+}
+
+impl Purpose {
+    pub(super) fn label_parts(&self) -> Vec<&str> {
+        let rule = self.rule.as_str();
+        match &self.holds {
+            Holds::Plan(plan) => vec![rule, plan],
+            Holds::AllPlans => vec![rule, ""],
+            Holds::Lockouts => vec![rule, "", "lockouts"],
+            Holds::Failures(plan) => vec![rule, plan.as_deref().unwrap_or_default(), "failures"],
+            Holds::Permits => vec![rule, "", "permits"],
+        }
+    }
 }
 
 impl Directory {
     /// Creates the directory if it is missing.
     pub(crate) fn open(path: &Path, clock: Option<Clock>) -> Result<Self, Error> {
         file::ensure_not_url(path)?;
+        let mut directory = Self { path: path.into(), secret: [0; 8], clock };
         let created = std::path::absolute(path).and_then(|path| file::create_directory(&path).map(|()| path));
-        let path = created.map_err(|why| unusable(path, &why))?;
-        let control = Limiter::builder(Quota::per_second(1)).max_keys(1).open(path.join(CONTROL_FILE))?;
-        Ok(Self { path, control, clock })
+        directory.path = created.map_err(|why| directory.unusable(why))?;
+        // In this order, since another process creates the control file before any table.
+        let control = directory.path.join(CONTROL_FILE);
+        let is_table = |stem, number: &u64| file::first_quota(&directory.path_of(stem, *number)).is_ok();
+        let numbers = directory.numbers()?;
+        let has_tables = numbers.iter().any(|(stem, numbers)| numbers.iter().any(|number| is_table(stem, number)));
+        if has_tables && !control.try_exists().unwrap_or(true) {
+            return Err(directory.unusable(format_args!(
+                "it has tables, but {CONTROL_FILE} is missing, without which they cannot be read; restore that file \
+                 from any backup of this directory, or remove the directory to forget all usage"
+            )));
+        }
+        directory.secret =
+            Limiter::<u64>::builder(Quota::per_second(1)).max_keys(1).open(control)?.file().description.secret;
+        Ok(directory)
     }
 
     /// Makes the keys of the tables from the parts of a request.
     pub(crate) fn hasher(&self) -> StableHasher {
-        StableHasher::with_secret(self.control.file().description.secret)
+        StableHasher::with_secret(self.secret)
     }
 
+    /// The control file is opened anew, so that a reload follows a backup that has taken the directory's place.
     pub(crate) fn visit(&self) -> Result<Visit<'_>, Error> {
-        let (turn, mut numbers) = (self.control.file().take_turn()?, HashMap::<_, Vec<_>>::new());
-        for (stem, number) in self.names()?.iter().filter_map(|name| split_name(name)) {
-            numbers.entry(stem.to_owned()).or_default().push(number);
-        }
-        Ok(Visit { directory: self, numbers, _turn: turn })
+        let control = Limiter::builder(Quota::per_second(1)).max_keys(1).observe(&self.path.join(CONTROL_FILE));
+        let lost = "it has been removed or replaced; put it or a backup of it back, or restart to forget all usage";
+        let control = match control {
+            Ok(control) if control.file().description.secret == self.secret => control,
+            Err(error) if self.path.join(CONTROL_FILE).exists() => return Err(error),
+            _ => return Err(self.unusable(lost)),
+        };
+        let turn = control.file().take_turn()?;
+        Ok(Visit { directory: self, control, numbers: self.numbers()?, created: Vec::new(), _turn: turn })
     }
 
-    /// Removes the tables that no process has open. What cannot be removed is left for the next time.
-    pub(crate) fn remove_unused(&self) {
-        for name in self.names().iter().flatten().filter(|name| split_name(name).is_some()) {
-            let _ = file::remove_unused(&self.path.join(name));
+    fn numbers(&self) -> Result<BTreeMap<String, Vec<u64>>, Error> {
+        let mut numbers = BTreeMap::<_, Vec<_>>::new();
+        for entry in fs::read_dir(&self.path).map_err(|why| self.unusable(why))? {
+            let name = entry.map_err(|why| self.unusable(why))?.file_name();
+            if let Some((stem, number)) = name.to_str().and_then(split_name) {
+                numbers.entry(stem.to_owned()).or_default().push(number);
+            }
         }
+        Ok(numbers)
     }
 
-    fn names(&self) -> Result<Vec<String>, Error> {
-        let entries = fs::read_dir(&self.path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        let entries = entries.map_err(|why| unusable(&self.path, &why))?;
-        Ok(entries.iter().filter_map(|entry| entry.file_name().into_string().ok()).collect())
+    fn path_of(&self, stem: &str, number: u64) -> PathBuf {
+        self.path.join(format!("{stem}.{number}.table"))
+    }
+
+    fn on_clock(&self, builder: Builder<u64>) -> Builder<u64> {
+        self.clock.iter().fold(builder, |builder, clock| builder.clock(clock.clone()))
+    }
+
+    fn unusable(&self, why: impl std::fmt::Display) -> Error {
+        Error::of(ErrorKind::Storage, format!("the state directory {:?} cannot be used: {why}", self.path))
     }
 }
 
 impl Visit<'_> {
-    /// Opens the table that `label` and `meaning` name, and leaves it its quota.
+    /// Opens the table for `purpose`, leaves it its quota, and tells whether it had to be created.
     ///
     /// A table can hold only a range of limits, which follows from its first. So there may be several files, of
     /// which this takes one whose first quota `suits`. If there is none, it creates one.
@@ -93,45 +146,80 @@ impl Visit<'_> {
     /// Processes that ask for the same `quota` must meet in one file, or each file would admit the whole limit.
     /// So their file comes first, even before the one that is `kept` from this process's last version.
     pub(crate) fn table(
-        &self,
-        label: &[&str],
-        meaning: &[String],
+        &mut self,
+        purpose: &Purpose,
         quota: &Quota,
         kept: Option<&Path>,
         builder: impl Fn() -> Builder<u64>,
         suits: impl Fn(Quota) -> bool,
-    ) -> Result<Limiter<u64, StableHasher>, Error> {
-        let Directory { path, clock, .. } = self.directory;
-        let stem = self.stem(label, meaning);
-        let path_of = |number: u64| path.join(format!("{stem}.{number}.table"));
-        let join = |number: u64| {
-            let builder = clock.iter().fold(builder(), |builder, clock| builder.clock(clock.clone()));
-            builder.join(&path_of(number))
-        };
+    ) -> Result<(FileLimiter, bool), Error> {
+        let (directory, stem) = (self.directory, self.stem(purpose, quota));
+        let join = |number: u64| directory.on_clock(builder()).join(&directory.path_of(&stem, number));
         let mut numbers = self.numbers.get(&stem).cloned().unwrap_or_default();
         numbers.sort_by_cached_key(|number| {
-            let path = path_of(*number);
+            let path = directory.path_of(&stem, *number);
             // A file that cannot be read comes last, and gives its error if it is reached.
             let users = file::users(&path, quota).unwrap_or_default();
             (users.have_quota, kept == Some(&path), users.exist, users.last_seen, *number)
         });
         for number in numbers.iter().rev() {
             match join(*number) {
-                Ok(limiter) if suits(limiter.file().description.first_quota) => return Ok(limiter),
+                Ok(limiter) if suits(limiter.file().description.first_quota) => return Ok((limiter, false)),
                 Err(error) if error.kind() != ErrorKind::OutOfRange => return Err(error),
                 _ => {}
             }
         }
-        join(numbers.iter().max().map_or(1, |last| last + 1))
+        let number = numbers.iter().max().map_or(1, |last| last + 1);
+        self.created.push(directory.path_of(&stem, number));
+        Ok((join(number)?, true))
     }
 
-    fn stem(&self, label: &[&str], meaning: &[String]) -> String {
-        let hasher = self.directory.hasher();
-        let parts = label.iter().copied().chain(meaning.iter().map(String::as_str));
+    pub(super) fn keep(&mut self) {
+        self.created.clear();
+    }
+
+    /// Removes the tables that no process has open and that have refilled. Gives the labels of the others, but for
+    /// those that are the policy's `own`. What cannot be read or removed is left for the next time.
+    pub(super) fn sweep(&self, own: &BTreeSet<&Path>) -> BTreeSet<String> {
+        let mut left = BTreeSet::new();
+        for (stem, numbers) in &self.numbers {
+            for path in numbers.iter().map(|number| self.directory.path_of(stem, *number)) {
+                let Some(first) = (!own.contains(&*path)).then(|| file::first_quota(&path).ok()).flatten() else {
+                    continue;
+                };
+                let builder =
+                    if first.adjustable { Limiter::builder(first).adjustable() } else { Limiter::builder(first) };
+                let has_refilled = |limiter: FileLimiter| {
+                    limiter.state_warning().inspect(|warning| tracing::warn!("{warning}"));
+                    limiter.keys_in_debt() == 0
+                };
+                if !file::has_users(&path) && self.directory.on_clock(builder).observe(&path).is_ok_and(has_refilled) {
+                    let _ = file::remove_unused(&path);
+                } else {
+                    left.extend(stem.rsplit_once('.').map(|(label, _)| label.to_owned()));
+                }
+            }
+        }
+        left
+    }
+
+    /// Only the algorithm of `quota` bears on it, and the period of adjustable windows.
+    fn stem(&self, purpose: &Purpose, quota: &Quota) -> String {
+        let adjustable = !matches!(purpose.holds, Holds::Plan(_) | Holds::Failures(Some(_)));
+        let kind = format!("{}{}", if adjustable { "adjustable " } else { "" }, quota.algorithm());
+        let window = quota.window().filter(|_| adjustable).map(|nanos| nanos.to_string());
+        let meaning: Vec<_> = purpose.by.iter().map(By::to_string).chain([kind]).chain(window).collect();
+        let (hasher, named) = (self.directory.hasher(), purpose.label_parts());
+        let parts = named.iter().copied().chain(meaning.iter().map(String::as_str));
         let hash = parts.fold(hasher.start(), |hash, part| hasher.chain(hash, part.as_bytes()));
-        let named = label.iter().filter(|part| !part.is_empty());
-        let mut label = named.map(|part| utf8_percent_encode(part, ESCAPED).to_string()).collect::<Vec<_>>().join(".");
-        label.truncate(LABEL_BYTES);
-        format!("{label}.{hash:016x}")
+        format!("{}.{hash:016x}", label(&named))
+    }
+}
+
+impl Drop for Visit<'_> {
+    fn drop(&mut self) {
+        for path in &self.created {
+            let _ = fs::remove_file(path);
+        }
     }
 }

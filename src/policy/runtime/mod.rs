@@ -6,15 +6,21 @@
 //! 4. `conclude` turns the answers into the verdict, the counts and the permit.
 
 pub(super) mod address;
+pub(super) mod change;
 mod conclude;
 #[cfg(feature = "file")]
 pub(super) mod directory;
 pub(super) mod entry;
+pub(super) mod fork;
+mod inherit;
 mod local;
 pub(super) mod plan;
 pub(super) mod reload;
+#[allow(dead_code)]
+mod retired;
 pub(super) mod rules;
 mod select;
 pub(super) mod shared;
 pub(super) mod stats;
 pub(super) mod table;
+mod tidy;

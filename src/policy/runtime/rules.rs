@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::retired::Retired;
 use super::table::{Shortages, Storage, Table};
 use crate::algorithm::KeyLimit;
 use crate::policy::config::{OnOutage, Scope};
@@ -29,8 +30,15 @@ pub(crate) struct Rules {
     pub(crate) unmatched: Tally,
     /// Outlives reloads, as the keys hashed with it do.
     pub(crate) seed: StableHasher,
+    /// The record of permits, if a rule has to be settled.
+    pub(crate) record: Option<Table>,
+    /// Tables of earlier versions that may still hold usage.
+    pub(crate) retired: Vec<Arc<Retired>>,
     #[cfg(feature = "file")]
-    pub(crate) size_warnings: Vec<String>,
+    pub(crate) warnings: Vec<String>,
+    /// The control file of the directory, if there is one.
+    #[cfg(feature = "file")]
+    pub(crate) control: Option<crate::Limiter<u64, StableHasher>>,
     pub(crate) storage: Arc<Storage>,
 }
 
@@ -80,6 +88,8 @@ pub(crate) struct Plan {
     pub(crate) limit: Limit,
     /// In an adjustable rule, all plans have the same one.
     pub(crate) table: Table,
+    /// Its twin for settled failures, in a rule with both `count_status` and a lockout.
+    pub(crate) failures: Option<Table>,
 }
 
 #[derive(Clone, Copy)]
@@ -95,6 +105,11 @@ pub(crate) struct Lockout {
 }
 
 impl Rules {
+    /// Each table that this version counts in, once.
+    pub(crate) fn all_tables(&self) -> impl Iterator<Item = &Table> + Clone {
+        self.rules.iter().flat_map(ActiveRule::all_tables).chain(&self.record)
+    }
+
     /// The rule that decided `verdict`, which may come from another version of the policy.
     pub(crate) fn decider(&self, verdict: &Verdict) -> Option<&ActiveRule> {
         let decider = verdict.decider.as_ref()?;
@@ -137,10 +152,10 @@ impl ActiveRule {
         self.plans.iter().take(if self.adjustable { 1 } else { usize::MAX }).map(|plan| &plan.table)
     }
 
-    /// Each table of buckets, and that of the lockouts.
-    #[cfg(feature = "file")]
+    /// Each table of buckets, and those of the failures and the lockouts.
     pub(crate) fn all_tables(&self) -> impl Iterator<Item = &Table> + Clone {
-        self.tables().chain(self.lockout.iter().map(|lockout| &lockout.table))
+        let failures = self.plans.iter().take(self.tables().count()).filter_map(|plan| plan.failures.as_ref());
+        self.tables().chain(failures).chain(self.lockout.iter().map(|lockout| &lockout.table))
     }
 
     pub(crate) fn is_concurrent(&self) -> bool {

@@ -16,6 +16,9 @@ pub struct Stats {
     pub rules: Vec<RuleStats>,
     /// Requests to which no rule applied. Each is `allowed`, `exempt` or `blocked`.
     pub unmatched: Counts,
+    /// Files of the policy's directory that have been removed or replaced while it uses them. New processes then
+    /// count apart from this one.
+    pub lost_files: usize,
 }
 
 /// One rule's settings and counters. Table figures are summed over its plans.
@@ -69,14 +72,17 @@ pub struct RuleStats {
 
 impl Stats {
     pub(crate) fn of(rules: &Rules) -> Self {
-        Self { rules: rules.rules.iter().map(RuleStats::of).collect(), unmatched: rules.unmatched.read() }
+        #[cfg(feature = "file")]
+        let lost_files = rules.lost_files().count();
+        #[cfg(not(feature = "file"))]
+        let lost_files = 0;
+        Self { rules: rules.rules.iter().map(RuleStats::of).collect(), unmatched: rules.unmatched.read(), lost_files }
     }
 }
 
 impl RuleStats {
     fn of(rule: &ActiveRule) -> Self {
-        let shortages = rule.tables().fold(rule.past, Shortages::plus_buckets);
-        let shortages = rule.lockout.iter().map(|lockout| &lockout.table).fold(shortages, Shortages::plus_lockouts);
+        let shortages = rule.all_tables().fold(rule.past, Shortages::plus);
         let tables: Vec<_> =
             rule.tables().map(|table| (table.limiter.keys_in_debt(), table.settings.max_keys)).collect();
         let fullest = tables.iter().map(|&(keys, max_keys)| keys as f64 / max_keys as f64).fold(0.0, f64::max);

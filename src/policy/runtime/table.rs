@@ -1,12 +1,15 @@
 //! The tables that hold a policy's state. All of them are built here.
 
+use std::sync::Arc;
+
 #[cfg(feature = "file")]
 use super::directory::{Directory, Visit};
 use crate::policy::config::TableSettings;
 use crate::policy::matching::By;
 use crate::policy::permit::SHARED_STORE;
+use crate::policy::verdict::Name;
 use crate::stable_hash::{StableHasher, random_words};
-use crate::{Builder, Clock, Error, Limiter, Quota};
+use crate::{Algorithm, Builder, Clock, Error, Limiter, Quota};
 
 /// Gives the quota that a local table enforces in place of a limit that a shared store keeps.
 pub(crate) type LocalQuota = Box<dyn Fn(&Quota) -> Result<Quota, Error> + Send + Sync>;
@@ -20,7 +23,7 @@ pub(crate) struct Storage {
     pub(crate) seed: StableHasher,
     /// Where the tables lie, if not on the heap.
     #[cfg(feature = "file")]
-    directory: Option<Directory>,
+    pub(crate) directory: Option<Directory>,
 }
 
 /// The buckets of one plan, of a whole adjustable rule, or a rule's lockouts. Clones share them.
@@ -31,69 +34,96 @@ pub(crate) struct Table {
     pub(crate) id: u64,
     /// What the limiter was built with, which sets the range of quotas that it can change to.
     pub(crate) first_quota: Quota,
+    /// What this version of the policy asks for, or in a retired table what was last in force.
+    pub(crate) quota: Quota,
     pub(crate) settings: TableSettings,
+    /// Only the versions of the policy that count in the table share this.
+    pub(crate) purpose: Arc<Purpose>,
     pub(crate) is_file: bool,
+    /// Whether this version of the policy created it.
+    pub(crate) is_new: bool,
 }
 
 impl Table {
     /// Puts in force the quota that the table was asked for with. Other versions of the policy see it too.
-    pub(crate) fn put_in_force(&self, quota: Quota) -> Result<(), Error> {
+    pub(crate) fn put_in_force(&self) -> Result<(), Error> {
         #[cfg(feature = "file")]
         if self.is_file {
             return self.limiter.file().impose_quota();
         }
-        self.limiter.set_quota(quota)
+        self.limiter.set_quota(self.quota)
+    }
+
+    #[cfg(feature = "file")]
+    pub(super) fn of_file(limiter: Limiter<u64, StableHasher>, purpose: Purpose, settings: TableSettings) -> Self {
+        let file = &limiter.file().description;
+        let (id, first_quota) = (file.id.max(SHARED_STORE + 1), file.first_quota);
+        let (quota, settings) = (limiter.quota(), TableSettings { max_keys: limiter.max_keys(), ..settings });
+        Self { limiter, id, first_quota, quota, settings, purpose: purpose.into(), is_file: true, is_new: false }
     }
 }
 
 /// What a table is for. Its states mean the same to every version of a policy for which this is equal.
-#[cfg_attr(not(feature = "file"), allow(dead_code))]
-pub(crate) struct Purpose<'a> {
-    /// The rule, and the plan or that it is for lockouts.
-    pub(crate) label: &'a [&'a str],
-    pub(crate) by: &'a [By],
-    /// Only its algorithm bears on that, and the period of adjustable windows.
-    pub(crate) quota: Quota,
-    pub(crate) adjustable: bool,
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Purpose {
+    pub(crate) rule: Name,
+    pub(crate) by: Vec<By>,
+    pub(crate) algorithm: Algorithm,
+    pub(crate) holds: Holds,
+    /// Whether it stands in for a shared store during an outage.
+    pub(crate) is_fallback: bool,
 }
 
-/// Gets the tables for one version of a policy.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Holds {
+    /// The buckets of the plan of this name, which is empty for the rule's own limit.
+    Plan(Box<str>),
+    /// The buckets of an adjustable rule.
+    AllPlans,
+    Lockouts,
+    /// The settled failures of the plan of this name, or with none of an adjustable rule.
+    Failures(Option<Box<str>>),
+    /// The policy's record of permits, which belongs to no rule.
+    Permits,
+}
+
+/// Gets the tables for one version of a policy. The files that it creates are removed unless it is [kept](Self::keep).
 pub(crate) struct Tables<'a> {
     storage: &'a Storage,
     #[cfg(feature = "file")]
-    visit: Option<Visit<'a>>,
+    pub(super) visit: Option<Visit<'a>>,
 }
 
 impl Tables<'_> {
-    /// The table that is `kept` from the last version, or else a new one. In a directory it is always a file
+    /// The table that is `kept` from an earlier version, or else a new one. In a directory it is always a file
     /// that is opened anew, with a first quota that `suits`, since a process asks for a quota by opening.
     #[cfg_attr(not(feature = "file"), allow(unused_variables))]
     pub(crate) fn get(
-        &self,
-        purpose: &Purpose<'_>,
+        &mut self,
+        purpose: Purpose,
+        quota: Quota,
         kept: Option<&Table>,
         settings: TableSettings,
         builder: impl Fn() -> Builder<u64>,
         suits: impl Fn(Quota) -> bool,
     ) -> Result<Table, Error> {
         #[cfg(feature = "file")]
-        if let Some(visit) = &self.visit {
-            let kind = format!("{}{}", if purpose.adjustable { "adjustable " } else { "" }, purpose.quota.algorithm());
-            let window = purpose.quota.window().filter(|_| purpose.adjustable).map(|nanos| nanos.to_string());
-            let meaning: Vec<_> = purpose.by.iter().map(By::to_string).chain([kind]).chain(window).collect();
+        if let Some(visit) = &mut self.visit {
             let kept = kept.map(|table| table.limiter.file().path.as_path());
-            let limiter = visit.table(purpose.label, &meaning, &purpose.quota, kept, builder, suits)?;
-            let file = &limiter.file().description;
-            let (id, first_quota) = (file.id.max(SHARED_STORE + 1), file.first_quota);
-            let settings = TableSettings { max_keys: file.max_keys, ..settings };
-            return Ok(Table { limiter, id, first_quota, settings, is_file: true });
+            let (limiter, is_new) = visit.table(&purpose, &quota, kept, builder, suits)?;
+            return Ok(Table { quota, is_new, ..Table::of_file(limiter, purpose, settings) });
         }
         if let Some(table) = kept {
-            return Ok(table.clone());
+            return Ok(Table { quota, is_new: false, ..table.clone() });
         }
         let limiter = builder().hasher(StableHasher::default()).clock(self.storage.clock.clone()).build()?;
-        let id = random_words::<1>()[0].max(SHARED_STORE + 1);
-        Ok(Table { first_quota: limiter.quota(), limiter, id, settings, is_file: false })
+        let (id, purpose) = (random_words::<1>()[0].max(SHARED_STORE + 1), purpose.into());
+        Ok(Table { limiter, id, first_quota: quota, quota, settings, purpose, is_file: false, is_new: true })
+    }
+
+    pub(crate) fn keep(&mut self) {
+        #[cfg(feature = "file")]
+        self.visit.iter_mut().for_each(Visit::keep);
     }
 }
 
@@ -113,12 +143,6 @@ impl Storage {
         Self { clock: Clock::default(), local_quota: None, seed: directory.hasher(), directory: Some(directory) }
     }
 
-    /// The table that gives a directory its secret.
-    #[cfg(feature = "file")]
-    pub(crate) fn control(&self) -> Option<&Limiter<u64, StableHasher>> {
-        self.directory.as_ref().map(|directory| &directory.control)
-    }
-
     pub(crate) fn is_directory(&self) -> bool {
         #[cfg(feature = "file")]
         return self.directory.is_some();
@@ -133,12 +157,6 @@ impl Storage {
             #[cfg(feature = "file")]
             visit: self.directory.as_ref().map(Directory::visit).transpose()?,
         })
-    }
-
-    /// Removes the files of tables that no version of the policy uses, in any process.
-    pub(crate) fn remove_unused(&self) {
-        #[cfg(feature = "file")]
-        self.directory.iter().for_each(Directory::remove_unused);
     }
 
     /// Whether a rule with this setting of `local` is kept in a shared store.
@@ -162,7 +180,24 @@ pub(crate) struct Shortages {
 }
 
 impl Shortages {
-    pub(crate) fn plus_buckets(mut self, table: &Table) -> Self {
+    pub(crate) fn minus(self, other: Self) -> Self {
+        Self {
+            evictions: self.evictions.wrapping_sub(other.evictions),
+            table_full: self.table_full.wrapping_sub(other.table_full),
+            log_merges: self.log_merges.wrapping_sub(other.log_merges),
+            lockouts_dropped: self.lockouts_dropped.wrapping_sub(other.lockouts_dropped),
+        }
+    }
+
+    pub(crate) fn plus(self, table: &Table) -> Self {
+        match table.purpose.holds {
+            Holds::Plan(_) | Holds::AllPlans => self.plus_buckets(table),
+            Holds::Lockouts => self.plus_lockouts(table),
+            Holds::Failures(_) | Holds::Permits => self,
+        }
+    }
+
+    fn plus_buckets(mut self, table: &Table) -> Self {
         let stats = table.limiter.stats();
         self.evictions = self.evictions.wrapping_add(stats.evictions);
         self.table_full = self.table_full.wrapping_add(stats.table_full);
@@ -170,7 +205,7 @@ impl Shortages {
         self
     }
 
-    pub(crate) fn plus_lockouts(mut self, table: &Table) -> Self {
+    fn plus_lockouts(mut self, table: &Table) -> Self {
         self.lockouts_dropped = self.lockouts_dropped.wrapping_add(table.limiter.stats().table_full);
         self
     }

@@ -28,4 +28,4 @@ pub(crate) use system::{Exclusive, create_directory};
 pub(crate) use table::TableFile;
 pub(crate) use upkeep::clock_with_upkeep;
 #[cfg(feature = "policy")]
-pub(crate) use users::{remove_unused, users};
+pub(crate) use users::{first_quota, has_users, remove_unused, users};

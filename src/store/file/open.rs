@@ -155,10 +155,9 @@ impl Opening<'_> {
         }
         table.finish_change(&turn)?;
         table.observes = self.observes;
-        if !self.observes {
-            table.wanted.store(&self.quota, false);
-            system::lock_shared(turn.file(), quota_lock(&self.quota)).map_err(|why| self.unusable(why))?;
-        }
+        table.wanted.store(&self.quota, false);
+        let byte = if self.observes { QUOTA_LOCKS } else { quota_lock(&self.quota) };
+        system::lock_shared(turn.file(), byte).map_err(|why| self.unusable(why))?;
         drop(turn);
         table.was_cleared = is_torn;
         table.storage.table().recover(|| thread::sleep(SECOND_LOOK));

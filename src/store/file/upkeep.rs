@@ -75,7 +75,8 @@ impl Upkeep {
     /// Finishes the change of a killed process, and replaces a quota whose last process has gone.
     fn tend_quota(&self) -> io::Result<()> {
         let file = &self.file;
-        let is_foreign = |(quota, stays): (Quota, bool)| !stays && !file.observes && file.wanted.quota(&quota) != Some(quota);
+        let is_foreign =
+            |(quota, stays): (Quota, bool)| !stays && !file.observes && file.wanted.quota(&quota) != Some(quota);
         let is_unfinished = file.header().changing.load(SeqCst) != 0;
         if !is_unfinished && !is_foreign(file.in_force()) {
             return Ok(());

@@ -20,7 +20,7 @@ use tokio::sync::watch;
 use tracing::{error, info, warn};
 use weirgate::http::Limits;
 use weirgate::metrics::{self, Source};
-use weirgate::policy::{Config, Decision, Error, Policy, Settlement, Snapshot, Verdict};
+use weirgate::policy::{Change, Config, Decision, Policy, Settlement, Snapshot, Verdict};
 use weirgate::redis::{SharedPolicy, Store};
 use weirgate::{Quota, Reason};
 
@@ -162,12 +162,14 @@ impl Server {
     }
 
     /// Puts what was read from `path` in force, or keeps the old policy if it has a mistake.
-    pub fn reload(&self, path: &Path, config: Result<Config, Error>) {
-        let result = config.inspect(log_warnings).and_then(|config| self.limits.policy().reload(config));
+    pub fn reload(&self, path: &Path, config: anyhow::Result<Config>) {
+        let result = config.inspect(log_warnings).and_then(|config| Ok(self.limits.policy().reload(config)?));
         match &result {
             Ok(reload) => {
                 self.warned_of_skip.store(false, Relaxed);
-                for (rule, change) in &reload.rules {
+                // The policy has logged the others, as warnings.
+                let is_news = |(_, change): &&(_, _)| !matches!(change, Change::Removed | Change::Fresh(_));
+                for (rule, change) in reload.rules.iter().filter(is_news) {
                     info!("rule {rule}: {change}");
                 }
                 info!(policy = &*path.to_string_lossy(), "reloaded");
