@@ -1,4 +1,4 @@
-//! A lock-free rate limiter that is exact, fast and of fixed size.
+//! A lock-free rate limiter that is exact, fast and of bounded size.
 //!
 //! ```
 //! use weirgate::{Limiter, Quota};
@@ -15,6 +15,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `tokio` | waiting for a turn without blocking a thread |
+//! | `tracing` | a line in the log when a table is full or cannot grow; `file` and `policy` include it |
 //! | `file` | one limit for all the processes of a machine, which survives restarts (Linux) |
 //! | `policy` | named rules by address, user, endpoint or header, in code or TOML |
 //! | `tower` | a layer for HTTP and gRPC services |

@@ -1,6 +1,11 @@
 //! What a limiter asks of the operating system and the processor.
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
 use crate::Error;
+
+/// The smallest page of any system.
+pub(crate) const PAGE: usize = 4 << 10;
 
 /// Below this many bytes, neither the machine's free memory nor huge pages are worth a system call.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
@@ -15,17 +20,73 @@ pub(crate) fn too_large(bytes: usize, why: &str) -> Error {
 /// Refuses `bytes` that the machine or a control group does not have. Linux would grant them, and
 /// kill the process once they were touched.
 pub(crate) fn ensure_available(bytes: usize) -> Result<(), Error> {
-    #[cfg(target_os = "linux")]
-    if bytes >= HUGE_PAGE
-        && let Some(free) = linux::available(|path| std::fs::read_to_string(path).unwrap_or_default())
-        && bytes as u64 > free
-    {
-        return Err(too_large(bytes, &format!("and {} MiB are available", free >> 20)));
-    }
     if bytes > isize::MAX as usize {
         return Err(too_large(bytes, "more than can be addressed"));
     }
-    Ok(())
+    match left_for(bytes) {
+        left if bytes > left => Err(too_large(bytes, &format!("and {} MiB are available", left >> 20))),
+        _ => Ok(()),
+    }
+}
+
+/// The memory that is left once this process's tables have touched all of theirs, if that bears on taking `bytes`.
+pub(crate) fn left_for(bytes: usize) -> usize {
+    available(bytes).saturating_sub(ALL_UNTOUCHED.load(SeqCst))
+}
+
+/// What the system says is left. It has no bound where the system does not say, or `_bytes` are too few to ask.
+fn available(_bytes: usize) -> usize {
+    #[cfg(target_os = "linux")]
+    if _bytes >= HUGE_PAGE
+        && let Some(free) = linux::available(|path| std::fs::read_to_string(path).unwrap_or_default())
+    {
+        return free.try_into().unwrap_or(usize::MAX);
+    }
+    usize::MAX
+}
+
+/// Refuses a step of a table's own growth that would take more than half of the memory or disk that is `left`.
+pub(crate) fn ensure_half(bytes: usize, left: usize, of: &str) -> Result<(), Error> {
+    if bytes <= left / 2 {
+        return Ok(());
+    }
+    let (bytes, left) = (bytes.div_ceil(1 << 20), left >> 20);
+    let why = format!("its next step takes {bytes} MiB, which is over half of the {left} MiB of {of} that are left");
+    Err(Error::of(crate::ErrorKind::OutOfMemory, why))
+}
+
+/// The sum of every [`Untouched`] of this process.
+static ALL_UNTOUCHED: AtomicUsize = AtomicUsize::new(0);
+
+/// The bytes that one table has grown into and may not have touched yet. The system does not count them as used,
+/// so several tables could each be granted the same memory.
+#[derive(Debug, Default)]
+pub(crate) struct Untouched(AtomicUsize);
+
+impl Untouched {
+    /// Sets `bytes` aside, if they are at most half of what is left. Threads that race for one step count it once.
+    pub(crate) fn set_aside(&self, bytes: usize) -> Result<(), Error> {
+        let available = available(bytes);
+        // The sum rises first and falls last, so it is never too low.
+        let others = ALL_UNTOUCHED.fetch_add(bytes, SeqCst).saturating_sub(self.0.load(SeqCst));
+        let verdict = ensure_half(bytes, available.saturating_sub(others), "memory");
+        let counted_twice = if verdict.is_ok() { self.0.fetch_max(bytes, SeqCst).min(bytes) } else { bytes };
+        ALL_UNTOUCHED.fetch_sub(counted_twice, SeqCst);
+        verdict
+    }
+
+    /// Counts up to `bytes` as touched, and gives how many are then left, unless there were none.
+    pub(crate) fn take(&self, bytes: usize) -> Option<usize> {
+        let before = self.0.fetch_update(SeqCst, SeqCst, |left| (left > 0).then(|| left.saturating_sub(bytes))).ok()?;
+        ALL_UNTOUCHED.fetch_sub(before.min(bytes), SeqCst);
+        Some(before.saturating_sub(bytes))
+    }
+}
+
+impl Drop for Untouched {
+    fn drop(&mut self) {
+        self.take(usize::MAX);
+    }
 }
 
 /// Asks for huge pages, which spare a large table a TLB miss on each check. A refusal is harmless.
@@ -66,8 +127,8 @@ mod linux {
         ["total_inactive_file", "total_active_file"],
     );
 
-    /// The least that is left, in bytes, of the machine's memory and of the limit of each control
-    /// group above this process. `read` gives a file's text, or nothing.
+    /// The least that is left, in bytes, of the machine's memory, of this process's own limits and of the limit
+    /// of each control group above it. `read` gives a file's text, or nothing.
     pub(super) fn available(read: impl Fn(&Path) -> String) -> Option<u64> {
         let machine = number_after(&read(Path::new("/proc/meminfo")), "MemAvailable:").map(|kib| kib << 10);
         let left_in = |group: &Path, (_, limit, usage, cache): Version| {
@@ -87,12 +148,16 @@ mod linux {
             let ancestors = Path::new(path.trim_start_matches('/')).ancestors();
             ancestors.filter_map(|group| left_in(&Path::new(version.0).join(group), version)).min()
         });
-        groups.chain(machine).min()
+        let limits = read(Path::new("/proc/self/limits"));
+        let own = [("Max address space", "VmSize:"), ("Max data size", "VmData:")].map(|(limit, usage)| {
+            let used = || number_after(&read(Path::new("/proc/self/status")), usage).unwrap_or(0) << 10;
+            Some(number_after(&limits, limit)?.saturating_sub(used()))
+        });
+        groups.chain(machine).chain(own.into_iter().flatten()).min()
     }
 
     fn number_after(text: &str, name: &str) -> Option<u64> {
-        let mut lines = text.lines().map(str::split_whitespace);
-        lines.find_map(|mut words| if words.next()? == name { words.next()?.parse().ok() } else { None })
+        text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
     }
 
     #[test]
@@ -120,5 +185,20 @@ mod linux {
             ("/sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file 500\n"),
         ];
         assert_eq!(left(&container), Some(1_500));
+        let limits = "Max data size  unlimited  unlimited  bytes\nMax address space  9000  unlimited  bytes\n";
+        assert_eq!(left(&[("/proc/self/limits", limits), ("/proc/self/status", "VmSize:\t  2 kB\n")]), Some(6_952));
     }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn memory_that_one_table_has_not_touched_is_not_granted_to_another() {
+    // Nothing is mapped, and what other tests need is small beside the rest.
+    let step = available(HUGE_PAGE) / 5 * 2;
+    let [first, second] = [(); 2].map(|()| Untouched::default());
+    assert!(first.set_aside(step).is_ok() && first.set_aside(step).is_ok());
+    assert!(second.set_aside(step).unwrap_err().to_string().contains("over half"));
+    assert_eq!(first.take(PAGE), Some(step - PAGE));
+    drop(first);
+    assert!(second.set_aside(step).is_ok());
 }

@@ -5,10 +5,13 @@ pub(crate) use std::sync::atomic::Ordering;
 #[cfg(weirgate_loom)]
 pub(crate) use loom::sync::{
     Mutex, MutexGuard,
-    atomic::{AtomicU64, fence},
+    atomic::{AtomicPtr, AtomicU64, fence},
 };
 #[cfg(not(weirgate_loom))]
-pub(crate) use std::sync::{Mutex, MutexGuard, atomic::fence};
+pub(crate) use std::sync::{
+    Mutex, MutexGuard,
+    atomic::{AtomicPtr, fence},
+};
 
 #[cfg(all(not(weirgate_loom), test))]
 pub(crate) use pausable::AtomicU64;

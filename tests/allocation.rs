@@ -39,7 +39,7 @@ fn a_quota_given_with_the_call_and_settling_allocate_nothing() {
         &|count| Quota::concurrent(count, hour),
     ];
     for quota in kinds {
-        let limiter = Limiter::builder(quota(1)).adjustable().max_keys(100).build().unwrap();
+        let limiter = Limiter::builder(quota(1)).adjustable().max_keys(100).when_full(WhenFull::Evict).build().unwrap();
         let lockouts = Limiter::lockout(hour).max_keys(10).build().unwrap();
         let (_, used) = measure(|| {
             for key in 0..500u64 {

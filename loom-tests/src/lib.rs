@@ -6,6 +6,7 @@
 #![cfg(all(test, weirgate_loom))]
 
 mod charges;
+mod growth;
 mod joint;
 mod kinds;
 mod log;

@@ -88,6 +88,13 @@ impl Rig {
         Self::finish(Limiter::lockout(duration), ManualClock::new())
     }
 
+    /// A table whose first four slots are all that it has until it grows.
+    pub fn growing(quota: Quota) -> Self {
+        let clock = ManualClock::new();
+        let builder = Limiter::builder(quota).initial_keys(1).clock(clock.clone());
+        Self { limiter: builder.hasher(BuildHasherDefault::default()).build().unwrap(), clock }
+    }
+
     /// Two limiters on one clock.
     pub fn pair(quotas: [Quota; 2]) -> [Self; 2] {
         let clock = ManualClock::new();

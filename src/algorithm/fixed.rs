@@ -190,6 +190,11 @@ impl Meter for Fixed {
         self.windows.start
     }
 
+    #[inline(always)]
+    fn is_monthly(&self) -> bool {
+        self.windows.period == super::windows::MONTHS
+    }
+
     fn end(&self) -> u64 {
         self.windows.end_of(CLOCK_END.saturating_sub(self.base + self.extra).div_ceil(self.step.max(1)))
     }

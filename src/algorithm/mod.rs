@@ -146,6 +146,12 @@ pub(crate) trait Meter: Settings {
     #[cfg(feature = "file")]
     fn is_for(&self, quota: &Quota) -> bool;
 
+    /// Whether the windows are calendar months.
+    #[inline(always)]
+    fn is_monthly(&self) -> bool {
+        false
+    }
+
     /// Orders the states above the floor: the lowest is evicted first. Zero is no debt after all.
     fn rank(&self, state: u64, _now: u64) -> u64 {
         state

@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// The period that stands for calendar months, which have no one length.
-const MONTHS: u64 = 0;
+pub(super) const MONTHS: u64 = 0;
 
 /// The windows of Unix time, counted from the one in which these settings began.
 #[derive(Clone, Copy, Debug)]

@@ -3,9 +3,14 @@
 mod fast;
 #[cfg(feature = "file")]
 mod file;
+mod size;
 mod slow;
 
+use std::sync::Arc;
+
 pub(crate) use fast::Prepared;
+pub(crate) use size::{ENOUGH_KEYS, INITIAL_KEYS};
+use size::{Sizing, sizes_from};
 
 use crate::{
     Algorithm, Clock, Error, ErrorKind, Quota, WhenFull,
@@ -16,6 +21,7 @@ use crate::{
     store::{
         Event, Shape, Storage,
         log::{Limit, Logs},
+        part_bytes,
     },
     sync::{Mutex, lock},
 };
@@ -34,10 +40,13 @@ pub struct Stats {
 
 /// Everything that is chosen when a limiter is built, but its clock and hasher.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Plan {
+pub(crate) struct Blueprint {
     pub(crate) quota: Quota,
+    /// The size that the table starts at.
     pub(crate) max_keys: usize,
-    pub(crate) when_full: WhenFull,
+    /// It grows by itself until it has this size or more. Zero if it never does.
+    pub(crate) enough_keys: usize,
+    pub(crate) when_full: Option<WhenFull>,
     pub(crate) log_budget: usize,
 }
 
@@ -67,7 +76,7 @@ macro_rules! with_meter {
 }
 use with_meter;
 
-impl Plan {
+impl Blueprint {
     /// The settings of a limiter that begins at `now`.
     fn settings(&self, now: u64) -> Result<[u64; WORDS], Error> {
         let quota = self.quota;
@@ -90,15 +99,16 @@ impl Plan {
             .map(drop)
     }
 
-    /// The most bytes that the keys take.
-    pub(crate) fn memory(&self) -> Result<usize, Error> {
+    /// The most bytes that the keys take at the first size, or once the table has `grown` all that it can by itself.
+    pub(crate) fn memory(&self, grown: bool) -> Result<usize, Error> {
         self.settings(0)?;
+        let added = sizes_from(self.max_keys, if grown { self.enough_keys } else { 0 }).skip(1);
         Ok(match self.quota.algorithm() {
             Algorithm::SlidingLog => {
                 let most = if self.quota.adjustable { crate::quota::MAX_CAPACITY } else { self.quota.count() };
-                Logs::bytes_for(self.max_keys, most, self.log_budget)
+                Logs::bytes_for(added.last().unwrap_or(self.max_keys), most, self.log_budget)
             }
-            _ => Shape::new(self.max_keys).bytes(),
+            _ => added.map(part_bytes).fold(Shape::new(self.max_keys).bytes(), usize::saturating_add),
         })
     }
 }
@@ -119,15 +129,14 @@ fn check_for_key(quota: &Quota, algorithm: Algorithm, adjustable: bool) -> Resul
 #[derive(Debug)]
 pub(crate) struct Engine {
     /// A sliding log has the smallest table, and leaves it unused. A check then needs no test for its presence.
-    storage: Storage,
+    storage: Arc<Storage>,
     pub(crate) timeline: Timeline,
     algorithm: Algorithm,
     adjustable: bool,
     /// Only for a token bucket, whose check then needs no test of the algorithm.
     inline_clock: Option<InlineClock>,
     rest_of_check: fn(&Self, u64, u64, KeyLimit) -> Answer,
-    when_full: WhenFull,
-    pub(crate) max_keys: usize,
+    sizing: Sizing,
     /// When the limiter was built.
     pub(crate) began: u64,
     /// The quota in force. The lock puts changes in order, and no check takes it.
@@ -136,29 +145,29 @@ pub(crate) struct Engine {
     logs: Logs,
     /// The file that `storage` lies in, if any. It then holds the quota, and puts changes in order.
     #[cfg(feature = "file")]
-    pub(crate) file: Option<std::sync::Arc<crate::store::file::TableFile>>,
+    pub(crate) file: Option<Arc<crate::store::file::TableFile>>,
 }
 
 impl Engine {
-    pub(crate) fn new(plan: &Plan, clock: Clock) -> Result<Self, Error> {
-        let algorithm = plan.quota.algorithm();
+    pub(crate) fn new(blueprint: &Blueprint, clock: Clock) -> Result<Self, Error> {
+        let algorithm = blueprint.quota.algorithm();
         let timeline = Timeline::new(clock, algorithm.is_aligned());
-        if plan.quota.is_monthly() {
+        if blueprint.quota.is_monthly() {
             timeline.keep_the_date();
         }
         let began = timeline.now();
-        let settings = plan.settings(began)?;
+        let settings = blueprint.settings(began)?;
         let (table_keys, logs) = match algorithm {
-            Algorithm::SlidingLog => (0, Logs::new(plan.max_keys, plan.log_budget, began)?),
-            _ => (plan.max_keys, Logs::default()),
+            Algorithm::SlidingLog => (0, Logs::new(blueprint.max_keys, blueprint.log_budget, began)?),
+            _ => (blueprint.max_keys, Logs::default()),
         };
         let storage = Storage::on_heap(Shape::new(table_keys))?;
         storage.settings().initialize(settings);
-        Ok(Self::from_parts(plan, timeline, began, storage, logs))
+        Ok(Self::from_parts(blueprint, timeline, began, Arc::new(storage), logs))
     }
 
-    fn from_parts(plan: &Plan, timeline: Timeline, began: u64, storage: Storage, logs: Logs) -> Self {
-        let (algorithm, adjustable) = (plan.quota.algorithm(), plan.quota.adjustable);
+    fn from_parts(blueprint: &Blueprint, timeline: Timeline, began: u64, storage: Arc<Storage>, logs: Logs) -> Self {
+        let (algorithm, adjustable) = (blueprint.quota.algorithm(), blueprint.quota.adjustable);
         let inline_clock = timeline.clock.inline().filter(|_| algorithm == Algorithm::TokenBucket);
         Self {
             storage,
@@ -167,11 +176,10 @@ impl Engine {
             algorithm,
             adjustable,
             rest_of_check: Self::rest_of_check(algorithm, inline_clock.is_some()),
-            when_full: plan.when_full,
+            sizing: Sizing::new(blueprint.enough_keys, blueprint.when_full),
             began,
-            quota: Mutex::new(plan.quota),
+            quota: Mutex::new(blueprint.quota),
             logs,
-            max_keys: plan.max_keys,
             #[cfg(feature = "file")]
             file: None,
         }
@@ -191,7 +199,8 @@ impl Engine {
             let now = if let When::At(time) = when { time } else { self.timeline.now() };
             (self.storage.settings().load::<Limit>(&self.timeline).under(limit), now)
         };
-        self.logs.apply(hash, verb, self.when_full, moment, |event| self.storage.count(event))
+        let when_full = |size, now| (!self.make_room(|| size, now)).then(|| self.sizing.when_full(false));
+        self.logs.apply(hash, verb, when_full, moment, |event, now| self.count(event, now))
     }
 
     pub(crate) fn quota(&self) -> Quota {
@@ -282,6 +291,7 @@ impl Engine {
     }
 
     pub(crate) fn keys_in_debt(&self) -> usize {
+        let _ = self.storage.follow();
         let now = self.timeline.now();
         with_meter!(self.algorithm,
             M => {

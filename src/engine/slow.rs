@@ -4,13 +4,13 @@
 
 use crossbeam_utils::Backoff;
 
-use super::Engine;
+use super::{Engine, size::RETRY};
 use crate::{
     Denied, WhenFull,
     algorithm::{KeyLimit, Meter, Receipt},
     operation::{Answer, Verb, When, step},
     store::Event,
-    table::{Change, Live, Lookup, Probe, Room, Victim},
+    table::{Change, Live, Lookup, Probe, Room, Table, Victim},
 };
 
 /// `None` if another thread got in the way, or the clock or the settings must be read with more care.
@@ -66,8 +66,13 @@ impl Engine {
         when: When,
         limit: KeyLimit,
     ) -> Attempt {
+        // The key may lie in a part that this process has yet to follow.
+        let table = probe.table;
+        if !table.is_open() {
+            return self.follow::<M>(limit);
+        }
+
         // 2. Decide as for a key with no debt, which it is from the watermark's time on.
-        let table = self.storage.table();
         let (meter, time) = self.settings_and_time::<M>(verb, when, table.watermark.time(), limit)?;
         let (answer, receipt) = step(&meter, verb, 0, time);
         let change = Change { next: receipt.after, time, floor: meter.floor(time) };
@@ -77,6 +82,9 @@ impl Engine {
         }
 
         // 3 to 5. Insert it. The usual case is apart, so that it is compiled for a home slot.
+        if table.older.is_some() {
+            self.storage.touch_a_page();
+        }
         let victim = pending.unwrap_or_else(|| probe.lowest_at_home());
         if pending.is_some() || victim.is_free(change.floor) {
             return probe.insert(victim, change).committed.then_some((answer, receipt));
@@ -87,12 +95,13 @@ impl Engine {
                 // This thread may have been paused since it read the time, while a slot refilled.
                 let now = if let When::At(_) = when { table.watermark.time() } else { self.timeline.now() }.max(time);
                 let meter = self.storage.settings().load::<M>(&self.timeline);
-                match (lowest.state(), self.when_full) {
+                match (lowest.state(), self.sizing.when_full(meter.is_monthly())) {
                     (Some(state), _) if state <= meter.floor(now) => return None,
+                    _ if self.make_room(|| self.storage.size_of(table), now) || !table.is_open() => return None,
                     (Some(_), WhenFull::Evict) if M::RANKS_BY_STATE => lowest,
                     (Some(_), WhenFull::Evict) => probe.lowest_ranked(|state| meter.rank(state, now)),
                     _ => {
-                        let denied = self.refuse(probe.hash, meter.under(limit), lowest, now)?;
+                        let denied = self.refuse(table, probe.hash, meter.under(limit), lowest, now)?;
                         return Some((Err(denied), Receipt::default()));
                     }
                 }
@@ -100,20 +109,31 @@ impl Engine {
         };
         let insertion = probe.insert(victim, change);
         if insertion.evicted {
-            self.storage.count(Event::Evicted);
+            self.count(Event::Evicted, time);
         }
         insertion.committed.then_some((answer, receipt))
     }
 
+    /// Follows the table's growth. If that fails, a key that this process cannot find is denied: it may be in debt.
+    #[cold]
+    #[inline(never)]
+    fn follow<M: Meter>(&self, limit: KeyLimit) -> Attempt {
+        let why = self.storage.follow().err()?;
+        let (meter, now) = self.settings_and_time::<M>(Verb::Peek(0), When::Now, 0, limit)?;
+        self.log_failure(&why, now);
+        self.count(Event::TableFull, now);
+        Some((Err(Denied::table_full(meter.standing(0, 0, now).capacity(), RETRY)), Receipt::default()))
+    }
+
     /// Denies a new key, for which there is no room until the slot `lowest` has refilled.
     #[cold]
-    fn refuse<M: Meter>(&self, hash: u64, meter: M, lowest: Victim, now: u64) -> Option<Denied> {
+    fn refuse<M: Meter>(&self, table: &Table<'_>, hash: u64, meter: M, lowest: Victim, now: u64) -> Option<Denied> {
         // The slot may have been misread while it changed owners, or have been given to this very key since step 1.
-        let probe = self.storage.table().probe(hash);
-        if probe.confirm(lowest).is_none() || !matches!(probe.lookup(), Lookup::Absent(None)) {
+        let probe = table.probe(hash);
+        if probe.confirm(lowest).is_none() || !matches!(probe.lookup(), Lookup::Absent(None)) || !table.is_open() {
             return None;
         }
-        self.storage.count(Event::TableFull);
+        self.count(Event::TableFull, now);
         let standing = meter.standing(0, lowest.state().unwrap_or(0), now);
         Some(Denied::table_full(standing.capacity(), standing.reset()))
     }

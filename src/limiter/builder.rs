@@ -8,13 +8,13 @@ use {
 
 use crate::{
     Clock, Error, HashKey, KeyHasher, Limiter, Quota, WhenFull,
-    engine::{Engine, Plan},
+    engine::{Blueprint, ENOUGH_KEYS, Engine, INITIAL_KEYS},
 };
 
 /// Sets up a [`Limiter`]. Made by [`Limiter::builder`].
 #[must_use]
 pub struct Builder<K: ?Sized, S = KeyHasher> {
-    plan: Plan,
+    blueprint: Blueprint,
     clock: Option<Clock>,
     hasher: S,
     key: PhantomData<fn(&K)>,
@@ -22,29 +22,39 @@ pub struct Builder<K: ?Sized, S = KeyHasher> {
 
 impl<K: Hash + ?Sized> Builder<K> {
     pub(crate) fn new(quota: Quota) -> Self {
-        let plan = Plan {
+        let blueprint = Blueprint {
             quota: quota.for_limiter(false),
-            max_keys: 100_000,
-            when_full: WhenFull::default(),
+            max_keys: INITIAL_KEYS,
+            enough_keys: ENOUGH_KEYS,
+            when_full: None,
             log_budget: 64 << 20,
         };
-        Self { plan, clock: None, hasher: KeyHasher::default(), key: PhantomData }
+        Self { blueprint, clock: None, hasher: KeyHasher::default(), key: PhantomData }
     }
 }
 
 impl<K: Hash + ?Sized, S: HashKey<K>> Builder<K, S> {
-    /// How many keys can be in debt at one time with none forgotten. The default is 100,000.
+    /// Fixes how many keys can be in debt at one time with none forgotten. Without this, the table starts
+    /// at 100,000 and [grows](crate::guide::embedding#sizing) to 6,400,000 as keys need it.
     ///
     /// A key is in debt until its whole capacity remains again. The table takes 36.8 bytes for
     /// each, all at once in [`build`](Self::build). A sliding log's store grows with use.
     pub fn max_keys(mut self, max_keys: usize) -> Self {
-        self.plan.max_keys = max_keys;
+        (self.blueprint.max_keys, self.blueprint.enough_keys) = (max_keys, 0);
         self
     }
 
-    /// What happens to new keys beyond `max_keys`. The default is [`WhenFull::Evict`].
+    /// Lets the table start at another size than 100,000 keys, and grow from there. It replaces an earlier
+    /// [`max_keys`](Self::max_keys).
+    pub fn initial_keys(mut self, keys: usize) -> Self {
+        (self.blueprint.max_keys, self.blueprint.enough_keys) = (keys, ENOUGH_KEYS);
+        self
+    }
+
+    /// What happens to new keys when the table is full and cannot grow. The default is [`WhenFull::Deny`] for
+    /// a calendar month, and otherwise [`WhenFull::Evict`].
     pub fn when_full(mut self, when_full: WhenFull) -> Self {
-        self.plan.when_full = when_full;
+        self.blueprint.when_full = Some(when_full);
         self
     }
 
@@ -53,14 +63,14 @@ impl<K: Hash + ?Sized, S: HashKey<K>> Builder<K, S> {
     /// The table is no larger. The [guide](crate::guide::embedding#a-limit-for-each-key) says what
     /// else differs from a plain limiter.
     pub fn adjustable(mut self) -> Self {
-        self.plan.quota = self.plan.quota.for_limiter(true);
+        self.blueprint.quota = self.blueprint.quota.for_limiter(true);
         self
     }
 
     /// Whether the limiter, once built, will take `quota` for a key.
     #[cfg(feature = "policy")]
     pub(crate) fn accepts(&self, quota: &Quota) -> Result<(), Error> {
-        self.plan.accepts(quota)
+        self.blueprint.accepts(quota)
     }
 
     /// The most bytes that a sliding log spends on timestamps beyond each key's first four, at 16
@@ -69,7 +79,7 @@ impl<K: Hash + ?Sized, S: HashKey<K>> Builder<K, S> {
     /// Past it, timestamps that lie close together are merged. That never admits too much, and no
     /// request counts as much as a third of a period too long. It is counted in [`Stats::log_merges`](crate::Stats::log_merges).
     pub fn log_budget(mut self, bytes: usize) -> Self {
-        self.plan.log_budget = bytes;
+        self.blueprint.log_budget = bytes;
         self
     }
 
@@ -83,15 +93,23 @@ impl<K: Hash + ?Sized, S: HashKey<K>> Builder<K, S> {
     ///
     /// A key is known only by its hash, so clients who can find equal hashes can share a limit.
     pub fn hasher<H: HashKey<K>>(self, hasher: H) -> Builder<K, H> {
-        Builder { plan: self.plan, clock: self.clock, hasher, key: PhantomData }
+        Builder { blueprint: self.blueprint, clock: self.clock, hasher, key: PhantomData }
     }
 
-    /// The most bytes that the limiter's keys will take, without allocating them.
+    /// The most bytes that the limiter's keys will take until its table grows, without allocating them.
     ///
     /// # Errors
     /// As [`build`](Self::build), but for a lack of memory.
     pub fn memory(&self) -> Result<usize, Error> {
-        self.plan.memory()
+        self.blueprint.memory(false)
+    }
+
+    /// As [`memory`](Self::memory), once the table has grown as far as it can by itself.
+    ///
+    /// # Errors
+    /// As [`memory`](Self::memory).
+    pub fn most_memory(&self) -> Result<usize, Error> {
+        self.blueprint.memory(true)
     }
 
     /// Builds the limiter, and touches all of its table so that no check meets a page fault.
@@ -99,7 +117,7 @@ impl<K: Hash + ?Sized, S: HashKey<K>> Builder<K, S> {
     /// # Errors
     /// If the quota makes no sense or is out of range, or the machine lacks the memory for `max_keys`.
     pub fn build(self) -> Result<Limiter<K, S>, Error> {
-        Ok(Limiter::from_parts(Engine::new(&self.plan, self.clock.unwrap_or_default())?, self.hasher))
+        Ok(Limiter::from_parts(Engine::new(&self.blueprint, self.clock.unwrap_or_default())?, self.hasher))
     }
 }
 
@@ -109,7 +127,7 @@ impl<K: Hash + StableKey + ?Sized> Builder<K> {
     /// that path, or are forked from one that has, share one limit, and its state outlives them.
     ///
     /// This builder's quota comes into force for all of them, and each key keeps what it has used. An
-    /// existing file keeps its size, which [`Limiter::max_keys`] tells. The [guide](crate::guide::processes)
+    /// existing file grows to a larger [`max_keys`](Self::max_keys), and never shrinks. The [guide](crate::guide::processes)
     /// covers deploys, reboots and where to put the file.
     ///
     /// # Errors
@@ -118,12 +136,20 @@ impl<K: Hash + StableKey + ?Sized> Builder<K> {
     /// [`Storage`](crate::ErrorKind::Storage). If it cannot hold this quota, the kind is that of
     /// [`Limiter::set_quota`]. The file is then left as it was.
     pub fn open(self, path: impl AsRef<Path>) -> Result<Limiter<K, StableHasher>, Error> {
-        let limiter = self.join(path.as_ref())?;
+        let (Blueprint { max_keys, enough_keys, .. }, limiter) = (self.blueprint, self.join(path.as_ref())?);
+        let name = format!("the table file {:?}", limiter.file().path);
+        if enough_keys == 0 {
+            limiter.set_max_keys(max_keys)?;
+            if limiter.max_keys() > max_keys {
+                tracing::warn!("{name} keeps its size of {} keys, though max_keys is {max_keys}", limiter.max_keys());
+            }
+        }
+        limiter.engine.name(name);
         limiter.file().impose_quota()?;
         Ok(limiter)
     }
 
-    /// As [`open`](Self::open), but an existing file keeps its quota for now.
+    /// As [`open`](Self::open), but an existing file keeps its quota and its size for now.
     pub(crate) fn join(self, path: &Path) -> Result<Limiter<K, StableHasher>, Error> {
         self.attach(path, false)
     }
@@ -135,7 +161,7 @@ impl<K: Hash + StableKey + ?Sized> Builder<K> {
     }
 
     fn attach(self, path: &Path, observes: bool) -> Result<Limiter<K, StableHasher>, Error> {
-        let engine = Engine::on_file(&self.plan, self.clock, path, observes)?;
+        let engine = Engine::on_file(&self.blueprint, self.clock, path, observes)?;
         let limiter = Limiter::<K, _>::from_parts(engine, StableHasher::default());
         Ok(Limiter { hasher: StableHasher::with_secret(limiter.file().description.secret), ..limiter })
     }
@@ -143,6 +169,9 @@ impl<K: Hash + StableKey + ?Sized> Builder<K> {
 
 impl<K: ?Sized, S> fmt::Debug for Builder<K, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Builder").field("plan", &self.plan).field("clock", &self.clock).finish_non_exhaustive()
+        f.debug_struct("Builder")
+            .field("blueprint", &self.blueprint)
+            .field("clock", &self.clock)
+            .finish_non_exhaustive()
     }
 }

@@ -136,6 +136,33 @@ fn a_killed_insert_leaks_one_slot_at_most_and_it_is_won_back() {
 }
 
 #[test]
+fn a_killed_growth_forgets_no_key_and_is_finished_by_the_next() {
+    let sizes = Cell::new([false; 2]);
+    at_every_step(60, |step| {
+        let machine = Machine::new(Algorithm::FixedWindow);
+        let open = || {
+            let builder = Limiter::builder(machine.quota(CAPACITY)).initial_keys(1);
+            builder.clock(machine.clock.clone()).open(machine.path("a")).unwrap()
+        };
+        let limiter = open();
+        fill(&limiter, SLOTS);
+        kill_at(step, || assert!(limiter.check_n(&KEY, 2).is_ok()))?;
+        let mut seen = sizes.get();
+        seen[usize::from(limiter.max_keys() == 8)] = true;
+        sizes.set(seen);
+        // Half of the time the next process finds the file with no other user.
+        let survivor = (step % 2 == 0).then_some(limiter);
+        let (next, first) = (open(), survivor.map_or(0, |it| u64::from(it.check(&KEY).is_ok())));
+        let left = first + drain(&next);
+        assert!([CAPACITY, CAPACITY - 2].contains(&left), "step {step}: {left}");
+        let seen = (next.keys_in_debt() as u64, next.max_keys(), next.stats());
+        assert_eq!(seen, (SLOTS + 1, 8, Default::default()), "step {step}");
+        Some(())
+    });
+    assert_eq!(sizes.get(), [true; 2]);
+}
+
+#[test]
 fn a_killed_recovery_is_made_good_by_the_next() {
     let machine = Machine::new(Algorithm::TokenBucket);
     let leak = |step| {

@@ -49,8 +49,8 @@ use crate::{
 /// # Ok::<(), weirgate::Denied>(())
 /// ```
 ///
-/// Keys are hashed and never stored. Checks take no lock, allocate nothing and need no clean-up,
-/// unless the algorithm is the sliding log. For one limit on outbound calls, see [`Pacer`].
+/// Keys are hashed and never stored. Checks take no lock and need no clean-up, and allocate only when the
+/// table grows, unless the algorithm is the sliding log. For one limit on outbound calls, see [`Pacer`].
 pub struct Limiter<K: ?Sized, S = KeyHasher> {
     engine: Arc<Engine>,
     hasher: S,
@@ -58,7 +58,7 @@ pub struct Limiter<K: ?Sized, S = KeyHasher> {
 }
 
 impl<K: Hash + ?Sized> Limiter<K> {
-    /// A limiter for up to 100,000 keys in debt at one time, which takes 3.7 MB.
+    /// A limiter that starts with room for 100,000 keys in debt, in 3.7 MB, and grows as they need it.
     ///
     /// # Panics
     /// Where [`Builder::build`] returns an error.
@@ -247,10 +247,20 @@ impl<K: ?Sized, S> Limiter<K, S> {
         self.engine.set_quota(quota)
     }
 
-    /// How many keys can be in debt at one time with none forgotten. A table in a file keeps the
-    /// [`max_keys`](Builder::max_keys) that it was created with, whatever a later builder asks for.
+    /// How many keys can be in debt at one time before the table has to grow, or is full.
     pub fn max_keys(&self) -> usize {
-        self.engine.max_keys
+        self.engine.max_keys()
+    }
+
+    /// Grows the table to `max_keys`, and stops it growing by itself. Every key keeps its usage, and no check
+    /// waits. A table that is as large already keeps its size. On a file, every process follows.
+    ///
+    /// The new size is taken in addition to the old, so raise it in large steps.
+    ///
+    /// # Errors
+    /// If the memory or the disk lacks the room, or the table has grown 13 times. It then stays as it is.
+    pub fn set_max_keys(&self, max_keys: usize) -> Result<(), Error> {
+        self.engine.set_max_keys(max_keys)
     }
 
     /// Makes sure that a process which opened this limiter's path now would share its table. A check cannot

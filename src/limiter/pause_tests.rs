@@ -185,6 +185,54 @@ fn two_paused_inserts_of_one_key_hold_up_no_third() {
     });
 }
 
+/// A limiter that grows, and whose first part has `in_debt` keys.
+fn growing(algorithm: Algorithm, in_debt: u64) -> Subject {
+    let builder = Limiter::builder(quota(algorithm, CAPACITY)).initial_keys(1).clock(ManualClock::new());
+    let limiter = builder.hasher(ahash::RandomState::with_seeds(1, 2, 3, 4)).build().unwrap();
+    assert!((1..=in_debt).all(|key| limiter.check(&key).is_ok()));
+    limiter
+}
+
+#[test]
+fn a_paused_growth_holds_up_no_request_and_forgets_no_key() {
+    for algorithm in lock_free_algorithms() {
+        at_every_step(3 * INSERT, |step| {
+            let limiter = growing(algorithm, SLOTS);
+            let (paused, others) = pause_at(step, &limiter, request, drain)?;
+            let seen = (paused + others, limiter.keys_in_debt() as u64, limiter.max_keys(), limiter.stats());
+            assert_eq!(seen, (CAPACITY, SLOTS + 1, 8, Default::default()), "{algorithm}, step {step}");
+            Some(())
+        });
+    }
+}
+
+#[test]
+fn an_insert_that_is_paused_while_the_table_grows_twice_gives_its_key_no_second_bucket() {
+    let grow_and_drain = |limiter: &Subject| {
+        [2, 3].into_iter().for_each(|max_keys| limiter.set_max_keys(max_keys).unwrap());
+        drain(limiter)
+    };
+    for in_debt in [0, 9, SLOTS] {
+        at_every_step(INSERT, |step| {
+            let limiter = growing(Algorithm::TokenBucket, in_debt);
+            let (paused, others) = pause_at(step, &limiter, request, grow_and_drain)?;
+            assert_eq!((paused + others, limiter.keys_in_debt() as u64), (CAPACITY, in_debt + 1), "step {step}");
+            Some(())
+        });
+    }
+}
+
+#[test]
+fn a_paused_raise_reaches_its_size_whoever_else_grows_the_table() {
+    at_every_step(5, |step| {
+        let limiter = growing(Algorithm::TokenBucket, SLOTS);
+        let ((), admitted) = pause_at(step, &limiter, |it| it.set_max_keys(20).unwrap(), drain)?;
+        let seen = (admitted + drain(&limiter), limiter.keys_in_debt() as u64, limiter.max_keys());
+        assert_eq!(seen, (CAPACITY, SLOTS + 1, 20), "step {step}");
+        Some(())
+    });
+}
+
 #[test]
 fn a_paused_quota_change_holds_up_no_check() {
     for algorithm in lock_free_algorithms() {

@@ -4,7 +4,7 @@ use super::settings::SettingsCell;
 use crate::{
     counter::thread_number,
     sync::{AtomicU64, Ordering::Relaxed},
-    table::{Layout, Table, Watermark},
+    table::{Common, Layout, Table},
 };
 
 /// Parts that different threads write lie this many bytes apart, since processors fetch cache lines in pairs.
@@ -18,8 +18,8 @@ const STRIPE: usize = if cfg!(weirgate_loom) { 3 } else { PADDING / 8 };
 #[repr(C)]
 pub(crate) struct Region<Words: ?Sized = [AtomicU64]> {
     pub(crate) settings: SettingsCell,
-    pub(super) watermark: Watermark,
-    /// The table, then the stripes of counters.
+    pub(super) common: Common,
+    /// The first part of the table, then the stripes of counters.
     pub(super) words: Words,
 }
 
@@ -34,6 +34,7 @@ pub(crate) enum Event {
 /// Where things lie in a region's words. It follows from `max_keys` alone.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {
+    pub(super) max_keys: usize,
     table: Layout,
     first_counter: usize,
     /// A power of two.
@@ -45,7 +46,7 @@ impl Shape {
         let table = Layout::new(max_keys);
         // A small limiter has few stripes, to stay near its stated bytes a key.
         let stripes = 1 << (max_keys / 1_024).clamp(1, 64).ilog2();
-        Self { table, first_counter: table.words().div_ceil(STRIPE).saturating_mul(STRIPE), stripes }
+        Self { max_keys, table, first_counter: table.words().div_ceil(STRIPE).saturating_mul(STRIPE), stripes }
     }
 
     pub(super) fn words(&self) -> usize {
@@ -61,7 +62,7 @@ impl Shape {
 
 impl Region {
     pub(super) fn table(&self, shape: &Shape) -> Table<'_> {
-        Table::new(&shape.table, &self.words, &self.watermark)
+        Table::new(&shape.table, &self.words, &self.common, None)
     }
 
     /// Relaxed is enough, since a count publishes nothing else.

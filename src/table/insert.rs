@@ -40,9 +40,10 @@ impl<'a> Probe<'_, 'a> {
         };
         seq_cst_for_loom();
 
-        // 4. Look again. The slot must be the key's first, and the decision recent enough: since step 1 the
-        //    key may have been inserted, have refilled and have lost its slot.
-        let may_commit = self.is_first(victim.position) && self.table.watermark.time() <= change.time;
+        // 4. Look again. The slot must be the key's first, its part still open, and the decision recent enough:
+        //    since step 1 the key may have been inserted, have refilled and have lost its slot.
+        let may_commit =
+            self.is_first(victim.position) && self.table.is_open() && self.table.watermark.time() <= change.time;
 
         // 5. Commit. This fails if another thread has committed or withdrawn the slot.
         let committed = may_commit && pending.set(change.next);

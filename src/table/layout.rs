@@ -5,6 +5,7 @@
 //! ```
 
 use super::{
+    parts::Common,
     slot::{Slot, SlotWords},
     watermark::Watermark,
 };
@@ -54,7 +55,7 @@ impl Layout {
     }
 }
 
-/// A view of a table's data. All zeroes is an empty table.
+/// A view of one part of a table, and through it of the older parts. All zeroes is an empty part.
 #[derive(Clone, Copy)]
 pub(crate) struct Table<'a> {
     pub(super) lines: &'a [[SlotWords; LINE]],
@@ -63,15 +64,19 @@ pub(crate) struct Table<'a> {
     /// A word for each group.
     pub(super) tags: &'a [AtomicU64],
     pub(crate) watermark: &'a Watermark,
+    pub(super) next_size: &'a AtomicU64,
+    pub(crate) older: Option<&'a Table<'a>>,
 }
 
 impl<'a> Table<'a> {
     /// `words` are at least [`Layout::words`], and start on a multiple of 128 bytes.
-    pub(crate) fn new(layout: &Layout, words: &'a [AtomicU64], watermark: &'a Watermark) -> Self {
+    pub(crate) fn new(layout: &Layout, words: &'a [AtomicU64], common: &'a Common, older: Option<&'a Self>) -> Self {
         let (lines, rest) = words.split_at(layout.home_words());
         let (groups, tags) = rest.split_at(layout.groups * 2 * GROUP);
         let lines = &lines.as_chunks().0.as_chunks().0[..layout.lines];
-        Self { lines, groups: groups.as_chunks().0.as_chunks().0, tags: &tags[..layout.groups], watermark }
+        let (groups, tags) = (groups.as_chunks().0.as_chunks().0, &tags[..layout.groups]);
+        let next_size = &common.next_sizes[older.map_or(0, |older| older.parts().count())];
+        Self { lines, groups, tags, watermark: &common.watermark, next_size, older }
     }
 
     /// The line is chosen by the top bits of a product, so that it is independent of the fingerprint,
@@ -88,7 +93,7 @@ impl<'a> Table<'a> {
         [mul_high(mixed, half) as usize, (half + mul_high(mixed.wrapping_mul(half), half)) as usize]
     }
 
-    /// Every slot, at home and in the overflow area.
+    /// Every slot of this part, at home and in the overflow area.
     pub(super) fn slots(&self) -> impl Iterator<Item = Slot<'a>> + use<'a> {
         self.lines.as_flattened().iter().chain(self.groups.as_flattened()).map(Slot)
     }

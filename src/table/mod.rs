@@ -1,8 +1,10 @@
-//! A lock-free map of fixed size from a hash to a 63-bit state. It knows no algorithm, and owns no memory.
+//! A lock-free map from a hash to a 63-bit state. It knows no algorithm, and owns no memory.
 //!
 //! A key has 20 candidate slots: the four of its *home line*, which is one cache line, and two *groups*
 //! of eight in a small overflow area. It overflows only when all four home slots are in debt.
 //! [`Table::find`] looks only in the home line; [`Probe::lookup`] looks everywhere.
+//!
+//! A table that has grown has several [parts](parts), each laid out like that.
 //!
 //! A state at or below the caller's *floor* means the same as no entry, so its slot can be reused.
 //!
@@ -11,6 +13,7 @@
 
 mod insert;
 mod layout;
+mod parts;
 mod probe;
 #[cfg(feature = "file")]
 mod recover;
@@ -22,15 +25,16 @@ mod watermark;
 
 pub(crate) use insert::Change;
 pub(crate) use layout::{Layout, Table};
+pub(crate) use parts::{Common, MOST_PARTS};
 pub(crate) use probe::{Live, Lookup, Probe, Victim};
 #[cfg(feature = "file")]
 pub(crate) use recover::Suspect;
 pub(crate) use slot::SlotSnapshot;
 pub(crate) use victim::Room;
-pub(crate) use watermark::Watermark;
 
 use crate::memory::prefetch;
 use slot::{Fingerprint, Slot};
+use watermark::Watermark;
 
 /// The home slot that a key is most likely to have.
 #[derive(Clone, Copy)]
@@ -85,7 +89,7 @@ impl<'a> Table<'a> {
     }
 
     /// Every live state. Reads every slot.
-    pub(crate) fn states(&self) -> impl Iterator<Item = u64> + use<'a> {
-        self.slots().filter_map(|slot| slot.load()?.state())
+    pub(crate) fn states(&self) -> impl Iterator<Item = u64> {
+        self.parts().flat_map(Table::slots).filter_map(|slot| slot.load()?.state())
     }
 }

@@ -15,7 +15,7 @@ use crate::{
 };
 
 pub(crate) struct Probe<'t, 'a> {
-    pub(super) table: &'t Table<'a>,
+    pub(crate) table: &'t Table<'a>,
     pub(crate) hash: u64,
     pub(super) fingerprint: Fingerprint,
     pub(super) home: &'a [SlotWords; LINE],
@@ -52,17 +52,18 @@ pub(crate) enum Lookup<'a> {
 pub(crate) struct Live<'a> {
     pub(crate) slot: SlotSnapshot<'a>,
     pub(crate) state: u64,
-    has_overflowed: bool,
+    /// Whether it lies in the overflow area, or in an older part.
+    is_away: bool,
 }
 
 impl Live<'_> {
     /// Whether the key may be charged where it lies.
     ///
     /// If refilled keys went back into debt in the overflow area, they could fill it while their home
-    /// lines had room. So such a key is removed, and inserted anew.
+    /// lines had room, and in an older part they would stay slow to find. So such a key is removed, and inserted anew.
     #[inline(always)]
     pub(crate) fn may_stay(&self, floor: u64) -> bool {
-        !self.has_overflowed || self.state > floor
+        !self.is_away || self.state > floor
     }
 }
 
@@ -122,23 +123,41 @@ impl<'a> Probe<'_, 'a> {
         equal_bytes([self.tags[0].load(SeqCst), self.tags[1].load(SeqCst)], self.fingerprint.tag())
     }
 
-    /// Finds the key's live slot, and withdraws all its pending slots but the first.
+    /// Finds the key's live slot in any part, and withdraws all its pending slots but the first in this one.
     #[inline(always)]
     pub(crate) fn lookup(&self) -> Lookup<'a> {
         let mut first = None;
+        if let Some(live) = self.search(&mut first) {
+            return Lookup::Live(live);
+        }
+        match self.table.older.and_then(|older| older.lookup_in_closed(self.hash)) {
+            Some(live) => Lookup::Live(live),
+            None => Lookup::Absent(first.map(|position| Victim { position, value: PENDING })),
+        }
+    }
+
+    /// Finds the key's live slot in a closed part, and withdraws all its pending slots there.
+    #[inline(always)]
+    pub(super) fn lookup_in_closed(&self) -> Option<Live<'a>> {
+        // With a first pending slot already noted, the search withdraws each one that it meets.
+        self.search(&mut Some(Position(0))).map(|live| Live { is_away: true, ..live })
+    }
+
+    #[inline(always)]
+    fn search(&self, first: &mut Option<Position>) -> Option<Live<'a>> {
         for (at, slot) in self.home.iter().enumerate() {
             if self.fingerprint.matches(slot)
-                && let Some((slot, state)) = self.examine(Position(at), &mut first)
+                && let Some((slot, state)) = self.examine(Position(at), first)
             {
-                return Lookup::Live(Live { slot, state, has_overflowed: false });
+                return Some(Live { slot, state, is_away: false });
             }
         }
         for position in positions(self.tag_matches()) {
-            if let Some((slot, state)) = self.examine(position, &mut first) {
-                return Lookup::Live(Live { slot, state, has_overflowed: true });
+            if let Some((slot, state)) = self.examine(position, first) {
+                return Some(Live { slot, state, is_away: true });
             }
         }
-        Lookup::Absent(first.map(|position| Victim { position, value: PENDING }))
+        None
     }
 
     /// The slot and its state, if the key is live in it. A pending slot is noted as `first`, or withdrawn.

@@ -27,9 +27,9 @@ fn digest(slot: &SlotSnapshot<'_>) -> u64 {
 }
 
 impl<'a> Table<'a> {
-    /// The number of slots. Those of the home lines come first.
+    /// The number of slots. They are numbered from the oldest part on, and in each part the home lines come first.
     pub(crate) fn slot_count(&self) -> usize {
-        self.lines.as_flattened().len() + self.groups.as_flattened().len()
+        self.parts().map(|part| part.lines.as_flattened().len() + part.groups.as_flattened().len()).sum()
     }
 
     /// Vacates every slot that is stuck both before and after `wait`, which is called only if there is one.
@@ -64,6 +64,10 @@ impl<'a> Table<'a> {
 
     #[inline]
     fn stuck(&self, index: usize) -> Option<SlotSnapshot<'a>> {
+        let index = match self.older.map(|older| (older, older.slot_count())) {
+            Some((older, slots)) if index < slots => return older.stuck(index),
+            older => index - older.map_or(0, |(_, slots)| slots),
+        };
         let (home, overflow) = (self.lines.as_flattened(), self.groups.as_flattened());
         let in_overflow = index.checked_sub(home.len());
         let slot = Slot(in_overflow.map_or_else(|| &home[index], |at| &overflow[at])).load()?;

@@ -19,7 +19,7 @@ use crate::{
 fn table(max_keys: usize) -> &'static Table<'static> {
     let layout = Layout::new(max_keys);
     let words = (0..layout.words()).map(|_| AtomicU64::new(0)).collect::<Vec<_>>().leak();
-    Box::leak(Box::new(Table::new(&layout, words, Box::leak(Box::default()))))
+    Box::leak(Box::new(Table::new(&layout, words, Box::leak(Box::default()), None)))
 }
 
 /// Gives a key the state `next`, at a time when states up to `floor` have refilled, as the engine

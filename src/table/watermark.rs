@@ -8,7 +8,7 @@ use crate::sync::{AtomicU64, Ordering::SeqCst};
 /// ago, cannot hand a key again what it has spent. The watermark moves only when a state above its floor
 /// is dropped, and the floor has risen since. That is about once in each turnover of the table.
 #[derive(Debug, Default)]
-#[repr(C, align(128))]
+#[repr(C)]
 pub(crate) struct Watermark {
     time: AtomicU64,
     /// The floor at that time, or at an earlier one.

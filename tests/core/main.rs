@@ -6,6 +6,7 @@ mod exactness;
 #[cfg(all(feature = "file", target_os = "linux"))]
 mod file;
 mod filling;
+mod growth;
 mod joint;
 mod kinds;
 mod logs;

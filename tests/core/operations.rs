@@ -46,6 +46,7 @@ struct Run {
     quota: Quota,
     now: u64,
     ledgers: Vec<Ledger>,
+    grows: bool,
 }
 
 fn quota_of(algorithm: Algorithm, count: u64, period_ms: u64, bytes: &mut Bytes) -> Quota {
@@ -68,9 +69,11 @@ pub fn run(algorithm: Algorithm, data: &[u8]) {
     let began = (bytes.below(2) * 1_800_000_000_000 + bytes.below(65_536)) * MS;
     let clock = ManualClock::at(Duration::from_nanos(began));
     let hasher = ahash::RandomState::with_seeds(bytes.byte(), 1, 2, 3);
-    let builder = Limiter::builder(quota).max_keys(1).when_full(WhenFull::Deny).clock(clock.clone()).hasher(hasher);
+    let grows = bytes.byte() % 2 == 1;
+    let builder = Limiter::builder(quota).when_full(WhenFull::Deny).clock(clock.clone()).hasher(hasher);
+    let builder = if grows { builder.initial_keys(1) } else { builder.max_keys(1) };
     let ledgers = vec![Ledger::default(); KEYS];
-    let mut run = Run { limiter: builder.build().unwrap(), clock, quota, now: began, ledgers };
+    let mut run = Run { limiter: builder.build().unwrap(), clock, quota, now: began, ledgers, grows };
 
     while bytes.0.len() > 0 && run.now < began + LIFETIME / 2 {
         let key = bytes.below(keys) as usize;
@@ -92,6 +95,10 @@ pub fn run(algorithm: Algorithm, data: &[u8]) {
                 run.change(quota_of(algorithm, count, period_ms >> u32::from(halved), bytes));
             }
             17 => run.check(key, u64::MAX - bytes.byte()),
+            18 if bytes.below(16) == 0 && run.limiter.max_keys() < 8 => {
+                run.limiter.set_max_keys(run.limiter.max_keys() + 1).unwrap();
+                run.grows = false;
+            }
             _ => run.check(key, cost),
         }
     }
@@ -149,12 +156,12 @@ impl Run {
         }
     }
 
-    /// Whether the key found no room, which may happen only when the smallest table is all in debt.
+    /// Whether the key found no room, which may happen only when a table that does not grow has 20 keys in debt.
     fn found_no_room(&self, denied: Option<&Denied>) -> bool {
         let is_full = denied.is_some_and(|denied| denied.reason() == Reason::TableFull);
         // A key whose sliding window was refunded in part can keep its slot for one window more.
         let is_exact = self.quota.count() > 0 && self.quota.algorithm() != Algorithm::SlidingWindow;
-        assert!(!is_full || !is_exact || self.in_debt() >= 20);
+        assert!(!is_full || !self.grows && (!is_exact || self.in_debt() >= 20));
         is_full
     }
 

@@ -6,9 +6,9 @@ use weirgate::{Algorithm, Allowed, Denied, Limiter, ManualClock, Quota, Receipt,
 
 const HOUR: Duration = Duration::from_secs(3_600);
 
-/// Where the description's checksum lies, and the words that end with the watermark.
+/// Where the description's checksum lies, and the words that end with the sizes of the parts.
 const CHECKSUM: usize = 248;
-const HEADER_WORDS: usize = 98;
+const HEADER_WORDS: usize = 102;
 
 fn quota(kind: u8, count: u64, period: Duration) -> Quota {
     match kind % 6 {
@@ -27,12 +27,13 @@ pub fn run(path: &Path, input: &[u8]) -> bool {
     let clock = ManualClock::at(500_000 * HOUR);
     let open = |count| {
         let when_full = if kind & 0x40 == 0 { WhenFull::Evict } else { WhenFull::Deny };
-        let builder = Limiter::builder(quota(kind, count, HOUR)).max_keys(4).when_full(when_full);
+        let builder = Limiter::builder(quota(kind, count, HOUR)).when_full(when_full);
+        let builder = if kind & 0x08 == 0 { builder.max_keys(4) } else { builder.initial_keys(1) };
         let builder = if kind & 0x80 == 0 { builder } else { builder.adjustable() };
         if kind & 0x20 == 0 { builder.clock(clock.clone()) } else { builder }.open(path)
     };
     let limiter = open(5).unwrap();
-    (0..20).for_each(|key| look_at(limiter.check(&key)));
+    (0..22).for_each(|key| look_at(limiter.check(&key)));
     // Adjustable windows refuse another period.
     limiter.set_quota(quota(kind, 7, 2 * HOUR)).or_else(|_| limiter.set_quota(quota(kind, 7, HOUR))).unwrap();
     drop(limiter);

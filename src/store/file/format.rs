@@ -11,7 +11,15 @@ use crate::{
 };
 
 const MAGIC: [u8; 8] = *b"weirgate";
+
+/// The format of a file as it is created.
 const VERSION: u64 = 1;
+
+/// The format of a file that may have added parts. Only the version's word and the length differ.
+pub(super) const GROWN: u64 = 2;
+
+/// Where the version lies.
+pub(super) const VERSION_OFFSET: usize = 8;
 
 /// Each algorithm's number in a file is its place here.
 pub(crate) const ALGORITHMS: [Algorithm; 5] = [
@@ -58,7 +66,7 @@ pub(crate) struct Description {
 }
 
 impl Description {
-    /// The size of the whole file. It saturates.
+    /// The size of the file without added parts. It saturates.
     pub(super) fn file_bytes(&self) -> usize {
         Shape::new(self.max_keys).bytes().saturating_add(REGION_OFFSET)
     }
@@ -75,15 +83,16 @@ impl Description {
         bytes
     }
 
-    /// Reads the `start` of a file of `length` bytes, or says what is wrong with it.
+    /// Reads the `start` of a file of `length` bytes, or says what is wrong with it. The file may be growing,
+    /// so `length` must have been read first.
     pub(super) fn read(start: &[u8], length: u64) -> Result<Self, String> {
         if !start.iter().zip(MAGIC).all(|(byte, magic)| *byte == magic) {
             return Err("is not a weirgate table; choose another path".into());
         }
         let words: Vec<u64> = start.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
-        if let Some(version) = words.get(1).filter(|version| **version > VERSION) {
+        if let Some(version) = words.get(1).filter(|version| **version > GROWN) {
             return Err(format!(
-                "has format version {version}, and this release reads up to {VERSION}; \
+                "has format version {version}, and this release reads up to {GROWN}; \
                  upgrade, or choose another path"
             ));
         }
@@ -91,11 +100,15 @@ impl Description {
         if start.len() < DESCRIPTION_BYTES {
             return Err(too_short(format!("at least {REGION_OFFSET}")));
         }
-        let description = Self::from_words(&words).filter(|description| description.to_bytes() == start);
+        let (has_grown, mut as_created) = (words[1] == GROWN, start.to_vec());
+        if has_grown {
+            as_created[VERSION_OFFSET] = VERSION as u8;
+        }
+        let description = Self::from_words(&words).filter(|description| description.to_bytes()[..] == as_created);
         let description = description.ok_or_else(|| damaged("description"))?;
         match description.file_bytes() as u64 {
             needed if length < needed => Err(too_short(needed.to_string())),
-            needed if length > needed => Err(damaged("length")),
+            needed if length > needed && !has_grown => Err(damaged("length")),
             _ => Ok(description),
         }
     }
@@ -114,7 +127,7 @@ impl Description {
     }
 }
 
-const START_AFRESH: &str = "remove it to start afresh, or choose another path";
+pub(super) const START_AFRESH: &str = "remove it to start afresh, or choose another path";
 
 /// What to say of a file whose `part` makes no sense.
 pub(super) fn damaged(part: &str) -> String {

@@ -4,9 +4,9 @@ use std::{fs::File, io, ptr::NonNull, sync::Arc};
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::format::{DESCRIPTION_BYTES, Description, Header, REGION_OFFSET};
+use super::format::{DESCRIPTION_BYTES, Description, GROWN, Header, REGION_OFFSET, VERSION_OFFSET};
 use crate::{
-    store::{Shape, Storage},
+    store::{Shape, Storage, part::Extents},
     sync::{AtomicU64, Ordering::SeqCst, between_system_calls},
 };
 
@@ -41,10 +41,24 @@ impl Mapping {
         unsafe { self.header.as_ref() }
     }
 
-    pub(super) fn storage(&self) -> Storage {
+    /// The bytes up to the end of the region.
+    pub(super) fn len(&self) -> u64 {
+        self.map.len() as u64
+    }
+
+    /// Gives the file the format that lets it be longer than its region, which earlier releases refuse.
+    pub(super) fn mark_as_grown(&self) {
+        // SAFETY: this is an aligned word of the mapping, and only this store ever changes it.
+        unsafe { &*self.map.as_ptr().add(VERSION_OFFSET).cast::<AtomicU64>() }.store(GROWN.to_le(), SeqCst);
+    }
+
+    /// The region. `extents` makes the file's `Extents` from a clone of this mapping, which they must keep.
+    pub(super) fn storage<E: Extents + 'static>(&self, extents: impl FnOnce(Self) -> E) -> Storage {
         // SAFETY: the region has `Shape::bytes` from this offset, which is a multiple of its alignment.
         // The storage keeps the mapping alive.
-        unsafe { Storage::borrowing(self.map.as_mut_ptr().add(REGION_OFFSET), self.shape, self.map.clone()) }
+        unsafe {
+            Storage::borrowing(self.map.as_mut_ptr().add(REGION_OFFSET), self.shape, Box::new(extents(self.clone())))
+        }
     }
 
     /// Makes the region all zeroes: an empty table with no settings.
@@ -55,7 +69,7 @@ impl Mapping {
         words.iter().for_each(|word| word.store(0, SeqCst));
     }
 
-    /// Waits until the disk has the header and the settings, which lie in the first page.
+    /// Waits until the disk has the file's length, and its first page, with the header and the settings.
     pub(super) fn flush_settings(&self) -> io::Result<()> {
         between_system_calls();
         self.map.flush_range(0, REGION_OFFSET)

@@ -5,6 +5,7 @@
 
 mod clock;
 mod draft;
+mod extents;
 mod format;
 mod machine;
 mod mapping;

@@ -15,7 +15,8 @@ use std::{
 use super::{
     clock::FileClock,
     draft::Draft,
-    format::{DESCRIPTION_BYTES, Description, QUOTA_LOCKS, TURN_LOCK, USE_LOCK, damaged, quota_lock},
+    extents::extent,
+    format::{DESCRIPTION_BYTES, Description, QUOTA_LOCKS, START_AFRESH, TURN_LOCK, USE_LOCK, damaged, quota_lock},
     mapping::Mapping,
     meter::MeterCalls,
     system::{self, Exclusive},
@@ -85,8 +86,8 @@ impl Opening<'_> {
 
     fn describe(&self, file: &File) -> Result<Description, Error> {
         let mut start = Vec::new();
-        let read = file.take(DESCRIPTION_BYTES as u64).read_to_end(&mut start).and_then(|_| file.metadata());
-        let length = read.map_err(|why| self.unusable(why))?.len();
+        let length = file.metadata().map_err(|why| self.unusable(why))?.len();
+        file.take(DESCRIPTION_BYTES as u64).read_to_end(&mut start).map_err(|why| self.unusable(why))?;
         Description::read(&start, length).map_err(|fault| refusal(self.path, fault))
     }
 
@@ -108,19 +109,34 @@ impl Opening<'_> {
     }
 
     fn map(&self, file: &File, description: Description) -> Result<TableFile, Error> {
-        let bytes = description.file_bytes();
-        system::allocate(file, 0..bytes as u64).map_err(|why| match why.kind() {
-            Io::StorageFull | Io::QuotaExceeded | Io::FileTooLarge => refusal(
-                self.path,
-                format_args!("has no room for its {bytes} bytes: {why}; make room, or lower max_keys"),
-            ),
-            _ => self.unusable(why),
-        })?;
+        self.allocate(file, description.file_bytes() as u64)?;
         let map = || {
             let clock = FileClock::new(Mapping::new(file, &description)?, self.manual_clock.clone())?;
             TableFile::new(std::path::absolute(self.path)?, file, description, clock, self.meter)
         };
         map().map_err(|why| self.unusable(why))
+    }
+
+    fn allocate(&self, file: &File, bytes: u64) -> Result<(), Error> {
+        system::allocate(file, 0..bytes).map_err(|why| match why.kind() {
+            Io::StorageFull | Io::QuotaExceeded | Io::FileTooLarge => refusal(
+                self.path,
+                format_args!("has no room for its {bytes} bytes: {why}; make room, or lower max_keys"),
+            ),
+            _ => self.unusable(why),
+        })
+    }
+
+    /// Where the last of the parts that `table` records ends. Its `file` must reach that far.
+    fn end_of_parts(&self, table: &TableFile, file: &File) -> Result<u64, Error> {
+        let sizes = table.storage.added_sizes().ok_or_else(|| table.refusal(damaged("sizes")))?;
+        let end = extent(table.clock.mapping.len(), &sizes).end;
+        match file.metadata().map_err(|why| self.unusable(why))?.len() {
+            length if length >= end => Ok(end),
+            length => {
+                Err(table.refusal(format!("is too short: it has {length} bytes and needs {end}; {START_AFRESH}")))
+            }
+        }
     }
 
     fn join(&self, file: File, description: Description) -> Result<TableFile, Error> {
@@ -141,12 +157,19 @@ impl Opening<'_> {
             return Err(table.refusal(damaged("settings")));
         }
         table.ensure_same_windows(&self.quota)?;
+        let end = if is_torn { clock.mapping.len() } else { self.end_of_parts(&table, turn.file())? };
 
         if is_torn {
             clock.mapping.clear_region();
             write_first_settings(&table, header.time.seen.load(SeqCst))?;
             clock.mapping.flush().map_err(|why| self.unusable(why))?;
         }
+        // A power cut, or a copy of a growing file, can leave a part that is not recorded. The next must start empty.
+        if !has_users && turn.file().metadata().is_ok_and(|file| file.len() > end) {
+            turn.file().set_len(end).map_err(|why| self.unusable(why))?;
+        }
+        self.allocate(turn.file(), end)?;
+        table.storage.follow()?;
         if has_rebooted {
             header.time.resume(boot, clock.moment(), &table.quota());
         } else if !has_users && let Some(boot) = boot {

@@ -13,6 +13,7 @@ use std::{fmt, fs::File, io, path::PathBuf, sync::Arc};
 
 use super::{
     clock::FileClock,
+    extents::FileExtents,
     format::{Description, Header, QuotaRecord, TURN_LOCK},
     meter::MeterCalls,
     system::{self, Exclusive},
@@ -27,7 +28,7 @@ pub(crate) struct TableFile {
     pub(super) clock: FileClock,
     /// Reads `clock`.
     pub(super) timeline: Timeline,
-    pub(super) storage: Storage,
+    pub(super) storage: Arc<Storage>,
     pub(super) meter: MeterCalls,
     /// The quota that this process opened the file with, or has set since. Written only in a turn.
     pub(super) wanted: QuotaRecord,
@@ -50,12 +51,13 @@ impl TableFile {
         clock: FileClock,
         meter: MeterCalls,
     ) -> io::Result<Self> {
+        let inode = system::inode(file)?;
         Ok(Self {
+            storage: Arc::new(clock.mapping.storage(|mapping| FileExtents { path: path.clone(), inode, mapping })),
             path,
-            inode: system::inode(file)?,
+            inode,
             description,
             timeline: Timeline::new(Clock::from_source(Arc::new(clock.clone())), false),
-            storage: clock.mapping.storage(),
             clock,
             meter,
             wanted: QuotaRecord::default(),
@@ -69,8 +71,8 @@ impl TableFile {
     }
 
     /// The region, for an engine.
-    pub(crate) fn storage(&self) -> Storage {
-        self.clock.mapping.storage()
+    pub(crate) fn storage(&self) -> Arc<Storage> {
+        Arc::clone(&self.storage)
     }
 
     /// The record of the quota after this many changes.
@@ -143,13 +145,8 @@ impl TableFile {
         self.reopen().map(drop).map_err(|why| self.unusable(why))
     }
 
-    /// The same file, opened anew so that its locks are shared with no other thread or forked process.
     pub(super) fn reopen(&self) -> io::Result<File> {
-        match system::open(&self.path) {
-            Ok(file) if system::inode(&file)? == self.inode => Ok(file),
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-            _ => Err(io::Error::other("it has been removed or replaced, so new processes do not share this limit")),
-        }
+        system::reopen(&self.path, self.inode)
     }
 
     fn change(&self, turn: &Exclusive, quota: Quota, stays: bool) -> Result<(), Error> {

@@ -1,28 +1,34 @@
-//! The sliding log's store: small stripes of keys, each behind a lock, that grow with use.
+//! The sliding log's store: stripes of keys, each behind a lock, that grow with use.
+//!
+//! A stripe keeps its keys in short lists. It knows their whole hashes, so when the store has grown, the next
+//! thread to lock a stripe spreads its keys over more lists.
 
 mod entries;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::region::Event;
+use super::{Step, region::Event};
 use crate::{
     Allowed, Denied, Error, Quota, WhenFull,
     algorithm::{KeyLimit, Receipt, Settings, WORDS},
     math::{MIX, mul_high},
-    memory::ensure_available,
+    memory::{Untouched, ensure_available},
     operation::{Answer, Verb},
     sync::{Mutex, lock},
 };
 use entries::{Entry, Log};
 
-/// The declared keys for each stripe.
+/// The declared keys for each list.
 const SHARE: usize = 16;
 
-/// The most keys in a stripe. With a mean of 16, the odds of more are below 10^-19.
-const STRIPE_KEYS: usize = 64;
+/// The most keys in a list. With a mean of 16, the odds of more are below 10^-19.
+const LIST_KEYS: usize = 64;
 
 /// The room for entries that every key gets, outside the budget.
 const FREE_BYTES: usize = 4 * size_of::<Entry>();
+
+/// What a key takes, outside the budget.
+const KEY_BYTES: usize = size_of::<u64>() + size_of::<Log>() + FREE_BYTES;
 
 /// How many other stripes a key that finds the budget spent searches for unused room.
 const SWEEP: usize = 2;
@@ -77,16 +83,52 @@ impl Settings for Limit {
 }
 
 #[derive(Debug, Default)]
-struct Stripe {
+struct List {
     /// The hash of each log's key, apart from the logs so that a search reads little.
     hashes: Vec<u64>,
     logs: Vec<Log>,
+}
+
+#[derive(Debug, Default)]
+struct Stripe {
+    lists: Vec<List>,
     /// The latest time seen. Time never goes back within a stripe.
     latest: u64,
 }
 
+impl List {
+    fn is_full(&self, limit: &Limit, now: u64) -> bool {
+        self.logs.len() >= LIST_KEYS && self.logs.iter().all(|log| log.expiry(limit) > now)
+    }
+}
+
+impl Stripe {
+    /// The key's list, once the stripe has at least `lists`.
+    fn list(&mut self, hash: u64, lists: usize) -> &mut List {
+        // The stripe is chosen by the top bits of the first product.
+        let place = |hash: u64, lists| mul_high(hash.wrapping_mul(MIX).rotate_left(32).wrapping_mul(MIX), lists as u64);
+        if self.lists.len() < lists {
+            let old = std::mem::replace(&mut self.lists, (0..lists).map(|_| List::default()).collect());
+            for (hash, log) in old.into_iter().flat_map(|list| list.hashes.into_iter().zip(list.logs)) {
+                let list = &mut self.lists[place(hash, lists) as usize];
+                list.hashes.push(hash);
+                list.logs.push(log);
+            }
+        }
+        let lists = self.lists.len();
+        &mut self.lists[place(hash, lists) as usize]
+    }
+
+    fn logs(&mut self) -> impl Iterator<Item = &mut Log> {
+        self.lists.iter_mut().flat_map(|list| &mut list.logs)
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Logs {
+    /// It only rises, and each stripe follows under its own lock, so Relaxed.
+    max_keys: AtomicUsize,
+    untouched: Untouched,
     stripes: Box<[Mutex<Stripe>]>,
     /// The bytes of the budget that no log holds. Only a count, so Relaxed.
     unspent: AtomicUsize,
@@ -97,12 +139,12 @@ pub(crate) struct Logs {
 impl Logs {
     /// The most bytes that the store can come to, under a flood of keys that each use all of `count`.
     pub(crate) fn bytes_for(max_keys: usize, count: u64, budget: usize) -> usize {
-        let stripes = max_keys.div_ceil(SHARE);
-        let keys = stripes.saturating_mul(STRIPE_KEYS);
+        let lists = max_keys.div_ceil(SHARE);
+        let keys = lists.saturating_mul(LIST_KEYS);
         let entries = usize::try_from(count.next_power_of_two()).unwrap_or(usize::MAX);
         let grown = keys.saturating_mul(entries.saturating_mul(size_of::<Entry>()).saturating_sub(FREE_BYTES));
-        keys.saturating_mul(size_of::<u64>() + size_of::<Log>() + FREE_BYTES)
-            .saturating_add(stripes.saturating_mul(size_of::<Mutex<Stripe>>()))
+        keys.saturating_mul(KEY_BYTES)
+            .saturating_add(lists.saturating_mul(size_of::<Mutex<Stripe>>() + size_of::<List>()))
             .saturating_add(grown.min(budget))
     }
 
@@ -110,29 +152,50 @@ impl Logs {
         ensure_available(Self::bytes_for(max_keys, 1, 0))?;
         let stripe = |_| Mutex::new(Stripe { latest: began, ..Stripe::default() });
         Ok(Self {
+            max_keys: max_keys.into(),
             stripes: (0..max_keys.div_ceil(SHARE)).map(stripe).collect(),
             unspent: budget.into(),
             ..Self::default()
         })
     }
 
+    pub(crate) fn max_keys(&self) -> usize {
+        self.max_keys.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn grow_to(&self, max_keys: usize, step: Step) -> Result<(), Error> {
+        let bytes = Self::bytes_for(max_keys.saturating_sub(self.max_keys()), 1, 0);
+        match step {
+            Step::Asked => ensure_available(bytes)?,
+            Step::Needed => self.untouched.set_aside(bytes)?,
+        }
+        self.max_keys.fetch_max(max_keys, Ordering::Relaxed);
+        Ok(())
+    }
+
     /// Applies `verb` at the `moment` that is read under the key's lock.
+    ///
+    /// `when_full` is given the store's size and the time when a new key has no room. `None` means that it has grown.
     pub(crate) fn apply(
         &self,
         hash: u64,
         verb: Verb,
-        when_full: WhenFull,
+        when_full: impl Fn(usize, u64) -> Option<WhenFull>,
         moment: impl FnOnce() -> (Limit, u64),
-        count: impl Fn(Event),
+        count: impl Fn(Event, u64),
     ) -> (Answer, Receipt) {
         let stripe = &mut *lock(&self.stripes[mul_high(hash.wrapping_mul(MIX), self.stripes.len() as u64) as usize]);
         let (limit, now) = moment();
         let now = now.max(stripe.latest).max(limit.origin);
         stripe.latest = now;
 
-        let index = stripe.hashes.iter().position(|known| *known == hash);
+        let count = |event| count(event, now);
+        let lists = |max_keys: usize| max_keys.div_ceil(SHARE * self.stripes.len());
+        let mut max_keys = self.max_keys();
+        let list = stripe.list(hash, lists(max_keys));
+        let index = list.hashes.iter().position(|known| *known == hash);
         let mut unknown = Log::default();
-        let mut log = index.map_or(&mut unknown, |index| &mut stripe.logs[index]);
+        let mut log = index.map_or(&mut unknown, |index| &mut list.logs[index]);
         self.trim(log, &limit, now);
 
         let mut receipt = Receipt { time: now, ..Receipt::default() };
@@ -160,7 +223,11 @@ impl Logs {
         }
         if receipt.cost > 0 {
             if index.is_none() {
-                log = match self.adopt(stripe, hash, &limit, when_full, &count) {
+                let mut if_full = None;
+                while if_full.is_none() && stripe.list(hash, lists(max_keys)).is_full(&limit, now) {
+                    (if_full, max_keys) = (when_full(max_keys, now), self.max_keys());
+                }
+                log = match self.adopt(stripe.list(hash, lists(max_keys)), hash, &limit, now, if_full, count) {
                     Ok(log) => log,
                     Err(wait) => return (Err(Denied::table_full(limit.count, wait)), Receipt::default()),
                 };
@@ -178,34 +245,36 @@ impl Logs {
     /// An empty log for a new key, or the time until there is one.
     fn adopt<'a>(
         &self,
-        stripe: &'a mut Stripe,
+        list: &'a mut List,
         hash: u64,
         limit: &Limit,
-        when_full: WhenFull,
+        now: u64,
+        when_full: Option<WhenFull>,
         count: impl Fn(Event),
     ) -> Result<&'a mut Log, u64> {
-        let (now, len) = (stripe.latest, stripe.logs.len());
-        let index = match stripe.logs.iter().position(|log| log.expiry(limit) <= now) {
+        let len = list.logs.len();
+        let index = match list.logs.iter().position(|log| log.expiry(limit) <= now) {
             Some(expired) => expired,
-            None if len < STRIPE_KEYS => {
+            None if len < LIST_KEYS => {
+                self.untouched.take(KEY_BYTES);
                 let mut log = Log::default();
                 log.grow(FREE_BYTES);
-                stripe.hashes.push(hash);
-                stripe.logs.push(log);
+                list.hashes.push(hash);
+                list.logs.push(log);
                 len
             }
-            None if when_full == WhenFull::Evict => {
+            None if when_full == Some(WhenFull::Evict) => {
                 count(Event::Evicted);
-                stripe.logs.iter_mut().for_each(|log| log.trim(limit, now));
-                (0..len).min_by_key(|at| (stripe.logs[*at].used(), stripe.logs[*at].expiry(limit))).unwrap_or(0)
+                list.logs.iter_mut().for_each(|log| log.trim(limit, now));
+                (0..len).min_by_key(|at| (list.logs[*at].used(), list.logs[*at].expiry(limit))).unwrap_or(0)
             }
             None => {
                 count(Event::TableFull);
-                return Err(stripe.logs.iter().map(|log| log.expiry(limit) - now).min().unwrap_or(0));
+                return Err(list.logs.iter().map(|log| log.expiry(limit) - now).min().unwrap_or(0));
             }
         };
-        stripe.hashes[index] = hash;
-        let log = &mut stripe.logs[index];
+        list.hashes[index] = hash;
+        let log = &mut list.logs[index];
         log.clear();
         self.trim(log, limit, now);
         Ok(log)
@@ -244,13 +313,13 @@ impl Logs {
             let next = self.cursor.fetch_add(1, Ordering::Relaxed) % self.stripes.len();
             if let Ok(mut stripe) = self.stripes[next].try_lock() {
                 stripe.latest = stripe.latest.max(now);
-                stripe.logs.iter_mut().for_each(|log| self.trim(log, limit, now));
+                stripe.logs().for_each(|log| self.trim(log, limit, now));
             }
         }
     }
 
     pub(crate) fn keys_in_debt(&self, limit: &Limit, now: u64) -> usize {
-        let in_debt = |stripe| lock::<Stripe>(stripe).logs.iter().filter(|log| log.expiry(limit) > now).count();
+        let in_debt = |stripe| lock::<Stripe>(stripe).logs().filter(|log| log.expiry(limit) > now).count();
         self.stripes.iter().map(in_debt).sum()
     }
 }

@@ -52,14 +52,6 @@ fn a_quota_that_was_set_outlasts_its_process_but_not_the_next_opening() {
 }
 
 #[test]
-fn a_changed_max_keys_keeps_the_size_and_the_usage() {
-    let place = Place::new();
-    place.open("10/day").check("alice").unwrap();
-    let larger = builder(Quota::per_day(10)).max_keys(9_000).clock(place.clock.clone()).open(&place.path).unwrap();
-    assert_eq!((larger.max_keys(), remaining(&larger, "alice")), (100, 9));
-}
-
-#[test]
 fn a_limit_that_the_states_cannot_hold_is_refused() {
     let (place, quota) = (Place::new(), Quota::per_day(10));
     place.open("10/day").check("alice").unwrap();

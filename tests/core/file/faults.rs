@@ -26,7 +26,7 @@ fn sound_file() -> (Place, Vec<u8>) {
 #[test]
 fn a_foreign_short_long_or_newer_file_is_refused() {
     let (place, sound) = sound_file();
-    let newer = [&sound[..8], &[2], &sound[9..]].concat();
+    let newer = [&sound[..8], &[3], &sound[9..]].concat();
     for (bytes, words) in [
         (&b"[[rule]]\nname = 'login'\n"[..], "is not a weirgate table"),
         (&vec![0; sound.len()], "is not a weirgate table"),
@@ -35,7 +35,7 @@ fn a_foreign_short_long_or_newer_file_is_refused() {
         (&sound[..100], "is too short"),
         (&sound[..sound.len() - 1], "is too short"),
         (&[&sound[..], &[0]].concat(), "is damaged (in its length)"),
-        (&newer, "has format version 2"),
+        (&newer, "has format version 3"),
     ] {
         fs::write(&place.path, bytes).unwrap();
         assert_unusable(&place, words);
@@ -121,7 +121,7 @@ fn a_sliding_log_and_another_clock_are_refused_by_name() {
 }
 
 /// A worker that has a disk of 256 KiB at the place's directory, on which `setup` has run.
-fn on_small_disk(place: &Place, setup: &str) -> Worker {
+pub fn on_small_disk(place: &Place, setup: &str) -> Worker {
     let directory = place.directory.path().to_str().unwrap();
     let script = format!("mount -t tmpfs -o size=256k disk {directory} && cd {directory} && {setup} && exec \"$@\"");
     Worker::start(&["unshare", "--map-root-user", "--mount", "sh", "-c", &script, "sh"], &place.path)

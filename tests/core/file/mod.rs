@@ -4,6 +4,7 @@ mod containers;
 mod contents;
 mod deploys;
 mod faults;
+mod growth;
 mod processes;
 mod sample;
 mod sharing;

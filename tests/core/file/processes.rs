@@ -13,6 +13,9 @@ use super::Subject;
 /// What a worker's answers begin with, to tell them from the test harness's own output.
 const ANSWER: &str = "answer: ";
 
+/// The path that gives a worker a table in its own memory.
+pub const ON_HEAP: &str = "/heap";
+
 /// A process that is killed when this is dropped.
 pub struct Worker {
     child: Child,
@@ -60,9 +63,15 @@ fn worker() {
     let mut limiter = None::<Subject>;
     for order in stdin().lines().map(Result::unwrap) {
         let answer = match order.split(' ').collect::<Vec<_>>()[..] {
+            // A size of "10.." grows from 10.
             ["open", limit, algorithm, max_keys] => {
                 let quota = limit.parse::<Quota>().unwrap().with_algorithm(algorithm.parse::<Algorithm>().unwrap());
-                let opened = Limiter::builder(quota).max_keys(max_keys.parse().unwrap()).open(&path);
+                let builder = match max_keys.strip_suffix("..") {
+                    Some(initial) => Limiter::builder(quota).initial_keys(initial.parse().unwrap()),
+                    None => Limiter::builder(quota).max_keys(max_keys.parse().unwrap()),
+                };
+                let opened =
+                    if path == ON_HEAP { builder.hasher(Default::default()).build() } else { builder.open(&path) };
                 opened.map(|opened| limiter = Some(opened)).map_or_else(|error| error.to_string(), |()| "ok".into())
             }
             // Checks each of the keys "0", "1" and so on, `rounds` times, and tells how many were admitted.
@@ -73,6 +82,15 @@ fn worker() {
             }
             // The milliseconds until the key "0" has its whole capacity.
             ["reset"] => limiter.as_ref().unwrap().peek("0", 0).unwrap().reset_after().as_millis().to_string(),
+            ["size"] => limiter.as_ref().unwrap().max_keys().to_string(),
+            // Leaves the process this many more KiB of address space.
+            ["cap", kib] => {
+                let status = std::fs::read_to_string("/proc/self/status").unwrap();
+                let used = status.split_once("VmSize:").unwrap().1.split_whitespace().next().unwrap();
+                let limit = format!("--as={}:", (used.parse::<u64>().unwrap() + kib.parse::<u64>().unwrap()) << 10);
+                let pid = format!("--pid={}", std::process::id());
+                Command::new("prlimit").args([pid, limit]).status().unwrap().success().to_string()
+            }
             ["refuse", feature] => super::containers::refuse(feature),
             _ => panic!("{order}"),
         };

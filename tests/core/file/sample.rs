@@ -1,6 +1,6 @@
-//! Files of format 1, which every release must open with their usage whole.
+//! Files of formats 1 and 2, which every release must open with their usage whole.
 //!
-//! They are in `tests/samples/format-1`, and are never made again. Key `n` of 100 had used `n % 7 + 1` units of a
+//! They are in `tests/samples`, and are never made again. Key `n` of 100 had used `n % 7 + 1` units of a
 //! quota that was then raised from 10 to 20 and, in a window, stretched from one hour to two.
 
 use super::*;
@@ -47,5 +47,23 @@ fn a_new_file_is_laid_out_as_the_samples_are() {
         for range in [0..40, 48..72, 136..248, 288..if is_stretched { SLOTS as usize } else { 328 }] {
             assert_eq!(new[range.clone()], old[range], "{sample:?}");
         }
+    }
+}
+
+/// The samples of format 2 have the same usage. Keys 0 to 39 were in a table for 40 when it was raised to 100.
+#[test]
+fn every_grown_sample_has_its_usage_and_a_new_file_is_laid_out_alike() {
+    for (name, quota) in [("token-bucket", Quota::new(20, 2 * HOUR)), ("month", Quota::per_month(20))] {
+        let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/samples/format-2/{name}.table"));
+        let (new, old) = (Place::new(), Place::new());
+        let limiter = builder(quota).max_keys(40).clock(new.clock.clone()).open(&new.path).unwrap();
+        for key in 0..100 {
+            limiter.set_max_keys(if key < 40 { 40 } else { 100 }).unwrap();
+            limiter.check_n(&key.to_string(), key % 7 + 1).unwrap();
+        }
+        let [new_bytes, old_bytes] = [&new.path, &sample].map(|path| fs::read(path).unwrap());
+        assert_eq!((new_bytes.len(), &new_bytes[..40]), (old_bytes.len(), &old_bytes[..40]));
+        fs::write(&old.path, old_bytes).unwrap();
+        assert_usage(&old.try_open(quota).unwrap());
     }
 }

@@ -99,7 +99,8 @@ fn a_machine_that_starts_in_1970_keeps_each_debt_and_adds_none() {
 fn after_a_power_cut_any_mix_of_old_and_new_sectors_opens_and_makes_up_no_debt() {
     for (kind, seed) in kinds(50, 300 * DAY).zip(1..) {
         let (place, mut random) = (Place::new(), fastrand::Rng::with_seed(seed));
-        let open = |path: &Path| builder_of(kind).max_keys(300).clock(place.clock.clone()).open(path).unwrap();
+        let builder = || builder_of(kind).max_keys(300).when_full(weirgate::WhenFull::Evict);
+        let open = |path: &Path| builder().clock(place.clock.clone()).open(path).unwrap();
         let (limiter, mut used, mut versions) = (open(&place.path), [0; 500], Vec::new());
         for _ in 0..6 {
             for key in std::iter::repeat_with(|| random.usize(..500)).take(150) {

@@ -101,6 +101,17 @@ pub(crate) fn allocate(file: &File, bytes: Range<u64>) -> io::Result<()> {
     step(retry_on_intr(|| fallocate(file, FallocateFlags::empty(), bytes.start, bytes.end - bytes.start)))
 }
 
+/// The bytes that `file` takes on its disk.
+pub(crate) fn allocated(file: &File) -> io::Result<u64> {
+    Ok(file.metadata()?.blocks().saturating_mul(512))
+}
+
+/// The bytes that are left on the disk of `file`. A file system that tells no size, as some tmpfs, has no bound.
+pub(crate) fn room_on_disk(file: &File) -> io::Result<u64> {
+    let disk = step(rustix::fs::fstatvfs(file))?;
+    Ok(if disk.f_blocks == 0 { u64::MAX } else { disk.f_bavail.saturating_mul(disk.f_frsize) })
+}
+
 /// Takes or releases the exclusive lock on a whole file or directory. It is independent of the locks on bytes.
 pub(crate) fn try_lock_whole(file: &File, take: bool) -> io::Result<bool> {
     unless_busy(step(flock(file, if take { FlockOperation::NonBlockingLockExclusive } else { FlockOperation::Unlock })))

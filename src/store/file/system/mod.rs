@@ -7,7 +7,9 @@ mod calls;
 
 use std::{
     fs::File,
-    io, thread,
+    io,
+    path::Path,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -27,6 +29,15 @@ pub(super) fn keep_trying(patience: Duration, attempt: impl Fn() -> io::Result<b
         thread::sleep(Duration::from_millis(1));
     }
     Ok(())
+}
+
+/// The file that has `id` as its [`inode`], opened anew so that its locks are shared with no other thread or process.
+pub(super) fn reopen(path: &Path, id: Option<(u64, u64)>) -> io::Result<File> {
+    match open(path) {
+        Ok(file) if inode(&file)? == id => Ok(file),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Err(io::Error::other("it has been removed or replaced, so new processes do not share this limit")),
+    }
 }
 
 /// Takes a shared lock on `byte`, which lasts until `file` and every mapping of it are gone.

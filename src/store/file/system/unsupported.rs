@@ -16,6 +16,8 @@ unsupported! {
     create_directory(&Path) -> ();
     prepare(&File, &Path) -> ();
     allocate(&File, Range<u64>) -> ();
+    allocated(&File) -> u64;
+    room_on_disk(&File) -> u64;
     try_lock_whole(&File, bool) -> bool;
     try_lock_shared(&File, u64) -> bool;
     try_lock_exclusive(&File, u64) -> bool;
