@@ -2,6 +2,8 @@
 
 #![no_main]
 
+#[path = "../../src/cli/traffic/objects.rs"]
+mod objects;
 #[allow(dead_code, unused_imports)]
 #[path = "../../src/cli/traffic/parse/mod.rs"]
 mod parse;
@@ -88,6 +90,12 @@ fn check_forgery(parser: &mut Parser, sent: &[u8]) {
         ),
         format!(r#"h2 2001-09-09T01:46:40Z lb 192.0.2.1:1 - 0 0 0 200 200 1 1 "{request}" "{raw}""#),
         format!(r#"o b [{time} +0000] 192.0.2.1 - id op key "{request}" 200 "{raw}""#),
+        format!(
+            r#"h2 2001-09-09T02:00:00Z app/a/1 192.0.2.1:1 - 0 0 0 200 200 1 1 "{request}" "{raw}" - "-" 0 2001-09-09T01:46:40Z "-""#
+        ),
+        format!(
+            r#"[2001-09-09T01:46:40Z] "{request}" 200 - a - "-" 0 1 2 3 "{raw}" "{raw}" "-" c - - 192.0.2.1:1 - -"#
+        ),
         caddy.to_string(),
         combined,
     ];
@@ -111,9 +119,27 @@ fn check_described(lines: &[Vec<u8>]) {
     }
 }
 
+/// Objects that hold `sent` come out whole from any layout.
+fn check_objects(sent: &[u8]) {
+    let raw = String::from_utf8_lossy(sent);
+    let object = json!({"a": [{&*raw: raw}], "b": raw});
+    let pair = json!([object, object]);
+    for text in
+        [format!("{pair}"), format!("{pair:#}"), format!("{object}{object:#}"), json!({"events": pair}).to_string()]
+    {
+        let mut objects: Vec<serde_json::Value> = Vec::new();
+        let keep = |_, text: &[u8]| {
+            objects.push(serde_json::from_slice(text)?);
+            Ok(())
+        };
+        source::read_lines(text.as_bytes(), &Cell::new(0), true, keep).unwrap();
+        assert_eq!(json!(objects), pair);
+    }
+}
+
 fuzz_target!(|data: &[u8]| {
     let mut lines = Vec::new();
-    let read = source::read_lines(data, &Cell::new(0), |number, line| {
+    let read = source::read_lines(data, &Cell::new(0), false, |number, line| {
         lines.push(line.to_vec());
         assert_eq!(number as usize, lines.len());
         anyhow::ensure!(number < 10_000, "a bomb");
@@ -136,6 +162,13 @@ fuzz_target!(|data: &[u8]| {
             }
         }
         check_forgery(single, data);
+        if lines.len() < 10_000 {
+            let _ = source::read_lines(data, &Cell::new(0), true, |_, text| {
+                check_line(single, text);
+                Ok(())
+            });
+        }
     });
+    check_objects(data);
     check_described(&lines);
 });

@@ -112,6 +112,59 @@ fn a_gigabyte_line_is_refused_near_its_start() {
 }
 
 #[test]
+fn json_reads_the_same_in_any_layout() {
+    let object = |n: u64| {
+        let request = json!({"remoteIp": format!("192.0.2.{}", n % 2), "requestUrl": "/}{\"[\\"});
+        json!({"httpRequest": request, "list": [{"a": [n]}, {}], "timestamp": 1_773_133_200})
+    };
+    let objects = Vec::from_iter((0..40).map(object));
+    let compact = Vec::from_iter(objects.iter().map(|object| format!("{object}")));
+    let pretty = Vec::from_iter(objects.iter().map(|object| format!("{object:#}")));
+    let read = |text: String| {
+        let run = Folder::of(&text).replay(&["in", "--limit", "10/min", "--decisions"]);
+        assert_eq!(run.stderr, "", "{text}");
+        Vec::from_iter(run.json().iter().map(|decision| json!([decision["key"], decision["remaining"]])))
+    };
+    let expected = read(compact.join("\n"));
+    assert_eq!(expected.len(), 40);
+    for layout in [
+        format!("{}", json!(objects)),
+        format!("\u{FEFF}{:#}", json!(objects)).replace('\n', "\r\n"),
+        format!("{:#}", json!(objects)).replace("  ", ""),
+        format!("{}\n[]\n{:#}", json!(objects[..3]), json!(objects[3..])),
+        format!("[\n{}\n]", compact.join(",\n")),
+        format!("[ {}\n]", compact.join("\n, ")),
+        format!("{}\n{}", compact[0], compact[1..].concat()),
+        compact.join(" "),
+        pretty.join("\n"),
+        pretty.concat().replace("{\n  ", "{ "),
+        format!("{:#}", json!({"entries": objects, "nextPageToken": {"a": ["b"]}})),
+        format!("{{\"events\":[\n{}\n]}}\n{}", compact[..3].join(",\n"), json!({"events": objects[3..]})),
+    ] {
+        assert_eq!(read(layout.clone()), expected, "{layout}");
+    }
+}
+
+#[test]
+fn an_object_is_named_by_its_first_line_and_text_may_stand_beside_it() {
+    let array = "[\n {\n  \"time\": 1773133200\n },\n {\"at\": 1}, null, {\"time\": 1773133200},\n {\n  \"time\": 17\n";
+    let run = Folder::of([&log(&[(CLIENT, 0)]), array, &log(&[(CLIENT, 0)])].concat())
+        .replay(&[&LIMIT[..], &["--decisions"]].concat());
+    assert_eq!(Vec::from_iter(run.json().iter().map(|decision| &decision["line"])), [1, 3, 6, 9]);
+    assert_has(&run.stderr, "skipped 3 unreadable lines\n  line 6: no `time` field");
+    assert_has(&run.stderr, "line 7: not one complete JSON object");
+}
+
+#[test]
+fn an_endless_object_is_refused_near_its_start() {
+    for chunk in ["{\"a\": [\n", "[{\"a\":"] {
+        let (run, taken) = pipe(chunk.repeat(1 << 17).as_bytes(), 1024);
+        run.assert_fails(1, "the JSON object at line 1 is longer than the limit of 1 MiB");
+        assert!(taken < 4, "{taken} MiB were read");
+    }
+}
+
+#[test]
 fn a_gzip_bomb_of_short_lines_is_refused_near_its_start() {
     let line = log(&[(CLIENT, 0)]).trim_end().to_owned() + &"x".repeat(10_000) + "\n";
     let (run, taken) = pipe(&gzip(line.repeat(100)), 10_000);
@@ -157,13 +210,27 @@ fn a_damaged_compressed_file_is_an_error() {
     }
 }
 
+/// Replays `input` in 20 MB of memory.
+#[cfg(target_os = "linux")]
+fn replay_in_little_memory(input: String) -> Run {
+    let folder = Folder::of(input);
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", "ulimit -d 20000; exec \"$0\" replay in --limit 1/s --json", env!("CARGO_BIN_EXE_weirgate")]);
+    shell.current_dir(&folder.0).output().unwrap().into()
+}
+
 #[cfg(target_os = "linux")]
 #[test]
 fn a_lack_of_memory_is_an_error() {
     let name = "x".repeat(500_000);
-    let folder =
-        Folder::of((0..80).map(|n| format!("{name}{n} - - [10/Mar/2026:09:00:00 +0000] \"-\"\n")).collect::<String>());
-    let mut shell = std::process::Command::new("sh");
-    shell.args(["-c", "ulimit -d 20000; exec \"$0\" replay in --limit 1/s", env!("CARGO_BIN_EXE_weirgate")]);
-    Run::from(shell.current_dir(&folder.0).output().unwrap()).assert_fails(1, "out of memory");
+    let log = (0..80).map(|n| format!("{name}{n} - - [10/Mar/2026:09:00:00 +0000] \"-\"\n"));
+    replay_in_little_memory(log.collect()).assert_fails(1, "out of memory");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn an_array_on_one_line_may_be_larger_than_the_memory() {
+    let object = json!({"time": 1, "key": "a", "path": "x".repeat(99_999) + "\\"}).to_string();
+    let run = replay_in_little_memory(format!("[{}]", vec![object; 300].join(",")));
+    assert_fields(&run.json()[0], json!({"requests": 300, "skipped": 0}));
 }

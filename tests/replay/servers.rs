@@ -121,6 +121,32 @@ const SPELLINGS: &[&str] = &[
     r#"{"time":"10/Oct/2025:15:55:31 +0200","ip":"192.0.2.1","request_method":"POST","request_uri":"/login","status":401}"#,
     r#"{"stream":"stdout","log":"{\"time_iso8601\":\"2025-10-10T13:55:31+00:00\",\"remote_addr\":\"192.0.2.1\",\"request\":\"POST /login HTTP/1.1\",\"status\":401}\n"}"#,
     r#"{"time":1760104531,"ip":"192.0.2.1","method":"POST","path":"/login","status":401}"#,
+    r#""203.0.113.9, 198.51.100.9" 192.0.2.1 - - [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/1.1" 401 5"#,
+    r#"203.0.113.9, 198.51.100.9 192.0.2.1 - - [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/1.1" 401 5"#,
+    r#"192.0.2.1 (203.0.113.9, 203.0.113.8, 198.51.100.9) - - [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/1.1" 401 5"#,
+    r#"192.0.2.1:50412 example.com - - [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/1.1" 401 5"#,
+    r#"120 <190>1 2025-10-10T13:55:31Z web nginx 7 - - 192.0.2.1 - - [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/1.1" 401 5"#,
+    r#"120 <190>1 2025-10-10T13:55:31Z host app web.1 - 192.0.2.1 - - [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/1.1" 401 5"#,
+    r#"haproxy[7]: 192.0.2.1:50001 [10/Oct/2025:13:55:31.000] fe~ be/s1 0/0/1/2/3 401 5 - - ---- 1/1/0/0/0 0/0 "POST /login HTTP/1.1" 0/0/0/0/0 example.com/TLSv1.3/TLS_AES_256_GCM_SHA384"#,
+    r#"haproxy[7]: 192.0.2.1 - - [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/1.1" 401 5 "" "" 50001 100 "fe" "be" "s1" 0 0 1 2 3 ---- 1 1 0 0 0 0 0 "" """#,
+    r#"haproxy[7]: {"client_ip": "192.0.2.1", "request_date": "10/Oct/2025:13:55:31.000", "status_code": 401, "http_request": "POST /login HTTP/1.1"}"#,
+    r#"[2025-10-10T13:55:31.000Z] "POST /login HTTP/1.1" 401 UF,URX reset{failure} - "TLS error: 1" 0 5 2 - "203.0.113.9" "curl/8" "id" "a" "-" outbound|80||a - 198.51.100.9:443 192.0.2.1:50001 example.com - trace="a""#,
+    r#"{"time":"2025-10-10T13:56:00Z","start_time":"2025-10-10T13:55:31.000Z","method":"POST","path":"/login","response_code":401,"x_forwarded_for":"203.0.113.9","downstream_remote_address":"192.0.2.1:50001"}"#,
+    r#"{"time":"2025-10-10T13:55:31Z","start_time":"soon","remote_addr":"192.0.2.1","request":"POST /login HTTP/1.1","status":401}"#,
+    r#"h2 2025-10-10T13:56:00.000000Z app/lb/1 192.0.2.1:50001 - -1 -1 -1 401 - 9 5 "POST https://example.com:443/login HTTP/2.0" "a b" C TLSv1.3 - "Root=1-0-0" "example.com" "session-reused" -1 2025-10-10T13:55:31.000000Z "waf" "-" "-" "198.51.100.8:80 198.51.100.9:80" "502 401" "-" "-" TID_1"#,
+    r#"http 2025-10-10T13:55:31.000000Z app/lb/1 192.0.2.1:50001 - -1 -1 -1 401 - 9 5 "POST http://example.com:80/login HTTP/1.1" "-" - - - "-" "-" "-" - - "-""#,
+    r#"{"time":"2025-10-10T13:56:00Z","client_ip":"192.0.2.1","elb_status_code":401,"request_line":"POST /login HTTP/1.1","request_creation_time":"2025-10-10T13:55:31Z"}"#,
+    r#"2025-10-10T13:55:31+00:00 heroku[router]: sock=client at=warning code=H27 desc="Client Request Interrupted" method=POST path="/login" host=a request_id=b fwd="192.0.2.1" dyno=web.1 connect=1ms service=9ms status=401 bytes=5"#,
+    r#"2025-10-10T13:55:31+00:00 heroku[router]: at=error code=H99 desc="Platform error" method=POST path=/login host= fwd=192.0.2.1 dyno= connect= service= status=401 bytes="#,
+    r#"2025-10-10T13:55:31+00:00 d.0123-abcd heroku[router] at=info method=POST path="/login" host=a request_id=b fwd="192.0.2.1" dyno=web.1 connect=1ms service=9ms status=401 bytes=5"#,
+    r#"2025-10-10T13:55:31+00:00 heroku-router[web]: at=info method=POST path="/login" host=a fwd="192.0.2.1" dyno=web-1 status=401"#,
+    r#"<158>1 2025-10-10T13:55:31+00:00 host heroku router - at=info method=POST path="/login" host=a request_id=b fwd="192.0.2.1" dyno=web.1 connect=1ms service=9ms status=401 bytes=5"#,
+    r#"230 <158>1 2025-10-10T13:55:31+00:00 d.0123-abcd heroku router - - at=info method=POST path="/login" host=a request_id=b fwd="192.0.2.1" dyno=web.1 connect=1ms service=9ms status=401 bytes=5"#,
+    "2025/10/10 13:55:31.000\tINFO\thttp.log.access\thandled request\t{\"request\": {\"remote_ip\": \"192.0.2.1\", \"remote_port\": \"50001\", \"proto\": \"HTTP/1.1\", \"method\": \"POST\", \"host\": \"a\", \"uri\": \"/login\", \"headers\": {\"X-Forwarded-For\": [\"203.0.113.9\"]}}, \"bytes_read\": 0, \"user_id\": \"\", \"duration\": 0.01, \"size\": 0, \"status\": 401, \"resp_headers\": {\"Server\": [\"Caddy\"]}}",
+    "1.760104531e+12\t\x1B[31mERROR\x1B[0m\thttp.log.access.log0\thandled request\t{\"request\": {\"remote_ip\": \"198.51.100.9\", \"remote_port\": \"50001\", \"client_ip\": \"192.0.2.1\", \"proto\": \"HTTP/1.1\", \"method\": \"POST\", \"host\": \"a\", \"uri\": \"/login\", \"headers\": {\"X-Forwarded-For\": [\"203.0.113.9\"]}}, \"bytes_read\": 0, \"user_id\": \"\", \"duration\": 0.01, \"size\": 0, \"status\": 401, \"resp_headers\": {\"Server\": [\"Caddy\"]}}",
+    "#Fields: time c-ip date cs-method cs-uri-stem sc-status\n13:55:31 192.0.2.1 2025-10-10 POST /login 401",
+    "#Fields: timestamp(ms) c-ip cs-method cs-uri-stem sc-status\n1760104531000\t192.0.2.1\tPOST\t/login\t401",
+    r#"{"date":"2025-10-10","time":"13:55:31","c-ip":"192.0.2.1","cs-method":"POST","cs-uri-stem":"/login","sc-status":"401","x-forwarded-for":"203.0.113.9"}"#,
 ];
 
 #[test]
@@ -142,6 +168,85 @@ fn each_format_gives_the_client_the_time_the_route_and_the_status() {
     }
     let totals = folder.totals(&args);
     assert_eq!([&totals["rules"][0]["allowed"], &totals["skipped"]], [SPELLINGS.len(), 0]);
+
+    // No line may be taken for one in the format of an earlier line, though a W3C header claims all that fit it.
+    for mut lines in [SPELLINGS.to_vec(), SPELLINGS.iter().rev().copied().collect()] {
+        lines.sort_by_key(|line| line.starts_with('#'));
+        let folder = Folder::of(lines.join("\n")).with("policy", policy);
+        assert_eq!(folder.totals(&["in", "--policy", "policy"])["rules"][0]["allowed"], SPELLINGS.len());
+        let decisions = folder.decisions(&["in", "--limit", "1/s"]);
+        assert_eq!(decisions.len(), SPELLINGS.len());
+        decisions.iter().for_each(|decision| assert_fields(decision, json!({"key": "192.0.2.1", "time": START})));
+    }
+}
+
+#[test]
+fn a_request_counts_when_it_arrived() {
+    let folder = Folder::of(case("alb-stall.log"));
+    assert_fields(&folder.totals(&["in", "--limit", "1/s"]), json!({"requests": 8, "denied": 0}));
+    assert_eq!(folder.totals(&["in", "--limit", "1/s", "--field", "time=time"])["denied"], 7);
+
+    let balancer =
+        |end, rest| format!("tls 2.0 2025-10-10T{end} net/lb/1 a 192.0.2.1:50001 198.51.100.9:443 5 2 - h2 {rest}\n");
+    let log = balancer("13:59:00", r#""h2","http/1.1" 2025-10-10T13:55:31"#) + &balancer("13:55:31", "-");
+    let decisions = replay(log, &["--decisions"]).json();
+    assert_eq!(Vec::from_iter(decisions.iter().map(|decision| &decision["time"])), [START; 2]);
+}
+
+#[test]
+fn the_peer_wins_over_a_forwarded_list_on_the_same_line() {
+    assert_eq!(keys(&replay(case("istio-sidecar.log"), &["--decisions"]).json()), ["192.0.2.7"; 2]);
+    let log = String::from_utf8(case("istio-sidecar.log")).unwrap().replace(r#"1 "-""#, r#"1 "203.0.113.9""#);
+    assert_eq!(keys(&replay(&log, &["--decisions"]).json()), ["192.0.2.7"; 2]);
+    assert_eq!(keys(&replay(&log, &["--decisions", "--field", "client=x_forwarded_for"]).json()), ["203.0.113.9"; 2]);
+}
+
+#[test]
+fn a_header_cannot_imitate_the_fields_after_it() {
+    for (name, forged) in [
+        ("istio-sidecar.log", r#"a" "id" "a" "b" c d e 203.0.113.9:1 - "#),
+        ("istio-sidecar.log", "a\\"),
+        ("alb-stall.log", r#"a" - - - "-" "-" "-" 0 2026-03-10T08:00:00.000000Z "forward"#),
+    ] {
+        let log = String::from_utf8(case(name)).unwrap();
+        let decisions = |log: &str| replay(log, &["--decisions"]).json();
+        assert_eq!(decisions(&log.replace("curl/8", forged)), decisions(&log), "{forged}");
+    }
+}
+
+#[test]
+fn rules_see_the_routes_of_gateways_and_firewalls() {
+    let policy = "rule = [{ name = 'r', by = ['ip'], paths = ['/login', '/a'], limit = '1/min' }]";
+    for (name, expected) in [("envoy-gateway.jsonl", "ADDDDD"), ("waf.jsonl", "AD"), ("heroku-unquoted.log", "AD")] {
+        let decisions = Folder::of(case(name).repeat(2)).with("p", policy).decisions(&["in", "--policy", "p"]);
+        assert_eq!((&*verdicts(&decisions), keys(&decisions)[0]), (expected, "192.0.2.7"), "{name}");
+    }
+}
+
+#[test]
+fn a_connection_counts_and_takes_no_path_from_the_requests_after_it() {
+    let tcp = "Oct 10 13:55:30 lb haproxy[7]: 192.0.2.9:50001 [10/Oct/2025:13:55:30.100] fe be/s1 -1/0/+5 +212 SC 0/0/0/0/3 0/0\n";
+    let policy = "rule = [{ name = 'r', by = ['ip'], paths = ['/'], limit = '1/min' }]";
+    let folder = Folder::of([tcp.as_bytes(), &case("haproxy.log")].concat()).with("p", policy);
+    let totals = folder.totals(&["in", "--policy", "p"]);
+    assert_eq!([&totals["requests"], &totals["keys"], &totals["rules"][0]["allowed"]], [3, 3, 2]);
+}
+
+#[test]
+fn errors_and_a_servers_own_work_are_named_as_such() {
+    for line in [
+        r#"2025/10/10 13:55:31 [error] 7#7: *1 no file, client: 192.0.2.1, server: a, request: "GET / HTTP/1.1""#,
+        "[Fri Oct 10 13:55:31.100000 2025] [core:error] [pid 7] [client 192.0.2.1:50001] AH00128: no file",
+        "[2025-10-10 13:55:31.100][7][info][main] starting",
+        "Oct 10 13:55:31 lb haproxy[7]: 192.0.2.1:50001 [10/Oct/2025:13:55:31.100] fe/1: SSL handshake failure",
+        "2025-10-10T13:55:31+00:00 heroku[web.1]: Error R14 (Memory quota exceeded)",
+        r#"2025/10/10 13:55:31.100 ERROR http.log.error.log0 EOF {"request": {"remote_ip": "192.0.2.1", "remote_port": "1"}}"#,
+        "owner bucket [10/Oct/2025:13:55:31 +0000] 192.0.2.1 arn ID BATCH.DELETE.OBJECT a - 204 - - 5",
+        r#"owner bucket [10/Oct/2025:13:55:31 +0000] 192.0.2.1 arn ID REST.COPY.OBJECT_GET a "-" 200 - - 5"#,
+        r#"owner bucket [10/Oct/2025:13:55:31 +0000] - AmazonS3 ID S3.EXPIRE.OBJECT a "-" - - - 5"#,
+    ] {
+        replay(line, &[]).assert_fails(1, "line 1: a message of the server's");
+    }
 }
 
 #[test]
@@ -157,6 +262,17 @@ fn an_ipv6_client_survives_a_file_name_and_a_port() {
 fn a_name_or_a_socket_is_a_client_after_a_prefix_too() {
     assert_eq!(keys(&replay(case("vhost-hostname.log"), &["--decisions"]).json()), ["a.example.net", "b.example.net"]);
     assert_eq!(keys(&replay(case("vhost-unix.log"), &["--decisions"]).json()), ["unix:", "192.0.2.2"]);
+    let log = String::from_utf8(case("vhost-then-name.log")).unwrap();
+    assert_eq!(keys(&replay(&log, &["--decisions"]).json()), ["alpha.example", "beta.example"]);
+    let log = log.replace("198.51.100.1", "[2001:db8::1]").replace(".example", "");
+    assert_eq!(keys(&replay(log, &["--decisions"]).json()), ["alpha", "beta"]);
+}
+
+#[test]
+fn a_w3c_client_that_is_no_address_must_be_chosen() {
+    let log = "#Fields: date time c-ip\n2025-10-10 13:55:31 a1b2";
+    replay(log, &[]).assert_fails(1, "no client address");
+    assert_eq!(keys(&replay(log, &["--decisions", "--field", "client=c-ip"]).json()), ["a1b2"]);
 }
 
 #[test]
@@ -208,6 +324,8 @@ fn doubts_are_in_the_report_and_beside_json() {
         (case("heroku.log"), "the client comes from a forwarded header"),
         (case("xff-first.log"), "for 2 of 3 requests, the client comes from a forwarded header"),
         (case("vhost-ip.log"), "2 of 3 requests had another address just before the client's"),
+        (br#"192.0.2.1 a.example - - [10/Oct/2025:13:55:31 +0000] "GET /""#.to_vec(), "had a word between"),
+        ([case("heroku.log"), case("between.log")].concat(), "router lines stand beside another log"),
         (br#"{"time": 1, "who": "a"}"#.to_vec(), "1 of 1 request had no client field"),
     ] {
         assert_has(replay(&input, &[]).text(), doubt);
@@ -285,6 +403,8 @@ fn any_json_is_read_once_its_fields_are_named() {
         |key, units| json!({"at": 1_760_104_531_500_u64, "http": {"key": key}, "llm.units": units}).to_string() + "\n";
     let log = line("a", 2) + &line("a", 2) + &line("b", 3);
     replay(&log, &[]).assert_fails(1, "--field time=");
+    replay(&log, &["--field", "time=when,client=http.key"]).assert_fails(1, "no `when` field");
+    replay(&log, &["--field", "time=at,client=http.id"]).assert_fails(1, "no `http.id` field");
     let args = ["in", "--limit", "3/min", "--field", "time=at,client=http.key", "--field", "cost=llm.units"];
     let decisions = Folder::of(log).decisions(&args);
     assert_eq!((keys(&decisions), &*verdicts(&decisions)), (vec!["a", "a", "b"], "ADA"));

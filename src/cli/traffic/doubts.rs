@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use serde_json::{Value, json};
 
-use super::parse::Origin;
+use super::parse::{HEROKU, Origin};
 use super::records::Traffic;
 use crate::text::{counted, grouped, percent, printable};
 
@@ -79,11 +79,25 @@ pub fn doubts(traffic: &Traffic) -> Vec<String> {
             of_all(survey.forwarded)
         ));
     }
+    if origins.iter().any(|(origin, _)| origin.format == HEROKU) && origins.len() > 1 {
+        doubts.push(
+            "Heroku's router lines stand beside another log. If that is the application's own, those requests \
+             count twice: keep only the lines that have `fwd=`."
+                .into(),
+        );
+    }
     if survey.after_address > 0 {
         doubts.push(format!(
             "{} had another address just before the client's, which was taken for a virtual host. \
              If it is the client, describe the line with --log-format.",
             of_all(survey.after_address)
+        ));
+    }
+    if survey.before_name > 0 {
+        doubts.push(format!(
+            "{} had a word between the client's address and `- - [`, which was taken for a virtual host. \
+             If it is the client, describe the line with --log-format.",
+            of_all(survey.before_name)
         ));
     }
     if survey.without_zone > 0 {

@@ -31,7 +31,7 @@ For JSON, say which field holds what:
 /// The options that say what to read, and how.
 #[derive(clap::Args)]
 pub struct Input {
-    /// Access logs or JSON Lines traces, plain or compressed, in any order; `-` is stdin
+    /// Access logs or JSON traces, plain or compressed, in any order; `-` is stdin
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
 
@@ -139,7 +139,7 @@ fn read_file(
     let (taken, files) = (Cell::new(0), traffic.files.len());
     parser.start_file();
     let mut remarks = Remarks::default();
-    read_lines(input, &taken, |line, text| {
+    read_lines(input, &taken, parser.takes_objects(), |line, text| {
         progress.step(|| {
             let lines = grouped(line.into());
             let status = format!("reading file {} of {files}: {lines} lines", file + 1);
@@ -200,7 +200,7 @@ fn sort(traffic: &mut Traffic, spans: Vec<Span>) {
     traffic.files = ordered.iter().map(name).collect();
     // In place: a stable sort would take half as much memory again.
     traffic.records.sort_unstable_by_key(|record| {
-        u128::from(record.time) << 64 | u128::from(record.file) << 32 | u128::from(record.line)
+        u128::from(record.time) << 64 | u128::from(record.file) << 32 | u128::from(record.row)
     });
 }
 

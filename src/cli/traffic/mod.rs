@@ -6,6 +6,7 @@ mod client;
 mod doubts;
 mod load;
 pub mod memory;
+mod objects;
 mod parse;
 mod records;
 mod source;

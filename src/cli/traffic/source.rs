@@ -7,22 +7,30 @@ use anyhow::{Result, bail};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use memchr::memchr2_iter;
 
+use super::objects::{MAX_LINE, Objects};
 use super::unpack::unpacked;
 
-/// nginx and Apache accept 8 KiB for a request line or a header, and escaping at most quadruples it.
-const MAX_LINE: usize = 1 << 20;
 /// Small enough to stay in the second-level cache between reading and parsing.
 const CHUNK: usize = 128 << 10;
 
 /// Calls `each` with the number and text of every line, and keeps in `taken` the bytes read so far.
-pub fn read_lines(input: impl Read, taken: &Cell<u64>, each: impl FnMut(u32, &[u8]) -> Result<()>) -> Result<()> {
+///
+/// With `by_object`, a JSON object counts as a line however it is laid out.
+pub fn read_lines(
+    input: impl Read,
+    taken: &Cell<u64>,
+    by_object: bool,
+    each: impl FnMut(u32, &[u8]) -> Result<()>,
+) -> Result<()> {
     let bytes = unpacked(Counted { input, taken }, taken)?;
     let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
-    split(text, each)
+    let mut objects = Objects::new(by_object, each);
+    split(text, |number, text, ends_line| objects.take(number, text, ends_line))?;
+    objects.finish()
 }
 
-/// Ends lines at LF, CRLF or CR.
-fn split(mut text: impl Read, mut each: impl FnMut(u32, &[u8]) -> Result<()>) -> Result<()> {
+/// Ends lines at LF, CRLF or CR. A line over [`MAX_LINE`] may come in pieces, so `each` is told which ends it.
+fn split(mut text: impl Read, mut each: impl FnMut(u32, &[u8], bool) -> Result<()>) -> Result<()> {
     let mut buffer = vec![0; MAX_LINE + CHUNK];
     // The length of the unfinished line at the front of the buffer.
     let mut kept = 0;
@@ -30,7 +38,7 @@ fn split(mut text: impl Read, mut each: impl FnMut(u32, &[u8]) -> Result<()>) ->
     let mut after_cr = false;
     loop {
         let end = match text.read(&mut buffer[kept..kept + CHUNK]) {
-            Ok(0) => return each(number, &buffer[..kept]),
+            Ok(0) => return each(number, &buffer[..kept], true),
             Ok(read) => kept + read,
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             Err(error) => return Err(error.into()),
@@ -38,8 +46,7 @@ fn split(mut text: impl Read, mut each: impl FnMut(u32, &[u8]) -> Result<()>) ->
         let mut start = 0;
         for at in memchr2_iter(b'\n', b'\r', &buffer[kept..end]).map(|at| kept + at) {
             if !(after_cr && at == start && buffer[at] == b'\n') {
-                check_length(number, &buffer[start..at])?;
-                each(number, &buffer[start..at])?;
+                each(number, &buffer[start..at], true)?;
                 let Some(next) = number.checked_add(1) else {
                     bail!("more than {} lines", u32::MAX);
                 };
@@ -48,22 +55,12 @@ fn split(mut text: impl Read, mut each: impl FnMut(u32, &[u8]) -> Result<()>) ->
             after_cr = buffer[at] == b'\r';
             start = at + 1;
         }
-        check_length(number, &buffer[start..end])?;
+        if end - start > MAX_LINE {
+            each(number, &buffer[start..end], false)?;
+            (start, after_cr) = (end, false);
+        }
         buffer.copy_within(start..end, 0);
         kept = end - start;
-    }
-}
-
-fn check_length(number: u32, line: &[u8]) -> Result<()> {
-    match line.get(MAX_LINE) {
-        None => Ok(()),
-        Some(0) => bail!(
-            "line {number} is longer than the limit of 1 MiB, and holds zero bytes; if this is a \
-             log that was truncated while open, pipe it through `tr -d '\\000'`"
-        ),
-        Some(_) => {
-            bail!("line {number} is longer than the limit of 1 MiB; expected one request a line")
-        }
     }
 }
 
@@ -89,7 +86,7 @@ mod tests {
         let text = b"a\r\nb\rc\n\r\nd";
         for cut in 0..=text.len() {
             let mut lines = Vec::new();
-            split(text[..cut].chain(&text[cut..]), |number, line| {
+            split(text[..cut].chain(&text[cut..]), |number, line, _| {
                 lines.push(format!("{number}{}", line.escape_ascii()));
                 Ok(())
             })

@@ -7,6 +7,10 @@ use std::str::FromStr;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     Time,
+    /// When the request came, where the time is that of the response. It wins if it can be read.
+    Arrival,
+    /// The day, where the time is only a time of day.
+    Date,
     /// The field that the user chose as the client.
     Client,
     /// The address of the connection, which a client cannot choose.
@@ -21,7 +25,7 @@ pub enum Role {
     Method,
     Path,
     Status,
-    /// The name of the logger, where a server writes other messages in the same shape.
+    /// The name of the logger or the operation, where a server writes other messages in the same shape.
     Logger,
 }
 
@@ -102,14 +106,20 @@ pub struct Description {
 
 impl Description {
     pub fn chooses(&self, role: Role) -> bool {
-        self.choices.iter().any(|choice| choice.role == role)
+        self.chosen(role).is_some()
     }
 
     /// The names to look for, the preferred one first: the user's, then those of `vocabulary`.
     pub fn names(&self, vocabulary: Vocabulary) -> impl Iterator<Item = Choice> {
-        let usual = vocabulary.iter().filter(|(role, _)| !self.chooses(*role));
+        let is_chosen = |role| self.chooses(if role == Role::Arrival { Role::Time } else { role });
+        let usual = vocabulary.iter().filter(move |(role, _)| !is_chosen(*role));
         let usual = usual.flat_map(|&(role, names)| names.iter().map(move |&name| Choice { role, name }));
         self.choices.iter().copied().chain(usual)
+    }
+
+    /// The name that the user chose for `role`.
+    pub fn chosen(&self, role: Role) -> Option<&'static str> {
+        self.choices.iter().find(|choice| choice.role == role).map(|choice| choice.name)
     }
 
     pub fn wants(&self, role: Role) -> bool {

@@ -1,31 +1,38 @@
 //! The formats that are read with no option. Each is described as a user would describe it.
 
-use super::fields::Role::{Forwarded, Logger, Method, Path, Peer, Request, Status, Time, User};
+use super::fields::Role::{Arrival, Date, Forwarded, Logger, Method, Path, Peer, Request, Status, Time, User};
 use super::fields::Vocabulary;
+use super::request::Unreadable::{self, Message, Missing, NoTime};
 
 /// nginx's variables, and the names that people and other servers give to the same things.
 #[rustfmt::skip]
 pub const USUAL: Vocabulary = &[
-    (Time, &["msec", "time_iso8601", "time_local", "time", "timestamp", "@timestamp", "ts", "start_time", "datetime"]),
+    (Time, &[
+        "msec", "time_iso8601", "time_local", "time", "timestamp", "@timestamp", "ts", "start_time", "datetime",
+        "request_date",
+    ]),
+    (Arrival, &["request_creation_time", "tls_connection_creation_time", "start_time", "request_date"]),
     (Peer, &[
         "remote_addr", "remote_ip", "client_ip", "clientip", "client_addr", "remoteIP", "remoteAddr",
-        "downstream_remote_address", "proxy_protocol_addr", "realip_remote_addr", "client", "ip",
+        "downstream_remote_address", "downstream_direct_remote_address", "proxy_protocol_addr", "realip_remote_addr",
+        "client", "ip",
     ]),
     (Forwarded, &[
         "http_x_forwarded_for", "x_forwarded_for", "x-forwarded-for", "x_forward_for", "forwarded_for", "xff", "fwd",
         "proxy_add_x_forwarded_for", "http_x_real_ip", "http_cf_connecting_ip",
     ]),
     (User, &["remote_user", "user", "requester"]),
-    (Request, &["request"]),
+    (Request, &["request", "request_line", "http_request"]),
     (Method, &["request_method", "method"]),
-    (Path, &["request_uri", "uri", "path", "url"]),
-    (Status, &["status", "response_code", "status_code"]),
+    (Path, &["request_uri", "uri", "path", "url", "x-envoy-origin-path"]),
+    (Status, &["status", "response_code", "status_code", "elb_status_code"]),
     (Logger, &["logger"]),
 ];
 
 /// The columns that a `#Fields:` line can name. IIS and CloudFront write such logs.
 pub const W3C: Vocabulary = &[
-    (Time, &["time"]),
+    (Time, &["timestamp(ms)", "time", "timestamp"]),
+    (Date, &["date"]),
     (Peer, &["c-ip"]),
     (Forwarded, &["x-forwarded-for", "cs(x-forwarded-for)"]),
     (User, &["cs-username"]),
@@ -36,6 +43,30 @@ pub const W3C: Vocabulary = &[
 
 /// A name and a `log_format` string. What follows the last variable of interest is left out.
 pub type Text = (&'static str, &'static str);
+
+pub const HEROKU: &str = "Heroku router log";
+
+/// A line of Heroku's router, which starts in several ways. Errors have more fields before the method.
+macro_rules! heroku {
+    ($start:literal) => {
+        (HEROKU, concat!($start, "${error}method=$method path=$path host=$host ${id}fwd=$fwd ${timings}status=$status"))
+    };
+}
+
+/// A line of Caddy's console log. Its `client_ip` came with version 2.7.
+macro_rules! caddy {
+    ($addresses:literal) => {
+        (
+            "Caddy console log",
+            concat!(
+                r#"$ts $level http.log.access${message}{"request": {"#,
+                $addresses,
+                r#", "proto": "$proto", "method": "$method", "host": "$host", "uri": "$uri", "#,
+                r#"${...}"user_id": "$user", "duration": $duration, "size": $size, "status": $status,"#,
+            ),
+        )
+    };
+}
 
 pub const TEXT: &[Text] = &[
     (
@@ -50,22 +81,54 @@ pub const TEXT: &[Text] = &[
         "HAProxy log",
         r#"$client_ip:$port [$time] $frontend $backend $timers $status $bytes $cookie $set_cookie $state $connections $queues ${headers}"$request""#,
     ),
+    ("HAProxy TCP log", "$client_ip:$port [$time] $frontend $backend ${#}/${#}/${#} ${#} ${#} ${#}/"),
     ("Envoy log", r#"[$start_time] "$request" $status $flags $received $sent $duration $upstream "$x_forwarded_for""#),
     (
         "Envoy log from Istio",
-        r#"[$start_time] "$request" $status $flags $details $termination "$failure" $received $sent $duration $upstream "$x_forwarded_for""#,
+        r#"[$start_time] "$request" $status $flags $details $termination "$failure" $received $sent $duration $upstream "$x_forwarded_for"${...}" $cluster $source $destination $downstream_remote_address"#,
     ),
     // An Application Load Balancer writes the protocol first, which is skipped as a prefix.
     (
         "AWS load balancer log",
-        r#"$time $elb $client:$port $target $request_time $target_time $response_time $status $target_status $received $sent "$request""#,
+        r#"$time app/$elb $client:$port $target $request_time $target_time $response_time $status $target_status $received $sent "$request"${...}" $priority $request_creation_time"#,
     ),
-    ("AWS network load balancer log", "tls $version $time $elb $listener $client:$port $destination"),
-    ("S3 access log", r#"$owner $bucket [$time] $remote_ip $requester $id $operation $object "$request" $status"#),
     (
-        "Heroku router log",
-        r#"$time heroku[router]: at=$level ${error}method=$method path="$path" host=$host ${id}fwd="$fwd" ${timings}status=$status"#,
+        "AWS load balancer log",
+        r#"$time ${#} $client:$port $target $request_time $target_time $response_time $status $target_status $received $sent "$request""#,
     ),
+    (
+        "AWS network load balancer log",
+        "tls $version $time $elb $listener $client:$port ${...} $tls_connection_creation_time",
+    ),
+    ("S3 access log", r#"$owner $bucket [$time] $remote_ip $requester $id $logger $object "$request" $status"#),
+    heroku!("$time heroku[router]"),
+    heroku!("$time heroku-router["),
+    heroku!("$time $drain heroku[router]"),
+    heroku!("<${#}>1 $time $drain heroku router "),
+    caddy!(r#""remote_ip": "$proxy", "remote_port": "${#}", "client_ip": "$client_ip""#),
+    caddy!(r#""remote_ip": "$remote_ip", "remote_port": "${#}""#),
+];
+
+/// What these servers write besides requests, and requests that lack a field, with the cause to give for each.
+pub const REFUSALS: &[(&str, Unreadable)] = &[
+    // The error logs of nginx, Apache and Envoy.
+    ("${#}/${#}/${#} $clock [${#}] ${#}#", Message),
+    ("[${#} ${#} ${#} $clock ${#}] [", Message),
+    ("[${#} $clock][${#}][", Message),
+    // Caddy's other loggers.
+    ("$level http.log.${message}{", Message),
+    // HAProxy's failed connections, and its log without `option httplog` or `option tcplog`.
+    ("$client [$time] $frontend/$bind: ", Message),
+    ("Connect from $client to ", NoTime),
+    // S3's own work, which has no request line.
+    ("$owner $bucket [$time] $ip $requester $id $operation $object - ${#} ", Message),
+    // Heroku.
+    ("at=$level ${error}method=$method path=$path ${host}fwd=", NoTime),
+    ("at=$level ${error}method=$method path=$path host=", Missing("fwd")),
+    ("heroku[$dyno]: ", Message),
+    // The common format, and the header of a W3C log.
+    (r#"$client - $user "${#} /"#, NoTime),
+    ("#Fields:", Missing("time")),
 ];
 
 /// Relatives of the common format that have fewer landmarks. They would take a prefix for a client,
@@ -126,13 +189,35 @@ pub const JSON: &[(&str, Vocabulary)] = &[
             (Status, &["httpRequest.status"]),
         ],
     ),
+    (
+        "CloudFront JSON",
+        &[
+            (Time, &["timestamp(ms)", "time", "timestamp"]),
+            (Date, &["date"]),
+            (Peer, &["c-ip"]),
+            (Method, &["cs-method"]),
+            (Path, &["cs-uri-stem"]),
+            (Status, &["sc-status"]),
+        ],
+    ),
+    (
+        "AWS WAF JSON",
+        &[
+            (Time, &["timestamp"]),
+            (Peer, &["httpRequest.clientIp"]),
+            (Method, &["httpRequest.httpMethod"]),
+            (Path, &["httpRequest.uri"]),
+        ],
+    ),
     ("nginx-style JSON", USUAL),
 ];
 
-/// Whether this is one of Caddy's loggers that name a client, but are not its access log. Its error
-/// logger, for one, repeats requests.
+/// Whether a logger of Caddy's or an operation of S3's writes something other than requests. Caddy's
+/// error logger repeats them, and S3 adds a line for each object that one request copies or deletes.
 pub fn is_other_logger(name: &[u8]) -> bool {
-    matches!(name.split(|&byte| byte == b'.').next(), Some(b"admin" | b"tls" | b"http"))
-        && !name.starts_with(b"http.log.access")
-        && name != b"http"
+    match name.split(|&byte| byte == b'.').next() {
+        Some(b"http") => !name.starts_with(b"http.log.access") && name != b"http",
+        Some(b"admin" | b"tls" | b"BATCH" | b"S3") => true,
+        _ => matches!(name, b"REST.COPY.OBJECT_GET" | b"REST.COPY.PART_GET"),
+    }
 }

@@ -11,8 +11,8 @@ use super::address::{address, forwarded};
 use super::fields::{Description, Names, Role, Values};
 use super::request::{Field, Request, Unreadable, parse_cost, parse_status};
 use super::survey::{Origin, Survey};
-use super::time::TimeReader;
-use super::{json, prefix};
+use super::time::{Time, TimeReader};
+use super::{formats, json, prefix};
 
 /// The fields of one line, and what is known about them.
 pub struct Line<'a, 'f> {
@@ -32,6 +32,8 @@ pub enum Syntax {
     Text,
     /// Text that only an address tells from a prefix.
     LooseText,
+    /// W3C columns, which only an address tells from other text that starts with a time.
+    Columns,
     Json,
 }
 
@@ -40,7 +42,10 @@ impl<'a> Line<'a, '_> {
     #[inline]
     fn text(&self, role: Role) -> Field<'a> {
         let value = self.values[role]?;
-        let text = if self.syntax == Syntax::Json { json::text(value) } else { unescape(value.trim_ascii()) };
+        let text = match value.trim_ascii() {
+            _ if self.syntax == Syntax::Json => json::text(value),
+            [b'"', value @ .., b'"'] | value => unescape(value),
+        };
         Some(text).filter(|text| !matches!(&text[..], b"" | b"-"))
     }
 
@@ -76,8 +81,14 @@ impl Interpreter {
 
     #[inline(always)]
     pub fn request<'a>(&mut self, line: &Line<'a, '_>) -> Result<Request<'a>, Unreadable> {
+        if line.values[Role::Logger].is_some() && formats::is_other_logger(&line.plain(Role::Logger)) {
+            return Err(Unreadable::Message);
+        }
         let (role, client) = self.client(line)?;
-        let time = self.times.read(&line.plain(Role::Time))?;
+        let time = match (line.values[Role::Arrival], line.values[Role::Date]) {
+            (None, None) => self.times.read(&line.plain(Role::Time))?,
+            _ => self.unusual_time(line)?,
+        };
         let mut request = Request { time: time.micros, cost: 1, ..Request::default() };
         if line.values[Role::Cost].is_some()
             && let Some(cost) = line.text(Role::Cost)
@@ -99,6 +110,9 @@ impl Interpreter {
         survey.forwarded += u64::from(is_listed || (is_header && !matches!(client, Client::Absent)));
         survey.without_zone += u64::from(!time.zoned && !line.utc);
         survey.after_address += u64::from(!line.prefix.is_empty() && prefix::ends_in_address(line.prefix));
+        if line.syntax == Syntax::LooseText {
+            survey.before_name += u64::from(matches!(line.values[Role::User], Some([b'-', b' ', ..])));
+        }
         for choice in &self.description.choices {
             survey.found[choice.role] = survey.found[choice.role] || line.text(choice.role).is_some();
         }
@@ -114,6 +128,17 @@ impl Interpreter {
         }
         request.lacks_address = !name.is_empty() && request.ip.is_none() && request.key.is_none();
         Ok(request)
+    }
+
+    #[inline(never)]
+    fn unusual_time(&mut self, line: &Line) -> Result<Time, Unreadable> {
+        if let Ok(arrival) = self.times.read(&line.plain(Role::Arrival)) {
+            return Ok(arrival);
+        }
+        match &*line.plain(Role::Time) {
+            clock @ [_, _, b':', ..] => self.times.read(&[&*line.plain(Role::Date), b" ", clock].concat()),
+            time => self.times.read(time),
+        }
     }
 
     /// The client, and the role of the field that gave it.
@@ -184,8 +209,12 @@ impl Interpreter {
 fn is_plausible(line: &Line, client: &Client) -> bool {
     let is_name = |name: &[u8]| name.iter().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(byte));
     match (client, line.syntax) {
+        // A forwarded list in parentheses follows the peer's address.
+        (Client::Listed(_), _) if matches!(line.values[Role::Peer], Some([b'(', ..])) => {
+            !prefix::ends_in_address(line.prefix)
+        }
         (Client::Address(_) | Client::Listed(_), _) | (Client::Absent, Syntax::Json) => true,
-        (_, Syntax::LooseText) => false,
+        (_, Syntax::LooseText) | (Client::Name(_), Syntax::Columns) => false,
         (Client::Name(name), Syntax::Json) => **name == *b"unix:",
         (Client::Name(name), _) => {
             (is_name(name) || **name == *b"unix:") && prefix::can_precede_name(line.prefix, name)

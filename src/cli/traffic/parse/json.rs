@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 use serde::Deserialize;
-use serde::de::{DeserializeSeed, Error, IgnoredAny, MapAccess, Visitor};
+use serde::de::{DeserializeSeed, IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::fields::{ByRole, Choice, Description, Names, Role, Values, Vocabulary};
@@ -39,7 +39,8 @@ impl Picker {
 
     /// From now on, stops reading a line once it has given what `found` had of the time and the client.
     pub fn expect_like(&mut self, found: &Found) {
-        let roles = [Role::Time, Role::Peer, Role::Logger].into_iter().filter(|&role| found.values[role].is_some());
+        let roles = [Role::Time, Role::Arrival, Role::Date, Role::Peer, Role::Logger];
+        let roles = roles.into_iter().filter(|&role| found.values[role].is_some());
         let ranks = roles.fold(0, |ranks, role| ranks | bit(found.ranks[role]));
         // After any other name, a later line could have the preferred one.
         self.sufficient = Some(ranks).filter(|_| self.peer == Some(found.names[Role::Peer]));
@@ -143,11 +144,11 @@ impl<'a> Visitor<'a> for Level<'_, 'a> {
                         }
                         found.missing = found.missing.map(|ranks| ranks & !bit(rank));
                     }
-                    if found.missing == Some(0) {
-                        // An error is the only way to stop a deserializer early.
-                        return Err(A::Error::custom(""));
-                    }
                 }
+            }
+            if found.missing == Some(0) {
+                // The deserializer then fails on the rest, which costs less than an error made here.
+                break;
             }
         }
         Ok(())

@@ -13,6 +13,8 @@ use super::{formats, trace};
 struct Format {
     name: &'static str,
     picker: Picker,
+    /// The field to ask for when a line has the format's client and no time.
+    time: &'static str,
     /// Whether this file has had it.
     seen: bool,
 }
@@ -28,7 +30,12 @@ pub struct JsonReader {
 impl JsonReader {
     pub fn new(description: &Description) -> Self {
         let own = (!description.choices.is_empty()).then_some(("JSON described by --field", formats::USUAL));
-        let format = |(name, vocabulary)| Format { name, picker: Picker::new(vocabulary, description), seen: false };
+        let format = |(name, vocabulary)| {
+            let mut times = description.names(vocabulary).filter(|choice| choice.role == Role::Time);
+            let time = times.next().filter(|_| vocabulary != formats::USUAL || description.chooses(Role::Time));
+            let picker = Picker::new(vocabulary, description);
+            Format { name, picker, time: time.map_or("time", |choice| choice.name), seen: false }
+        };
         let formats = formats::JSON.iter().copied().chain(own).map(format).collect();
         Self { formats, seen_server: false, seen_trace: false, seen_wrapper: false }
     }
@@ -71,13 +78,17 @@ impl JsonReader {
         let is_message = !has_client && (self.seen_server || object.is_message());
         let is_certain = self.seen_trace || object.has_key_or_cost();
         let trace = object.into_request();
-        let has_other_time = matches!(trace, Err(Unreadable::NoTime | Unreadable::TraceTime | Unreadable::TooLate));
+        let has_other_time = matches!(trace, Err(Unreadable::Missing(_) | Unreadable::TraceTime | Unreadable::TooLate));
         let is_trace = is_plain || (has_client && (is_certain || !has_other_time));
         if !is_trace || !interpreter.description.choices.is_empty() {
-            match self.read_server(line, true, interpreter) {
+            let read = self.read_server(line, true, interpreter);
+            let choices = &interpreter.description.choices;
+            let is_chosen = |cause| choices.iter().any(|choice| cause == Unreadable::Missing(choice.name));
+            match read {
                 Ok(request) => return Ok(request),
-                Err(Unreadable::Shape) if is_message => return Err(Unreadable::Message),
-                Err(Unreadable::Shape) => {}
+                Err(Unreadable::Missing(_) | Unreadable::NoClient(_)) if is_message => return Err(Unreadable::Message),
+                Err(cause @ Unreadable::Missing(_)) if has_other_time && is_chosen(cause) => return Err(cause),
+                Err(Unreadable::Missing(_) | Unreadable::NoClient(_)) if !has_other_time => {}
                 Err(cause) if is_message || (trace.is_err() && !has_client) => return Err(cause),
                 Err(_) => {}
             }
@@ -99,7 +110,11 @@ impl JsonReader {
         interpreter: &mut Interpreter,
     ) -> Result<Request<'a>, Unreadable> {
         let line = str::from_utf8(line).map_err(|_| Unreadable::NotUtf8)?;
-        let mut cause = Unreadable::Shape;
+        let description = &interpreter.description;
+        let chosen_client = description.chosen(Role::Client);
+        let mut cause = Unreadable::Missing(description.chosen(Role::Time).unwrap_or("time"));
+        // Of the formats that do not fit, one whose client the line has says most.
+        let mut knows_client = false;
         for (place, format) in self.formats.iter_mut().enumerate().filter(|(_, format)| all || format.seen) {
             let Some(found) = format.picker.read(line) else { continue };
             let (values, names) = (&found.values, &found.names);
@@ -107,15 +122,18 @@ impl JsonReader {
             // The user's own format is known by its time, and by its client if they named one.
             let has_client = match place < formats::JSON.len() {
                 true => has(Role::Peer) || has(Role::Forwarded),
-                false => has(Role::Client) || !interpreter.description.chooses(Role::Client),
+                false => has(Role::Client) || chosen_client.is_none(),
             };
             if !has(Role::Time) || !has_client {
+                if !knows_client && has(Role::Time) {
+                    cause = chosen_client.map_or(Unreadable::NoClient(names[Role::Time]), Unreadable::Missing);
+                } else if !knows_client && has(Role::Peer) {
+                    (cause, knows_client) = (Unreadable::Missing(format.time), true);
+                }
                 continue;
             }
-            if values[Role::Logger].is_some_and(|name| formats::is_other_logger(&json::text(name))) {
-                return Err(Unreadable::Message);
-            }
-            let line = Line { format: format.name, values, names, syntax: Syntax::Json, prefix: &[], utc: false };
+            let utc = has(Role::Date);
+            let line = Line { format: format.name, values, names, syntax: Syntax::Json, prefix: &[], utc };
             match interpreter.request(&line) {
                 Ok(request) => {
                     let description = &interpreter.description;
@@ -125,7 +143,8 @@ impl JsonReader {
                     (format.seen, self.seen_server) = (true, true);
                     return Ok(request);
                 }
-                Err(error) => cause = error,
+                Err(Unreadable::Message) => return Err(Unreadable::Message),
+                Err(error) => (cause, knows_client) = (error, true),
             }
         }
         Err(cause)

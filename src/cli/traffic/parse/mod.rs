@@ -24,6 +24,7 @@ use weirgate::policy;
 
 pub use self::address::address;
 pub use self::fields::{Choice, Description};
+pub use self::formats::HEROKU;
 pub use self::request::{Request, Unreadable};
 pub use self::survey::{Origin, Survey};
 pub use self::template::from_directive;
@@ -57,6 +58,11 @@ impl Parser {
         self.json.start_file();
     }
 
+    /// False if the user has described JSON as text, so that its lines must stay as they are.
+    pub fn takes_objects(&self) -> bool {
+        !self.interpreter.description.template.is_some_and(|text| text.trim_start().starts_with('{'))
+    }
+
     pub fn into_survey(self) -> Survey {
         self.interpreter.survey
     }
@@ -82,31 +88,46 @@ impl Parser {
     fn search<'a>(&mut self, line: &'a [u8], wrapped: bool) -> Result<Option<Request<'a>>, Unreadable> {
         let Self { text, json, interpreter } = self;
         let is_described = interpreter.description.template.is_some();
+        let mut lacks_client = false;
         match line {
             [] => return Ok(None),
             [b'#', directive @ ..] if text.read_directive(directive, &interpreter.description) => return Ok(None),
-            [b'[', rest @ ..] if matches!(rest.trim_ascii_start(), [] | [b'{', ..]) => return Err(Unreadable::Array),
             [b'{', ..] if !is_described => {}
-            _ => {
-                if let Ok(request) = text.search(line, false, interpreter) {
-                    return Ok(Some(request));
-                }
-            }
+            _ => match text.search(line, false, interpreter) {
+                Ok(request) => return Ok(Some(request)),
+                Err(cause) => lacks_client = cause == Unreadable::Client,
+            },
         }
+        let mut json_cause = None;
         if let Some(object) = prefix::json_object(line) {
-            if !wrapped && let Some(inner) = json.unwrap(object) {
+            let mut inner = if wrapped { None } else { json.unwrap(object) };
+            if inner.is_none() && !is_described {
+                match json.read(object, interpreter) {
+                    Ok(request) => return Ok(Some(request)),
+                    Err(cause) => json_cause = Some(cause),
+                }
+                // After a server's own objects, a wrapper is looked for only now.
+                inner = json::unwrap(object).filter(|_| !wrapped);
+            }
+            if let Some(inner) = inner {
                 return Ok(self.parse_within(inner.as_bytes(), true)?.map(Request::into_owned));
             }
-            if !is_described {
-                return json.read(object, interpreter).map(Some);
+            // With a prefix, it may be text that ends in an object, as Caddy's console log is.
+            if let Some(cause) = json_cause.filter(|_| object.len() == line.len()) {
+                return Err(cause);
             }
         }
-        text.search(line, true, interpreter).map(Some).map_err(|cause| match cause {
-            Unreadable::Mismatch(_) if is_described => cause,
-            Unreadable::Mismatch(_) if memchr::memmem::find(line, b"] \"").is_some() => Unreadable::Client,
-            Unreadable::Mismatch(_) => Unreadable::Shape,
-            _ => cause,
-        })
+        let cause = match text.search(line, true, interpreter) {
+            Ok(request) => return Ok(Some(request)),
+            Err(cause @ (Unreadable::Mismatch(_) | Unreadable::Client)) if !is_described => cause,
+            Err(cause) => return Err(cause),
+        };
+        Err(text.refusal(line).or(json_cause).unwrap_or(match cause {
+            Unreadable::Mismatch(_) if !lacks_client && memchr::memmem::find(line, b"] \"").is_none() => {
+                Unreadable::Shape
+            }
+            _ => Unreadable::Client,
+        }))
     }
 }
 

@@ -3,6 +3,8 @@
 //! A prefix is not parsed. A format is tried at the start of each word, from the left. All that a
 //! client sends comes after its address, so the true start of the line is always found first.
 
+use std::net::SocketAddr;
+
 use memchr::{memchr, memmem};
 use weirgate::http::parse_address;
 
@@ -18,18 +20,21 @@ fn next_start(line: &[u8], at: usize) -> Option<usize> {
     let quoted = line.get(stop) == Some(&b'"');
     let end = if quoted { find(line, stop, is_space) } else { stop };
     let word = &line[at..end];
-    if at == 0 {
-        if word.starts_with(b"<") && word.ends_with(b">1") {
-            return after_syslog_header(line);
-        }
-        if let Some(start) = after_file_name(word) {
-            return Some(start);
-        }
+    // Over TCP, a syslog header comes after the length of its message.
+    if word.starts_with(b"<") && word.ends_with(b">1") && line[..at].trim_ascii_end().iter().all(u8::is_ascii_digit) {
+        return after_syslog_header(&line[at..]).map(|length| at + length);
     }
-    // What follows a quote may be the client's. Only a first word in quotes, a virtual host, is passed.
-    if quoted && (at > 0 || !matches!(word, [b'"', .., b'"'])) {
-        return None;
+    if at == 0
+        && let Some(start) = after_file_name(word)
+    {
+        return Some(start);
     }
+    // What follows a quote may be the client's. Only a first string, a virtual host or a forwarded list, is passed.
+    let end = match line {
+        [b'"', rest @ ..] if at == 0 => memchr(b'"', rest)? + 2,
+        _ if quoted => return None,
+        _ => end,
+    };
     Some(skip_spaces(line, end)).filter(|&start| start < line.len())
 }
 
@@ -41,13 +46,19 @@ pub fn starts(line: &[u8]) -> impl Iterator<Item = usize> {
         last = last.map_or(Some(0), |at| next_start(line, at));
         last
     });
-    starts.take(MAX_WORDS + 1)
+    // A list is one word.
+    starts.filter(|&start| !line[..start].trim_ascii_end().ends_with(b",")).take(MAX_WORDS + 1)
 }
 
 /// The header of RFC 5424 ends in dashes, which would be taken for a missing client and ident.
 fn after_syslog_header(line: &[u8]) -> Option<usize> {
     let data = line.splitn(7, |&byte| byte == b' ').nth(6)?;
-    let length = if data.starts_with(b"[") { memmem::find(data, b"] ")? + 1 } else { memchr(b' ', data)? };
+    let length = match data {
+        [b'[', ..] => memmem::find(data, b"] ")? + 1,
+        [b'-', b' ', ..] => 1,
+        // Heroku leaves out the structured data.
+        _ => 0,
+    };
     Some(line.len() - data[length..].trim_ascii_start().len())
 }
 
@@ -71,11 +82,19 @@ pub fn ends_in_address(prefix: &[u8]) -> bool {
         && parse_address(last_word(prefix)).is_some()
 }
 
+/// Whether `prefix` ends in an address with a server's port. Systems give clients those from 32768 up.
+fn ends_in_virtual_host(prefix: &[u8]) -> bool {
+    let socket = std::str::from_utf8(last_word(prefix)).ok().and_then(|word| word.parse::<SocketAddr>().ok());
+    socket.is_some_and(|socket| socket.port() < 32768)
+}
+
 /// Whether `name`, which is no address, is a client after `prefix`, and not a word of the prefix.
 pub fn can_precede_name(prefix: &[u8], name: &[u8]) -> bool {
     let is_host = name.contains(&b'.') && name.iter().any(u8::is_ascii_alphabetic);
     let is_client = is_host || matches!(name, b"-" | b"localhost" | b"unix" | b"unix:");
-    prefix.is_empty() || (is_client && last_word(prefix) != b"-" && !ends_in_address(prefix))
+    prefix.is_empty()
+        || (is_client && last_word(prefix) != b"-" && !ends_in_address(prefix))
+        || ends_in_virtual_host(prefix)
 }
 
 /// Whether `line` has the host and the tag of a syslog header at `start`, such as `192.0.2.9 nginx:`.

@@ -65,13 +65,17 @@ pub enum Unreadable {
     Shape,
     /// The line leaves the user's format at this variable, or at the start if there is none.
     Mismatch(&'static str),
-    Array,
     Client,
     LogTime,
     NotUtf8,
     NotJson,
-    /// A JSON object that a server logged about something else.
+    /// What a server logged about something else, such as an error.
     Message,
+    /// The line lacks the field of this name.
+    Missing(&'static str),
+    /// The line has a time in the field of this name, and no client.
+    NoClient(&'static str),
+    /// A line of text has no time, or none with a year.
     NoTime,
     TraceTime,
     TooEarly,
@@ -88,13 +92,16 @@ impl fmt::Display for Unreadable {
             Self::Shape => "neither an access log line in a known format nor a JSON object",
             Self::Mismatch("") => "it does not start as --log-format does",
             Self::Mismatch(name) => return write!(f, "it does not fit --log-format at ${name} or the text after it"),
-            Self::Array => "a JSON array; `jq -c '.[]'` turns it into one object a line",
             Self::Client => "no client address where the format has one",
             Self::LogTime => "the time is not like 10/Oct/2025:13:55:36 +0000 or 2025-10-10T13:55:36Z",
             Self::NotUtf8 => "a trace line must be UTF-8",
             Self::NotJson => "not one complete JSON object",
             Self::Message => "a message of the server's, not a request",
-            Self::NoTime => "no `time` field",
+            Self::Missing(name) => return write!(f, "no `{name}` field"),
+            Self::NoClient(time) => {
+                return write!(f, "a time in `{time}`, but no client field; name it with --field client=NAME");
+            }
+            Self::NoTime => "no time with a full date where the format has one",
             Self::TraceTime => "`time` is neither Unix seconds nor like 2025-10-10T13:55:36Z",
             Self::TooEarly => "the time is before 1970",
             Self::TooLate => "the time is after 2199 (give seconds, not milliseconds)",

@@ -32,6 +32,8 @@ pub struct Survey {
     pub forwarded: u64,
     /// Requests with another address just before the client's.
     pub after_address: u64,
+    /// Requests with a word just after the client's address.
+    pub before_name: u64,
     /// Whether any line had a value in the field that the user chose for a role.
     pub found: ByRole<bool>,
     /// The place in `origins` of the last request.
@@ -39,17 +41,23 @@ pub struct Survey {
 }
 
 impl Survey {
-    #[inline]
+    #[inline(always)]
     pub fn count(&mut self, origin: Origin) {
         // Most lines are like the one before, which two pointers tell.
         let same = |last: &Origin| ptr::eq(last.format, origin.format) && ptr::eq(last.client, origin.client);
-        if !self.origins.get(self.last).is_some_and(|(last, _)| same(last)) {
-            let same = |(known, _): &(Origin, u64)| (known.format, known.client) == (origin.format, origin.client);
-            self.last = self.origins.iter().position(same).unwrap_or(self.origins.len());
-            match self.origins.get_mut(self.last) {
-                Some((known, _)) => *known = origin,
-                None => self.origins.push((origin, 0)),
-            }
+        match self.origins.get_mut(self.last) {
+            Some((last, requests)) if same(last) => *requests += 1,
+            _ => self.count_other(origin),
+        }
+    }
+
+    #[cold]
+    fn count_other(&mut self, origin: Origin) {
+        let same = |(known, _): &(Origin, u64)| (known.format, known.client) == (origin.format, origin.client);
+        self.last = self.origins.iter().position(same).unwrap_or(self.origins.len());
+        match self.origins.get_mut(self.last) {
+            Some((known, _)) => *known = origin,
+            None => self.origins.push((origin, 0)),
         }
         self.origins[self.last].1 += 1;
     }

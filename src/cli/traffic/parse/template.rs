@@ -3,14 +3,24 @@
 //! A template is a row of variables, each followed by literal text. A space in that text matches
 //! any run of spaces and tabs. Once the time, the client and the start of the request have been
 //! found, the rest is optional, so a line that is cut off there still counts.
+//!
+//! The built-in formats use two more variables, [`TOKEN`] and [`GAP`].
 
-use memchr::{memchr, memchr_iter, memchr2};
+use memchr::{memchr, memchr_iter, memchr2, memrchr_iter};
+use weirgate::http::parse_address;
 
 use super::fields::{Description, Names, Role, Values, Vocabulary};
 use super::scan::{Literal, find, is_space, skip_spaces};
 
 /// No timestamp is longer.
 const MAX_TIME: usize = 64;
+
+/// `${#}` is letters, digits and signs, such as a number. It tells similar formats apart, so a line must have it.
+const TOKEN: &str = "#";
+
+/// `${...}` skips to the last place where the rest fits, if there is one. Some servers do not escape
+/// the quotes in a header, so a client could imitate the fields after it, but only before the real ones.
+const GAP: &str = "...";
 
 pub struct Template {
     start: Literal,
@@ -45,6 +55,8 @@ enum Scan {
     Until,
     /// Unquoted text of the client's choosing, which may hold spaces and the literal text too.
     Free,
+    Token,
+    Gap,
 }
 
 /// A variable's name and the literal text after it.
@@ -92,6 +104,21 @@ impl Template {
         Self::new("", &parts, vocabulary, description)
     }
 
+    /// A template that gives no values, and all of which a line must fit.
+    pub fn shape(text: &'static str) -> Result<Self, String> {
+        let mut pieces = text.split('$');
+        let start = Literal::new(pieces.next().unwrap_or_default());
+        let step = |(name, then)| Step {
+            name: "",
+            role: None,
+            scan: scan(name, None, then),
+            then: Literal::new(then),
+            required: true,
+        };
+        let steps = pieces.map(|piece| split_name(piece).map(step)).collect::<Result<_, _>>()?;
+        Ok(Self { start, steps, names: Names::default() })
+    }
+
     /// `None` if no variable is a time.
     fn new(start: &str, parts: &[Part], vocabulary: Vocabulary, description: &Description) -> Option<Self> {
         let parts = merged(parts);
@@ -102,10 +129,13 @@ impl Template {
                 (names[choice.role], roles[place]) = (choice.name, Some(choice.role));
             }
         }
-        let place = |role| roles.iter().position(|given| *given == Some(role));
+        let gap = parts.iter().position(|(name, _)| *name == GAP).unwrap_or(parts.len());
+        let place = |role| roles[..gap].iter().position(|given| *given == Some(role));
         let client = [Role::Peer, Role::Client, Role::Forwarded].into_iter().find_map(place);
         let before_request = place(Role::Request).and_then(|place| place.checked_sub(1));
-        let required = place(Role::Time)?.max(client.max(before_request).unwrap_or(0));
+        let token = parts[..gap].iter().rposition(|(name, _)| *name == TOKEN);
+        let required = [client, before_request, token, place(Role::Date)].into_iter().flatten();
+        let required = required.fold(place(Role::Time)?, usize::max);
 
         let mut steps: Vec<_> = (parts.iter().zip(&roles).enumerate())
             .map(|(place, (&(name, then), &role))| Step {
@@ -156,8 +186,10 @@ fn merged<'a>(parts: &[Part<'a>]) -> Vec<Part<'a>> {
 
 fn scan(name: &str, role: Option<Role>, then: &str) -> Scan {
     let is_address = matches!(role, Some(Role::Client | Role::Peer | Role::Forwarded));
-    let is_time = role == Some(Role::Time) || name == "time_local";
+    let is_time = matches!(role, Some(Role::Time | Role::Arrival)) || name == "time_local";
     match then.as_bytes() {
+        _ if name == TOKEN => Scan::Token,
+        [_, ..] if name == GAP => Scan::Gap,
         [] | [b' ', ..] if is_time => Scan::TimeWords,
         [] | [b' ', ..] if is_address || name.starts_with("upstream_") || name.ends_with("_for") => Scan::List,
         [] | [b' ', ..] if name == "request" => Scan::RequestWords,
@@ -186,6 +218,11 @@ impl Matcher<'_, '_> {
                     self.spend(at - start, step)?;
                     return self.run_free(step, later, at);
                 }
+                Scan::Gap => {
+                    self.run_from_end(step, later, at);
+                    break;
+                }
+                Scan::Token => self.token(at),
                 Scan::List => self.list(at),
                 Scan::Host => self.host(at),
                 Scan::TimeWords => self.time_words(at),
@@ -248,6 +285,33 @@ impl Matcher<'_, '_> {
             end += if matches!(line[end..], [b'\\', b'"' | b'\\', ..]) { 2 } else { 1 };
         }
         if step.required { Err(failure) } else { Ok(()) }
+    }
+
+    /// Reads `later` at the last place after `at` where its final value is of the right kind.
+    #[inline(never)]
+    fn run_from_end(&mut self, gap: &Step, later: &[Step], at: usize) {
+        let Some(role) = later.last().and_then(|step| step.role) else { return };
+        let fits = |value: &[u8]| match role {
+            Role::Peer => parse_address(value).is_some(),
+            Role::Arrival => matches!(value, [b'0'..=b'9', _, _, _, b'-', _, _, b'-', _, _, b'T', ..]),
+            _ => true,
+        };
+        for end in memrchr_iter(gap.then.text[0], &self.line[at..]) {
+            let Some(next) = gap.then.skip(self.line, at + end) else { continue };
+            if self.run(later, next).is_ok() && self.values[role].is_some_and(fits) {
+                return;
+            }
+            later.iter().filter_map(|step| step.role).for_each(|role| self.values[role] = None);
+            // A step may have read to the end of the line.
+            if self.spend(self.line.len() - next, gap).is_err() {
+                return;
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn token(&self, at: usize) -> usize {
+        at + self.line[at..].iter().take_while(|byte| byte.is_ascii_alphanumeric() || b"+-".contains(byte)).count()
     }
 
     #[inline(always)]

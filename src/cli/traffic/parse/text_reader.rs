@@ -40,6 +40,7 @@ pub struct TextReader {
     /// The format of the last line, unless the next line needs a search.
     last: Option<usize>,
     last_prefix: Vec<u8>,
+    refusals: Vec<(Template, Unreadable)>,
 }
 
 impl TextReader {
@@ -56,7 +57,10 @@ impl TextReader {
                 .flatten()
                 .collect(),
         };
-        Ok(Self { all: (0..formats.len()).collect(), formats, seen: Vec::new(), last: None, last_prefix: Vec::new() })
+        let refusals = formats::REFUSALS.iter().map(|&(text, cause)| Ok((Template::shape(text)?, cause)));
+        let refusals = refusals.collect::<Result<_, String>>()?;
+        let all = (0..formats.len()).collect();
+        Ok(Self { formats, all, seen: Vec::new(), last: None, last_prefix: Vec::new(), refusals })
     }
 
     pub fn start_file(&mut self) {
@@ -77,7 +81,7 @@ impl TextReader {
             self.start_file();
             let Some(template) = Template::of_columns(value, formats::W3C, description) else { return false };
             self.seen.push(self.formats.len());
-            self.formats.push(Format { name: "W3C extended log", template, syntax: Syntax::Text, utc: true });
+            self.formats.push(Format { name: "W3C extended log", template, syntax: Syntax::Columns, utc: true });
         }
         true
     }
@@ -90,6 +94,13 @@ impl TextReader {
         // Without an early exit, this compiles to a few vector instructions.
         let is_alike = prefix.iter().zip(&self.last_prefix).fold(true, |all, pair| all & is_like(pair));
         if is_alike { format.read(line, prefix.len(), interpreter).ok() } else { None }
+    }
+
+    /// Why `line`, which is in no format, is not a request, if it has a known shape.
+    pub fn refusal(&self, line: &[u8]) -> Option<Unreadable> {
+        let starts = Vec::from_iter(prefix::starts(line));
+        let fits = |shape: &Template| starts.iter().any(|&at| shape.read(&line[at..], &mut Values::default()).is_ok());
+        self.refusals.iter().find(|(shape, _)| fits(shape)).map(|&(_, cause)| cause)
     }
 
     /// Tries the formats that this file has had, or else `all` of them. The one that fits after the

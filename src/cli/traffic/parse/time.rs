@@ -126,8 +126,9 @@ fn calendar_time(text: &str) -> Option<(Timestamp, bool)> {
 fn unix_number(text: &[u8]) -> Option<Result<u64, Unreadable>> {
     let (whole, rest) = text.split_at(text.iter().take_while(|byte| byte.is_ascii_digit()).count());
     let (fraction, []) = split_fraction(rest) else {
-        let seconds = str::from_utf8(text).ok()?.parse().ok().filter(|seconds| *seconds >= 1e8)?;
-        return Some(float_seconds(seconds));
+        let number: f64 = str::from_utf8(text).ok()?.parse().ok().filter(|number| *number >= 1e8)?;
+        let per_second = [1.0, 1e3, 1e6].into_iter().find(|per_second| number < 1e11 * per_second).unwrap_or(1e9);
+        return Some(float_seconds(number / per_second));
     };
     let per_second = match whole.len() {
         9..=11 => 1,

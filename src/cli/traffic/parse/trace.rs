@@ -70,7 +70,7 @@ impl<'a> Object<'a> {
         let filled = |text: Field<'a>| text.filter(|text| !text.is_empty());
         let ip = filled(ip).map(|ip| parse_address(&ip).ok_or(Unreadable::Ip));
         Ok(Request {
-            time: trace_time(trimmed(&time.ok_or(Unreadable::NoTime)?))?,
+            time: trace_time(trimmed(&time.ok_or(Unreadable::Missing("time"))?))?,
             cost: cost.map_or(Ok(1), |cost| parse_cost(trimmed(&cost)))?,
             key: filled(key),
             ip: ip.transpose()?,
