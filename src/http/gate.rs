@@ -15,7 +15,8 @@ use super::response::headers::{LimitHeaders, PendingHeaders};
 use super::response::problem::Problem;
 use super::settle::{SettleGuard, Usage};
 use super::warnings::Warnings;
-use crate::policy::{Error, Permit, Policy, Snapshot, Verdict};
+use crate::policy::runtime::judge::Ruling;
+use crate::policy::{Error, Policy, Snapshot, Verdict};
 
 /// The layer's decisions, for a server that does not use tower: the same addresses, headers,
 /// refusals and settling. It never waits and needs no runtime.
@@ -51,17 +52,20 @@ pub struct Gate {
 #[must_use = "dropping it settles the request"]
 pub struct Admission {
     pub(super) headers: PendingHeaders,
-    delay: Duration,
+    /// In nanoseconds.
+    pub(super) delay: u64,
     pub(super) guard: Option<SettleGuard>,
 }
 
-/// Why a request does not reach the service.
-#[allow(clippy::large_enum_variant, reason = "a flood is made of denials, which must not allocate")]
-pub(super) enum Refusal {
+/// Why a request does not reach the service. It is large, and so goes about in a box.
+#[allow(clippy::large_enum_variant, reason = "it is boxed")]
+pub(super) enum Rejection {
     /// It is not counted until its answer is known.
     Denied(Verdict),
     Undecided(Problem<'static>),
 }
+
+pub(super) type Decided = Result<Admission, Box<Rejection>>;
 
 #[allow(clippy::result_large_err, reason = "a refusal is as common as an admission")]
 impl Gate {
@@ -94,10 +98,8 @@ impl Gate {
     ) -> Result<Admission, Response<Bytes>> {
         let snapshot = self.limits.policy().snapshot();
         let caller = self.identify(&snapshot, request, peer, identity).map_err(|problem| problem.answer(request))?;
-        let mut permit = None;
-        let verdict = check(&snapshot, request, &caller, &mut permit);
-        self.conclude(&verdict, permit, &snapshot, request, &caller)
-            .map_err(|refusal| self.refuse(&refusal, refusal.problem().answer(request), false))
+        self.check(&snapshot, request, &caller)
+            .map_err(|rejection| self.refuse(&rejection, rejection.problem().answer(request), false))
     }
 
     #[inline]
@@ -111,6 +113,17 @@ impl Gate {
         Caller::of(request, peer, identity, snapshot, &self.warnings)
     }
 
+    /// Charges the request in this process's tables.
+    #[inline(always)]
+    pub(super) fn check(&self, snapshot: &Snapshot, request: &Parts, caller: &Caller<'_>) -> Decided {
+        let (lists, conclude) =
+            (caller.term_lists(), |ruling: &Ruling<'_>| self.conclude(ruling, snapshot, request, caller));
+        snapshot
+            .rules()
+            .check(&caller.request(request, lists.as_ref()), conclude)
+            .map_err(|error| self.bad_identity(&error))?
+    }
+
     /// Charges the request in Redis.
     #[cfg(feature = "redis")]
     pub(super) async fn check_shared(
@@ -118,46 +131,44 @@ impl Gate {
         policy: &crate::redis::SharedPolicy,
         request: &Parts,
         caller: &Caller<'_>,
-    ) -> Result<Admission, Refusal> {
-        let (snapshot, lists, mut permit) = (policy.local().snapshot(), caller.term_lists(), None);
-        let verdict = policy.admit(&snapshot, &caller.request(request, lists.as_ref()), &mut permit).await;
-        self.conclude(&verdict, permit, &snapshot, request, caller)
+    ) -> Decided {
+        let (snapshot, lists) = (policy.local().snapshot(), caller.term_lists());
+        let conclude = |ruling: &Ruling<'_>| self.conclude(ruling, &snapshot, request, caller);
+        let decided = policy.rule_on(&snapshot, &caller.request(request, lists.as_ref()), conclude).await;
+        decided.map_err(|error| self.bad_identity(&error))?
     }
 
-    /// Turns the result of a check into an admission or a refusal.
-    pub(super) fn conclude(
-        &self,
-        verdict: &Result<Verdict, Error>,
-        permit: Option<Permit>,
-        snapshot: &Snapshot,
-        request: &Parts,
-        caller: &Caller<'_>,
-    ) -> Result<Admission, Refusal> {
-        match verdict {
-            Ok(verdict) if verdict.is_allowed() => Ok(Admission {
-                guard: permit.map(|permit| SettleGuard::new(&self.limits, &self.warnings, caller, request, permit)),
-                headers: self.headers.allowed(verdict),
-                delay: verdict.delay(),
-            }),
-            Ok(verdict) => {
-                self.warnings.on_denial(request, caller.peer, snapshot.client());
-                Err(Refusal::Denied(*verdict))
-            }
-            Err(error) => Err(self.bad_identity(error)),
+    #[inline(always)]
+    fn conclude(&self, ruling: &Ruling<'_>, snapshot: &Snapshot, request: &Parts, caller: &Caller<'_>) -> Decided {
+        if !ruling.is_allowed {
+            return Err(self.reject(ruling, snapshot, request, caller));
         }
+        let guard = ruling.has_permit.then(|| SettleGuard::new(&self.limits, &self.warnings, request, ruling));
+        Ok(Admission { headers: self.headers.of_ruling(ruling), delay: ruling.delay, guard })
+    }
+
+    #[inline(never)]
+    fn reject(&self, ruling: &Ruling<'_>, snapshot: &Snapshot, request: &Parts, caller: &Caller<'_>) -> Box<Rejection> {
+        self.warnings.on_denial(request, caller.peer, snapshot.client());
+        Box::new(Rejection::Denied(ruling.verdict()))
     }
 
     /// Costs, limits and rules come from the application, so a mistake in them is not the client's.
     #[cold]
-    fn bad_identity(&self, error: &Error) -> Refusal {
+    fn bad_identity(&self, error: &Error) -> Box<Rejection> {
         let detail = format!("The request's `Identity` does not fit the rate-limit policy: {error}");
         self.warnings.bad_identity.log(&detail);
-        Refusal::Undecided(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail))
+        Box::new(Rejection::Undecided(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail)))
     }
 
     /// Counts a denial, as `degraded` if `response` serves the client, and adds its limit headers.
-    pub(super) fn refuse(&self, refusal: &Refusal, mut response: Response<Bytes>, degraded: bool) -> Response<Bytes> {
-        if let Refusal::Denied(verdict) = refusal {
+    pub(super) fn refuse(
+        &self,
+        rejection: &Rejection,
+        mut response: Response<Bytes>,
+        degraded: bool,
+    ) -> Response<Bytes> {
+        if let Rejection::Denied(verdict) = rejection {
             self.limits.policy().count_denial(verdict, degraded);
             self.headers.write(response.headers_mut(), verdict);
         }
@@ -165,22 +176,11 @@ impl Gate {
     }
 }
 
-/// Charges the request in this process's tables.
-#[inline(always)]
-pub(super) fn check(
-    snapshot: &Snapshot,
-    request: &Parts,
-    caller: &Caller<'_>,
-    permit: &mut Option<Permit>,
-) -> Result<Verdict, Error> {
-    snapshot.admit(&caller.request(request, caller.term_lists().as_ref()), permit)
-}
-
 impl Admission {
     /// How long to hold the request before serving it: zero but under a leaky bucket.
     #[inline]
     pub fn delay(&self) -> Duration {
-        self.delay
+        Duration::from_nanos(self.delay)
     }
 
     /// Where the application reports what the request has used.
@@ -200,11 +200,11 @@ impl Admission {
 
 impl fmt::Debug for Admission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Admission").field("delay", &self.delay).finish_non_exhaustive()
+        f.debug_struct("Admission").field("delay", &self.delay()).finish_non_exhaustive()
     }
 }
 
-impl Refusal {
+impl Rejection {
     pub(super) fn problem(&self) -> Problem<'_> {
         match self {
             Self::Denied(verdict) => Problem::denied(verdict).expect("the verdict is a denial"),

@@ -1,6 +1,5 @@
 //! A policy that is counted in this process or in Redis, behind one type.
 
-use super::single_quota::SingleQuota;
 use crate::Quota;
 use crate::policy::{Decision, Error, Policy, Request, Settlement, Verdict};
 #[cfg(feature = "redis")]
@@ -13,7 +12,6 @@ use crate::redis::SharedPolicy;
 #[derive(Clone, Debug)]
 pub struct Limits {
     pub(super) backend: Backend,
-    pub(super) single_quota: Option<Box<SingleQuota>>,
 }
 
 #[derive(Clone, Debug)]
@@ -79,19 +77,18 @@ impl Limits {
 
 impl From<Policy> for Limits {
     fn from(policy: Policy) -> Self {
-        Self { backend: Backend::Local(policy), single_quota: None }
+        Self { backend: Backend::Local(policy) }
     }
 }
 
 #[cfg(feature = "redis")]
 impl From<SharedPolicy> for Limits {
     fn from(policy: SharedPolicy) -> Self {
-        Self { backend: Backend::Shared(policy), single_quota: None }
+        Self { backend: Backend::Shared(policy) }
     }
 }
 
-/// One rule named `default`, by client address. The layer admits by a shorter path then, which
-/// keeps no counts and sees no reload; for those, convert [`Policy::from_quota`].
+/// One rule named `default`, by client address.
 ///
 /// # Panics
 ///
@@ -99,10 +96,9 @@ impl From<SharedPolicy> for Limits {
 impl From<Quota> for Limits {
     #[track_caller]
     fn from(quota: Quota) -> Self {
-        let policy = match Policy::from_quota(quota) {
-            Ok(policy) => policy,
+        match Policy::from_quota(quota) {
+            Ok(policy) => policy.into(),
             Err(error) => panic!("{error}"),
-        };
-        Self { single_quota: SingleQuota::new(&policy, quota).map(Box::new), backend: Backend::Local(policy) }
+        }
     }
 }

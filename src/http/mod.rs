@@ -5,7 +5,7 @@
 //! [`Gate`], or can build on [`forwarded_address`], [`forwarded_identity`], [`LimitHeaders`] and
 //! [`Problem`].
 
-// Imports point one way: `layer`; `gate` and `stale`; `settle`; `limits` and `single_quota`;
+// Imports point one way: `layer`; `gate` and `stale`; `settle`; `limits`;
 // `caller`; `response` and `warnings`.
 mod caller;
 mod gate;
@@ -13,7 +13,6 @@ mod layer;
 mod limits;
 mod response;
 mod settle;
-mod single_quota;
 mod stale;
 mod warnings;
 

@@ -24,7 +24,7 @@ pub struct Claim<'a> {
     /// The time of the present attempt, on the limiter's timeline.
     pub(super) now: u64,
     pub(super) receipt: Receipt,
-    pub(super) answer: Option<Answer>,
+    pub(crate) answer: Option<Answer>,
     /// The slot in which one CAS charges `receipt`, between the two passes of a check.
     pub(super) slot: Option<Prepared<'a>>,
     /// This claim's share of the hash table in which a joint request finds repeats.
@@ -66,9 +66,15 @@ impl<'a> Claim<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn uncharged(mut self) -> Self {
-        self.is_condition = true;
+    pub(crate) fn uncharged_if(mut self, is_condition: bool) -> Self {
+        self.is_condition = is_condition;
         self
+    }
+
+    #[cfg(feature = "policy")]
+    #[inline(always)]
+    pub(crate) fn cost(&self) -> u64 {
+        self.asked
     }
 
     /// The receipt for what this claim was charged, once [`check_all`](crate::check_all) has admitted it.
@@ -97,14 +103,14 @@ impl<'a> Claim<'a> {
 
     /// Charges the cost whether or not it fits.
     pub(crate) fn charge(&self) -> Answer {
-        self.apply(Verb::Charge(self.asked))
+        self.apply(Verb::Charge(self.asked)).0
     }
 
     /// Pays the cost back. With a receipt's `mark`, only as far as that charge still counts.
     pub(crate) fn refund(&self, mark: Option<u64>) -> Answer {
         match mark {
-            Some(mark @ 1..) => self.apply(Verb::Settle { cost: self.asked, mark }),
-            _ => self.apply(Verb::Refund(self.asked)),
+            Some(mark @ 1..) => self.apply(Verb::Settle { cost: self.asked, mark }).0,
+            _ => self.apply(Verb::Refund(self.asked)).0,
         }
     }
 
@@ -124,8 +130,14 @@ impl<'a> Claim<'a> {
         Hold { engine: Arc::clone(self.engine), hash: self.hash, limit: self.limit, receipt }
     }
 
-    fn apply(&self, verb: Verb) -> Answer {
-        self.engine.apply(self.hash, verb, When::Now, self.limit).0
+    pub(crate) fn apply(&self, verb: Verb) -> (Answer, Receipt) {
+        self.engine.apply(self.hash, verb, When::Now, self.limit)
+    }
+
+    /// The same claim once more.
+    #[cfg(feature = "redis")]
+    pub(crate) fn again(&self) -> Self {
+        Self { ..*self }
     }
 
     /// A claim on the same key for another cost.
@@ -159,7 +171,7 @@ impl<'a> Claim<'a> {
         self.answer.as_ref()?.as_ref().ok()
     }
 
-    /// Whether the claim fits and one CAS can charge it.
+    /// Whether the claim fits and one CAS can charge it, or it is a condition that is met.
     ///
     /// Inlined into a loop, the search of the key's line would be compiled to branches that no
     /// processor can predict.
@@ -180,8 +192,10 @@ impl<'a> Claim<'a> {
     #[inline(never)]
     fn prepare_any(&mut self) -> bool {
         let Self { engine, hash, cost, now, limit, .. } = *self;
-        !self.is_condition
-            && engine.prepare(hash, cost, now, limit, |slot, allowed, receipt| self.keep(slot, allowed, receipt))
+        if self.is_condition {
+            return self.take().is_ok();
+        }
+        engine.prepare(hash, cost, now, limit, |slot, allowed, receipt| self.keep(slot, allowed, receipt))
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@
 //! all fit, or all but one that then goes first, are they charged, one after the other. If another
 //! thread gets in between and one of them no longer fits, the earlier ones are undone.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{borrow::BorrowMut, fmt, sync::Arc, time::Duration};
 
 use super::claim::{Claim, Links};
 use crate::{
@@ -56,22 +56,27 @@ pub fn check_all(claims: &mut [Claim<'_>]) -> Result<Allowed, Refusal> {
 /// As [`check_all`], for claims that share a clock, or are all on files, and differ in limiter or key. The answers stay in the claims.
 #[cfg(feature = "policy")]
 #[inline(always)]
-pub(crate) fn check_distinct(claims: &mut [Claim<'_>]) -> Result<(), Refusal> {
-    let Some(clock) = claims.first().map(|claim| &claim.engine.timeline.clock) else { return Ok(()) };
+pub(crate) fn check_distinct<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) -> Result<(), Refusal> {
+    let Some(clock) = claims.first().map(|claim| &claim.borrow().engine.timeline.clock) else { return Ok(()) };
     if clock.is_of_file() {
         read_clocks(claims);
     } else {
         let reading = clock.read();
-        claims.iter_mut().for_each(|claim| claim.now = claim.engine.timeline.at(reading));
+        each(claims).for_each(|claim| claim.now = claim.engine.timeline.at(reading));
     }
     charge(claims)
 }
 
+#[inline(always)]
+fn each<'c, 'a: 'c>(claims: &'c mut [impl BorrowMut<Claim<'a>>]) -> impl Iterator<Item = &'c mut Claim<'a>> {
+    claims.iter_mut().map(BorrowMut::borrow_mut)
+}
+
 /// Charges all or none of `claims`, which are distinct and know their time.
 #[inline(always)]
-fn charge(claims: &mut [Claim<'_>]) -> Result<(), Refusal> {
+fn charge<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) -> Result<(), Refusal> {
     let (mut unready, mut early) = (0, None);
-    for (index, claim) in claims.iter_mut().enumerate() {
+    for (index, claim) in each(claims).enumerate() {
         if !claim.prepare() {
             (unready, early) = (unready + 1, Some(index));
         }
@@ -83,10 +88,11 @@ fn charge(claims: &mut [Claim<'_>]) -> Result<(), Refusal> {
     }
     // A claim that is the only one in doubt needs no look before it is charged, if it goes first.
     if let Some(index) = early {
-        claims[index].take().map_err(|denied| Refusal { index, denied })?;
+        claims[index].borrow_mut().take().map_err(|denied| Refusal { index, denied })?;
     }
-    for (index, claim) in claims.iter_mut().enumerate() {
-        if !claim.slot.is_some_and(|slot| slot.commit(&claim.receipt))
+    for index in 0..claims.len() {
+        let claim: &mut Claim<'a> = claims[index].borrow_mut();
+        if !claim.slot.map_or(claim.is_condition, |slot| slot.commit(&claim.receipt))
             && Some(index) != early
             && let Err(denied) = claim.take()
         {
@@ -100,12 +106,12 @@ fn charge(claims: &mut [Claim<'_>]) -> Result<(), Refusal> {
 
 /// Decides the claims that have no slot, and charges nothing.
 #[inline(never)]
-fn longest_refusal(claims: &mut [Claim<'_>]) -> Option<Refusal> {
-    for claim in claims.iter_mut().filter(|claim| claim.slot.is_none()) {
+fn longest_refusal<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) -> Option<Refusal> {
+    for claim in each(claims).filter(|claim| claim.slot.is_none() && !claim.is_condition) {
         claim.answer = Some(claim.engine.peek(claim.hash, claim.cost, When::Since(claim.now), claim.limit));
     }
-    let refusal = |(index, claim): (usize, &Claim<'_>)| Some(Refusal { index, denied: claim.answer?.err()? });
-    claims.iter().enumerate().filter_map(refusal).reduce(Refusal::longer)
+    let refusal = |(index, claim): (usize, &mut Claim<'_>)| Some(Refusal { index, denied: claim.answer?.err()? });
+    each(claims).enumerate().filter_map(refusal).reduce(Refusal::longer)
 }
 
 /// Reserves every claim for the earliest time at which all of them fit, or none.
@@ -162,10 +168,10 @@ pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reser
 }
 
 /// Reads each clock once, however many of the limiters share it.
-fn read_clocks(claims: &mut [Claim<'_>]) {
-    let Some(first) = claims.first().map(|claim| claim.engine) else { return };
+fn read_clocks<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) {
+    let Some(first) = claims.first().map(|claim| claim.borrow().engine) else { return };
     let reading = first.timeline.clock.read();
-    for claim in claims {
+    for claim in each(claims) {
         let timeline = &claim.engine.timeline;
         let shared = timeline.clock.agrees_with(&first.timeline.clock);
         claim.now = if shared { timeline.at(reading) } else { timeline.now() };
@@ -197,8 +203,8 @@ fn merge_repeats(claims: &mut [Claim<'_>]) {
 }
 
 /// Gives back what the last [`check_distinct`] or attempt to reserve charged for `claims`.
-pub(crate) fn undo(claims: &[Claim<'_>]) {
-    for claim in claims.iter().rev().filter(|claim| claim.receipt.cost > 0) {
+pub(crate) fn undo<'a>(claims: &[impl BorrowMut<Claim<'a>>]) {
+    for claim in claims.iter().rev().map(|claim| claim.borrow()).filter(|claim| claim.receipt.cost > 0) {
         let _ = claim.engine.apply(claim.hash, Verb::Undo(claim.receipt), When::Now, claim.limit);
     }
 }

@@ -194,7 +194,7 @@ impl<K: Hash + ?Sized, S: HashKey<K>> Limiter<K, S> {
     /// As [`claim`](Self::claim), for a cost that must fit but is not charged.
     #[inline]
     pub fn condition(&self, key: &K, cost: u64) -> Claim<'_> {
-        self.claim(key, cost).uncharged()
+        self.claim(key, cost).uncharged_if(true)
     }
 
     /// Charges `cost` for the earliest time at which it fits, behind earlier reservations.

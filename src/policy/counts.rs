@@ -20,6 +20,9 @@ pub struct Counts {
     pub skipped: u64,
     /// Requests that `[deny]` refused. They are counted under no rule.
     pub blocked: u64,
+    /// Admitted requests whose permit could not be recorded, in an outage or for lack of room. Such a permit
+    /// can be settled more than once.
+    pub unrecorded: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -31,9 +34,10 @@ pub(super) enum Outcome {
     Exempt,
     Skipped,
     Blocked,
+    Unrecorded,
 }
 
-const OUTCOMES: usize = Outcome::Blocked as usize + 1;
+const OUTCOMES: usize = Outcome::Unrecorded as usize + 1;
 
 /// One rule's counters. Clones share them.
 #[derive(Clone)]
@@ -68,6 +72,7 @@ impl Tally {
             exempt: sum(Outcome::Exempt),
             skipped: sum(Outcome::Skipped),
             blocked: sum(Outcome::Blocked),
+            unrecorded: sum(Outcome::Unrecorded),
         }
     }
 }

@@ -14,14 +14,13 @@ use crate::{Allowed, Denied, Quota};
 pub struct Decision {
     pub(super) verdict: Verdict,
     pub(super) rules: SmallVec<[RuleAnswer; 8]>,
-    pub(super) permit: Option<Permit>,
 }
 
 impl Decision {
     /// Whether the request may go ahead, and which rule decided.
     #[inline]
     pub fn verdict(&self) -> Verdict {
-        self.verdict
+        self.verdict.clone()
     }
 
     /// Every rule that applied, shadow rules too, in the order of the policy.
@@ -34,15 +33,14 @@ impl Decision {
         self.rules.iter().filter(|rule| rule.shadow && rule.is_allowed() == Some(false)).map(RuleAnswer::name)
     }
 
-    /// What to [settle](super::Policy::settle) the request with. There is one if the request was
-    /// admitted and a rule applied that has a `unit`, `count_status`, `reset_status` or `concurrent`.
+    /// The verdict's [`permit`](Verdict::permit).
     pub fn permit(&self) -> Option<&Permit> {
-        self.permit.as_ref()
+        self.verdict.permit()
     }
 
     /// Takes the [`permit`](Self::permit).
     pub fn into_permit(self) -> Option<Permit> {
-        self.permit
+        self.verdict.permit
     }
 }
 

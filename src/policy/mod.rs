@@ -28,9 +28,9 @@ mod counts;
 mod decision;
 mod error;
 mod matching;
-mod permit;
+pub(crate) mod permit;
 mod request;
-mod runtime;
+pub(crate) mod runtime;
 mod snapshot;
 mod verdict;
 
@@ -53,20 +53,11 @@ pub use self::runtime::stats::{RuleStats, Stats};
 pub use self::snapshot::Snapshot;
 pub use self::verdict::Verdict;
 
-pub(crate) use self::runtime::address::AddressLimiter;
 use self::runtime::fork::ProcessLock;
 use self::runtime::reload;
 use self::runtime::rules::Rules;
 use self::runtime::table::{LocalQuota, Storage};
 use crate::{Clock, Quota};
-
-/// What a shared store works with.
-#[allow(unused_imports, reason = "a build may have no shared store")]
-pub(crate) mod commit {
-    pub(crate) use super::runtime::entry::{Charged, Entry, Op, limit_delay, locked_out, too_late};
-    pub(crate) use super::runtime::plan::Verb;
-    pub(crate) use super::runtime::shared::{Commit, Identities};
-}
 
 /// Rules in force, with their buckets and counters.
 ///
@@ -120,17 +111,16 @@ impl Policy {
     /// Charges every rule that applies to `request`, or none of them.
     ///
     /// It allocates nothing while the path has at most 256 bytes or needs no cleaning,
-    /// and at most 16 rules and patterns match. A thread's first check registers the thread.
+    /// and at most 16 rules, lockouts and patterns match. A thread's first check registers the thread.
     ///
     /// A request that names an unknown rule or unit, or gives a limit that does not fit, is denied
-    /// with [`Reason::Invalid`](crate::Reason::Invalid). Use [`try_check`](Self::try_check) to learn
-    /// why, and to get the permit that a `concurrent` rule needs back.
+    /// with [`Reason::Invalid`](crate::Reason::Invalid). Use [`try_check`](Self::try_check) to learn why.
     #[inline]
     pub fn check(&self, request: &Request<'_>) -> Verdict {
-        self.shared.rules.load().check(request)
+        self.shared.rules.load().verdict(request)
     }
 
-    /// As [`check`](Self::check), with every rule's answer and the permit for [`settle`](Self::settle).
+    /// As [`check`](Self::check), with every rule's answer.
     ///
     /// It allocates nothing while at most 8 rules apply, of which at most 4 have to be settled.
     ///
@@ -154,9 +144,11 @@ impl Policy {
 
     /// Ends an admitted request: corrects its costs, applies its status and gives its place back.
     ///
-    /// Pass the request that was checked, at most once. A request that is never settled stays
-    /// charged. A refund is dropped if its window has ended or its rule has started fresh. Use
-    /// beyond the estimate is always charged, even into debt.
+    /// The check's [permit](Verdict::permit) is enough, beside an empty request, and a repeat with it changes
+    /// nothing. Without one, pass the request that was checked, at most once.
+    ///
+    /// A request that is never settled stays charged. A refund is dropped if its window has ended, or its key
+    /// has been reset. Use beyond the estimate is always charged, even into debt.
     ///
     /// # Errors
     ///
@@ -282,12 +274,9 @@ impl Policy {
 
     /// Counts a denial that was left uncounted until its fate was known.
     pub(crate) fn count_denial(&self, verdict: &Verdict, degraded: bool) {
-        self.shared.rules.load().count_denial(verdict, degraded);
-    }
-
-    /// The buckets of a policy that [`from_quota`](Self::from_quota) made.
-    pub(crate) fn by_address(&self) -> AddressLimiter {
-        AddressLimiter::new(&self.shared.rules.load())
+        if let Some(rule) = self.shared.rules.load().decider(verdict) {
+            rule.tally.add(if degraded { counts::Outcome::Degraded } else { counts::Outcome::Denied });
+        }
     }
 }
 

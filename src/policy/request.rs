@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use super::verdict::Name;
 use crate::Quota;
 use crate::clock::nanos;
 
@@ -130,6 +131,8 @@ impl<'a> Request<'a> {
     }
 
     /// Lets only the named rules apply. `[deny]` and `[exempt]` still do. An empty list is an error.
+    ///
+    /// If the request gives no path, or no method, it is taken to match theirs. For a rule by `endpoint` that is an error.
     #[inline]
     pub fn rules(mut self, rules: &'a [&'a str]) -> Self {
         self.rules = Some(rules);
@@ -167,8 +170,9 @@ impl<'a> Request<'a> {
     }
 
     /// Whether the rule of this name may apply.
-    pub(super) fn selects(&self, rule: &str) -> bool {
-        self.rules.is_none_or(|rules| rules.contains(&rule))
+    #[inline(always)]
+    pub(super) fn selects(&self, rule: &Name) -> bool {
+        self.rules.is_none_or(|rules| rule.is_among(rules))
     }
 
     /// The value of a header, or nothing.

@@ -7,9 +7,8 @@ use arc_swap::Guard;
 use super::decision::Decision;
 use super::error::Error;
 use super::matching::{By, Client};
-use super::permit::{Permit, Settlement};
+use super::permit::Settlement;
 use super::request::Request;
-use super::runtime::plan::Verb;
 use super::runtime::rules::{ActiveRule, Rules};
 use super::verdict::Verdict;
 
@@ -96,49 +95,42 @@ impl Snapshot {
     /// [`Policy::check`](super::Policy::check), by this version's rules.
     #[inline]
     pub fn check(&self, request: &Request<'_>) -> Verdict {
-        self.0.check(request)
+        self.0.verdict(request)
     }
 
     /// [`Policy::try_check`](super::Policy::try_check), by this version's rules.
     #[inline]
     pub fn try_check(&self, request: &Request<'_>) -> Result<Decision, Error> {
-        self.0.decide(Verb::Check, request)
+        self.0.check(request, |ruling| ruling.counted().decision())
     }
 
     /// [`Policy::peek`](super::Policy::peek), by this version's rules.
     #[inline]
     pub fn peek(&self, request: &Request<'_>) -> Result<Decision, Error> {
-        self.0.decide(Verb::Peek, request)
+        self.0.peek(request, |ruling| ruling.decision())
     }
 
     /// [`Policy::settle`](super::Policy::settle), by this version's rules.
     #[inline]
     pub fn settle(&self, request: &Request<'_>, settlement: &Settlement<'_>) -> Result<(), Error> {
-        self.0.update(Verb::Settle(settlement), request)
+        self.0.change(|entries| entries.settle(request, settlement))
     }
 
     /// [`Policy::reset`](super::Policy::reset), by this version's rules.
     #[inline]
     pub fn reset(&self, request: &Request<'_>) -> Result<(), Error> {
-        self.0.update(Verb::Reset, request)
+        self.0.change(|entries| entries.reset(request))
     }
 
     /// [`Policy::refund`](super::Policy::refund), by this version's rules.
     #[inline]
     pub fn refund(&self, request: &Request<'_>) -> Result<(), Error> {
-        self.0.update(Verb::Refund, request)
+        self.0.change(|entries| entries.refund(request))
     }
 
     /// What the rule that decided `verdict` keeps its buckets by; nothing if no rule did.
     pub fn by(&self, verdict: &Verdict) -> &[By] {
         self.0.decider(verdict).map_or(&[], |rule| &rule.by)
-    }
-
-    /// A check that leaves a denial for the caller to count.
-    #[allow(dead_code, reason = "for the layer, which a build may lack")]
-    #[inline]
-    pub(crate) fn admit(&self, request: &Request<'_>, permit: &mut Option<Permit>) -> Result<Verdict, Error> {
-        self.0.admit(request, permit)
     }
 
     pub(crate) fn rules(&self) -> &Rules {

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use super::error::Error;
+use super::permit::Permit;
 use crate::{Allowed, Denied, Quota, Reason};
 
 /// A rule's name, held inline so that a verdict needs no allocation and no shared reference count.
@@ -32,8 +34,18 @@ impl Name {
         Ok(Self { bytes, length: text.len() })
     }
 
+    #[inline(never)]
+    pub(super) fn is_among(&self, names: &[&str]) -> bool {
+        names.iter().any(|name| name.as_bytes() == self.as_bytes())
+    }
+
+    #[inline(always)]
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.length]
+    }
+
     pub(crate) fn as_str(&self) -> &str {
-        str::from_utf8(&self.bytes[..self.length]).expect("names are ASCII")
+        str::from_utf8(self.as_bytes()).expect("names are ASCII")
     }
 }
 
@@ -47,16 +59,28 @@ impl fmt::Debug for Name {
 ///
 /// The deciding rule of a denial is the one with the longest wait. That of an admission is
 /// the one with room for the fewest further such requests. A shadow rule never decides.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[must_use = "the request may have been denied"]
 pub struct Verdict {
     pub(super) decider: Option<Decider>,
+    pub(super) notes: Notes,
+    pub(super) permit: Option<Permit>,
+}
+
+/// What a verdict says besides the deciding rule's answer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Notes {
     /// Why the request was denied before any rule was asked.
     pub(super) refused: Option<Reason>,
     pub(super) exempt: bool,
     pub(super) shadow_denied: bool,
-    pub(super) outage: bool,
+    pub(crate) outage: bool,
     pub(super) skipped: bool,
+}
+
+impl Notes {
+    pub(super) const NONE: Self =
+        Self { refused: None, exempt: false, shadow_denied: false, outage: false, skipped: false };
 }
 
 /// The deciding rule and its answer.
@@ -70,30 +94,28 @@ pub(super) struct Decider {
 }
 
 impl Verdict {
-    pub(super) const UNLIMITED: Self =
-        Self { decider: None, refused: None, exempt: false, shadow_denied: false, outage: false, skipped: false };
-
     /// The verdict on a request that names what the policy does not have.
-    pub(crate) const INVALID: Self = Self { refused: Some(Reason::Invalid), ..Self::UNLIMITED };
-
-    pub(super) const BLOCKED: Self = Self { refused: Some(Reason::Blocked), ..Self::UNLIMITED };
+    #[cold]
+    pub(crate) fn invalid(_: Error) -> Self {
+        Self { decider: None, notes: Notes { refused: Some(Reason::Invalid), ..Notes::NONE }, permit: None }
+    }
 
     /// Whether the request may go ahead, after its [`delay`](Self::delay).
     #[inline]
     pub fn is_allowed(&self) -> bool {
-        self.decider.as_ref().map_or(self.refused.is_none(), |decider| decider.answer.is_ok())
+        self.decider.as_ref().map_or(self.notes.refused.is_none(), |decider| decider.answer.is_ok())
     }
 
     /// Whether `[deny]` refused the request. No rule decides then, and waiting does not help.
     #[inline]
     pub fn is_blocked(&self) -> bool {
-        self.refused == Some(Reason::Blocked)
+        self.notes.refused == Some(Reason::Blocked)
     }
 
     /// Whether an exemption made the request skip every rule.
     #[inline]
     pub fn is_exempt(&self) -> bool {
-        self.exempt
+        self.notes.exempt
     }
 
     /// The deciding rule's answer, or the denial of a request that is blocked or invalid. It is `None`
@@ -102,7 +124,7 @@ impl Verdict {
     pub fn answer(&self) -> Option<Result<Allowed, Denied>> {
         match &self.decider {
             Some(decider) => Some(decider.answer),
-            None => self.refused.map(|reason| Err(Denied::refused(reason))),
+            None => self.notes.refused.map(|reason| Err(Denied::refused(reason))),
         }
     }
 
@@ -133,21 +155,28 @@ impl Verdict {
         }
     }
 
+    /// What to [settle](super::Policy::settle) the request with. There is one if the request was
+    /// admitted and a rule applied that has a `unit`, `count_status`, `reset_status` or `concurrent`.
+    #[inline]
+    pub fn permit(&self) -> Option<&Permit> {
+        self.permit.as_ref()
+    }
+
     /// Whether the request was admitted although a shadow rule would have denied it.
     #[inline]
     pub fn shadow_denied(&self) -> bool {
-        self.shadow_denied
+        self.notes.shadow_denied
     }
 
     /// Whether a shared store could not be reached, so that its outage setting decided.
     #[inline]
     pub fn is_outage(&self) -> bool {
-        self.outage
+        self.notes.outage
     }
 
     /// Whether a rule would have applied, but the caller [cannot settle](super::Request::without_settling).
     #[inline]
     pub fn skipped_rules(&self) -> bool {
-        self.skipped
+        self.notes.skipped
     }
 }

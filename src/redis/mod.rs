@@ -20,15 +20,15 @@
 
 // Imports point down this list:
 //
-// - `limiter`, `policy`: the public faces. `commit` hands a policy's entries to `decision`.
+// - `limiter`, `policy`: the public faces. `entries` hands a policy's entries to `decision`.
 // - `decision`: one request's answer, from the cache, Redis or the outage setting.
 // - `cache`: denials and leases that this server can answer from.
 // - `script`: the Lua script, its keys, its arguments and its replies.
 // - `transport`: connections, pipelines and routing.
 mod answer;
 mod cache;
-mod commit;
 mod decision;
+mod entries;
 mod limiter;
 mod policy;
 mod script;

@@ -2,9 +2,12 @@
 
 use std::fmt;
 
+use tokio::task::coop::consume_budget;
+
 use super::Store;
-use crate::policy::commit::{Commit, Verb};
-use crate::policy::{Config, Decision, Error, Permit, Policy, Reload, Request, Settlement, Snapshot, Stats, Verdict};
+use super::entries::SharedEntries;
+use crate::policy::runtime::judge::Ruling;
+use crate::policy::{Config, Decision, Error, Policy, Reload, Request, Settlement, Snapshot, Stats, Verdict};
 
 /// A [`Policy`] whose rules are counted in Redis, but for those marked `local`.
 ///
@@ -40,61 +43,62 @@ impl SharedPolicy {
     /// If the future is dropped before it ends, what the request has paid so far stands. Only its
     /// places in flight are given back.
     pub async fn check(&self, request: &Request<'_>) -> Verdict {
-        let snapshot = self.local.snapshot();
-        let verdict = self.admit(&snapshot, request, &mut None).await.unwrap_or(Verdict::INVALID);
-        snapshot.rules().count_if_denied(&verdict);
-        verdict
+        let verdict = self.rule_on(&self.local.snapshot(), request, |ruling| ruling.counted().verdict()).await;
+        verdict.unwrap_or_else(Verdict::invalid)
     }
 
     /// [`Policy::try_check`], in Redis. Any server on the same store accepts the permit.
     pub async fn try_check(&self, request: &Request<'_>) -> Result<Decision, Error> {
-        self.run(&self.local.snapshot(), Verb::Check, request, |commit| Ok(commit.decision(Verb::Check))).await
+        self.rule_on(&self.local.snapshot(), request, |ruling| ruling.counted().decision()).await
     }
 
     /// [`Policy::peek`]. It always asks Redis, and never this server's cache.
     pub async fn peek(&self, request: &Request<'_>) -> Result<Decision, Error> {
-        self.run(&self.local.snapshot(), Verb::Peek, request, |commit| Ok(commit.decision(Verb::Peek))).await
+        consume_budget().await;
+        let snapshot = self.local.snapshot();
+        let mut entries = SharedEntries::new(snapshot.rules());
+        entries.peek(request)?;
+        self.store.0.peek_entries(&mut entries).await;
+        Ok(entries.ruling::<false>(false).decision())
     }
 
-    /// [`Policy::settle`], in Redis.
+    /// [`Policy::settle`], in Redis. With a permit, it is safe to try again after an error, on any server.
     pub async fn settle(&self, request: &Request<'_>, settlement: &Settlement<'_>) -> Result<(), Error> {
-        self.run(&self.local.snapshot(), Verb::Settle(settlement), request, |commit| commit.stored()).await
+        self.change(|entries| entries.settle(request, settlement)).await
     }
 
     /// [`Policy::reset`], in Redis. Other servers follow within the second that they cache a denial.
     pub async fn reset(&self, request: &Request<'_>) -> Result<(), Error> {
-        self.run(&self.local.snapshot(), Verb::Reset, request, |commit| commit.stored()).await
+        self.change(|entries| entries.reset(request)).await
     }
 
     /// [`Policy::refund`], in Redis.
     pub async fn refund(&self, request: &Request<'_>) -> Result<(), Error> {
-        self.run(&self.local.snapshot(), Verb::Refund, request, |commit| commit.stored()).await
+        self.change(|entries| entries.refund(request)).await
     }
 
-    /// A check that leaves a denial for the caller to count.
-    pub(crate) async fn admit(
+    /// Charges `request`, and lends the ruling to `then`.
+    pub(crate) async fn rule_on<T>(
         &self,
         snapshot: &Snapshot,
         request: &Request<'_>,
-        permit: &mut Option<Permit>,
-    ) -> Result<Verdict, Error> {
-        self.run(snapshot, Verb::Check, request, |commit| Ok(commit.admit(permit))).await
-    }
-
-    async fn run<T>(
-        &self,
-        snapshot: &Snapshot,
-        verb: Verb<'_>,
-        request: &Request<'_>,
-        conclude: impl FnOnce(&mut Commit<'_>) -> Result<T, Error>,
+        then: impl FnOnce(&Ruling<'_>) -> T,
     ) -> Result<T, Error> {
         // A loop of checks that never reach Redis must not starve the tasks that talk to it.
-        tokio::task::coop::consume_budget().await;
-        let mut commit = Commit::new(snapshot.rules(), verb, request)?;
-        if !commit.entries.is_empty() {
-            self.store.0.commit(&mut commit).await;
-        }
-        conclude(&mut commit)
+        consume_budget().await;
+        let mut entries = SharedEntries::new(snapshot.rules());
+        entries.check(request)?;
+        self.store.0.check_entries(&mut entries).await;
+        Ok(then(&entries.ruling::<true>(false)))
+    }
+
+    async fn change(&self, list: impl FnOnce(&mut SharedEntries<'_>) -> Result<(), Error>) -> Result<(), Error> {
+        consume_budget().await;
+        let snapshot = self.local.snapshot();
+        let mut entries = SharedEntries::new(snapshot.rules());
+        list(&mut entries)?;
+        self.store.0.change_entries(&mut entries).await;
+        entries.stored()
     }
 
     /// Replaces the rules, as [`Policy::reload`] does. Keys keep what they have used in Redis,

@@ -133,13 +133,6 @@ impl StoreInner {
         key::key(&self.router.connector.stem, key)
     }
 
-    /// The key `identity` of the limit called `name`.
-    #[inline]
-    pub fn shared_key<'a>(&self, name: &'a str, limit: ScriptQuota, lease: bool, identity: &'a [u8]) -> SharedKey<'a> {
-        let id = self.seed.hash_one((self.salt(name, limit, lease), identity));
-        SharedKey { name, limit, lease, identity, id }
-    }
-
     /// Sets a limit's entries in the cache apart from those of the store's other limits.
     #[inline]
     pub fn salt(&self, name: &str, limit: ScriptQuota, lease: bool) -> u64 {

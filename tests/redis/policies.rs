@@ -46,10 +46,10 @@ async fn compare(store: &Store, clock: &ManualClock, flags: &str) {
         let name = format!("u{}", rng.u8(..5));
         let request = user(&name).ip([192, 0, 2, rng.u8(..4)]).plan(["", "pro"][rng.usize(..2)]).cost(rng.u64(..6));
         let (expected, found) = (local.check(&request), shared.check(&request).await);
-        let facts = |verdict: weirgate::policy::Verdict| {
+        let facts = |verdict: &weirgate::policy::Verdict| {
             (verdict.is_allowed(), verdict.is_exempt(), verdict.shadow_denied(), verdict.is_outage())
         };
-        assert_eq!(facts(found), facts(expected), "step {step}: {found:?} but locally {expected:?}");
+        assert_eq!(facts(&found), facts(&expected), "step {step}: {found:?} but locally {expected:?}");
         assert!(found.delay().abs_diff(expected.delay()) < Duration::from_micros(2), "step {step}");
         admitted += u32::from(found.is_allowed());
         shadowed += u32::from(found.shadow_denied());

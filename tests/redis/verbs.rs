@@ -111,7 +111,11 @@ async fn a_crowd_on_two_servers_gets_exactly_five_and_either_server_settles() {
     let (server, cluster, clock) = (Server::redis(), Cluster::start(), ManualClock::new());
     for url in [server.url(), cluster.url()] {
         let logins = fleet(&url, &clock, &[LOGIN]).await;
-        assert_eq!(crowd(&logins).await.len(), 5);
+        let guesses = crowd(&logins).await;
+        assert_eq!(guesses.len(), 5);
+        for (permit, policy) in guesses.iter().flat_map(|permit| logins.iter().map(move |policy| (permit, policy))) {
+            policy.settle(&Request::new(), &Settlement::new().status(401).permit(permit)).await.unwrap();
+        }
         for policy in &logins {
             assert_eq!(denial(policy, alice()).await, (Reason::LockedOut, HOUR));
         }
@@ -128,6 +132,15 @@ async fn a_crowd_on_two_servers_gets_exactly_five_and_either_server_settles() {
             exports[1].settle(&alice(), &Settlement::new().permit(permit)).await.unwrap();
         }
         assert_eq!(verdicts(&exports[1], alice(), 6).await, "AAAAAD");
+    }
+}
+
+/// In an outage the settlements are errors, and count all the same.
+async fn fail_five_times(policy: &SharedPolicy, request: Request<'_>) {
+    for _ in 0..5 {
+        let verdict = policy.check(&request).await;
+        let settled = policy.settle(&request, &Settlement::new().status(401).permit(verdict.permit().unwrap())).await;
+        assert_eq!(settled.is_err(), verdict.is_outage());
     }
 }
 
@@ -152,7 +165,7 @@ async fn a_local_rule_of_a_shared_policy_has_the_same_verbs() {
     let policy = policy(&store(&server.url(), &ManualClock::new()).await, &rules(&list));
     let permit = policy.try_check(&alice()).await.unwrap().into_permit().unwrap();
     policy.settle(&alice(), &Settlement::new().status(500).permit(&permit)).await.unwrap();
-    assert_eq!(verdicts(&policy, alice(), 6).await, "AAAAAD");
+    fail_five_times(&policy, alice()).await;
     assert_eq!(denial(&policy, alice()).await, (Reason::LockedOut, HOUR));
     assert_eq!(server.keys().len(), 1);
     policy.reset(&alice().rules(&["login"])).await.unwrap();
@@ -166,7 +179,7 @@ async fn an_outage_keeps_lockouts_overdrafts_and_places_that_this_server_has_see
     let (mut server, clock) = (Server::redis(), ManualClock::new());
     let [here, elsewhere] = fleet(&server.url(), &clock, &[LOGIN, EXPORTS, TOKENS]).await;
     let [login, exports, tokens] = [&["login"], &["exports"], &["tokens"]].map(|rule| alice().rules(rule));
-    assert_eq!(verdicts(&elsewhere, login, 6).await, "AAAAAD");
+    fail_five_times(&elsewhere, login).await;
     elsewhere.settle(&tokens, &Settlement::new().used(&[("tokens", 50_000)])).await.unwrap();
     clock.advance(HOUR / 2);
     assert_eq!(verdicts(&here, login, 1).await + &verdicts(&here, tokens, 1).await, "DD");
@@ -184,10 +197,12 @@ async fn an_outage_keeps_lockouts_overdrafts_and_places_that_this_server_has_see
     here.settle(&exports, &Settlement::new().permit(&local_place)).await.unwrap();
     let error = here.settle(&exports, &Settlement::new().permit(&shared_place)).await.unwrap_err();
     assert_eq!((error.kind(), here.store().stats().failed_updates), (ErrorKind::Unavailable, 1));
-    assert_eq!(verdicts(&here, exports, 3).await, "aad");
+    here.settle(&exports, &Settlement::new().permit(&shared_place)).await.unwrap_err();
+    assert_eq!(verdicts(&here, exports, 3).await, "aad", "a retry frees no further place here");
+    assert_eq!(here.stats().rules[1].counts.unrecorded, 4);
 
     let bob = Request::new().user("bob").rules(&["login"]);
-    assert_eq!(verdicts(&here, bob, 6).await, "aaaaad");
+    fail_five_times(&here, bob).await;
     assert_eq!(denial(&here, bob).await, (Reason::LockedOut, HOUR));
     assert!(here.peek(&bob).await.unwrap().verdict().is_outage());
 }

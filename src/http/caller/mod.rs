@@ -9,7 +9,8 @@ use std::borrow::Cow;
 use std::net::{IpAddr, SocketAddr};
 
 use http::request::Parts;
-use http::{Extensions, HeaderMap, Method, StatusCode, Uri};
+use http::{Extensions, StatusCode, Uri};
+#[cfg(feature = "redis")]
 use smallvec::SmallVec;
 
 pub use self::address::parse_address;
@@ -83,24 +84,13 @@ impl<'a> Caller<'a> {
     /// The request in a policy's terms.
     #[inline]
     pub(super) fn request(&self, request: &'a Parts, lists: Option<&'a TermLists<'a>>) -> policy::Request<'a> {
-        self.describe(&request.method, sent_uri(request), &request.headers, lists)
-    }
-
-    #[inline]
-    pub(super) fn describe(
-        &self,
-        method: &'a Method,
-        uri: &'a Uri,
-        headers: &'a HeaderMap,
-        lists: Option<&'a TermLists<'a>>,
-    ) -> policy::Request<'a> {
         let mut request = policy::Request::new()
             .user(self.user)
             .plan(self.plan)
             .cost(self.cost)
-            .method(method.as_str())
-            .path(uri.path())
-            .headers(headers);
+            .method(request.method.as_str())
+            .path(sent_uri(request).path())
+            .headers(&request.headers);
         if let Some(address) = self.address {
             request = request.ip(address);
         }
@@ -135,7 +125,8 @@ fn behind(proxy: IpAddr, request: &Parts, client: &Client, warnings: &Warnings) 
     }
 }
 
-/// Owns what a [`Caller`] borrows, so that it can wait for Redis or for the response.
+/// Owns what a [`Caller`] borrows, so that it can wait for Redis.
+#[cfg(feature = "redis")]
 pub(super) struct OwnedCaller {
     peer: Option<IpAddr>,
     address: Option<IpAddr>,
@@ -145,6 +136,7 @@ pub(super) struct OwnedCaller {
     terms: Option<Box<Terms<'static>>>,
 }
 
+#[cfg(feature = "redis")]
 impl OwnedCaller {
     pub(super) fn new(&Caller { peer, address, user, plan, cost, terms }: &Caller<'_>) -> Self {
         let terms = terms.map(|terms| Box::new(terms.to_static()));

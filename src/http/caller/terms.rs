@@ -31,6 +31,7 @@ impl Terms<'_> {
         }
     }
 
+    #[cfg(feature = "redis")]
     pub(super) fn to_static(&self) -> Terms<'static> {
         let own = |name: &Cow<'_, str>| Cow::Owned(name.to_string());
         Terms {
@@ -42,10 +43,6 @@ impl Terms<'_> {
 }
 
 impl TermLists<'_> {
-    pub(in crate::http) fn costs(&self) -> &[(&str, u64)] {
-        &self.costs
-    }
-
     pub(super) fn add_to<'a>(&'a self, request: Request<'a>) -> Request<'a> {
         let request = request.costs(&self.costs).limits(&self.limits);
         self.rules.as_ref().map_or(request, |rules| request.rules(rules))

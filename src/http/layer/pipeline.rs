@@ -7,13 +7,13 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use http::Response;
 use http::request::Parts;
-use http::{Extensions, Response};
 
 use super::degrade::Limited;
 use super::watcher::Watcher;
 use crate::http::caller::{self, Identity};
-use crate::http::gate::{self, Admission, Gate, Refusal};
+use crate::http::gate::{Admission, Decided, Gate, Rejection};
 #[cfg(feature = "redis")]
 use crate::http::limits::Backend;
 use crate::http::limits::Limits;
@@ -58,7 +58,7 @@ pub(super) enum Action {
 #[allow(clippy::large_enum_variant, reason = "it is boxed")]
 pub(super) enum Wait {
     /// Its delay, or a hook that answers its refusal.
-    Decided(Result<Admission, Refusal>, Option<Box<Access>>),
+    Decided(Decided, Option<Box<Access>>),
     /// Redis, and then those.
     #[cfg(feature = "redis")]
     Redis(caller::OwnedCaller, Option<Box<Access>>),
@@ -72,20 +72,6 @@ impl Pipeline {
         Self { gate: Gate::with_limits(limits), identify: None, degrade: None, error_body: None, stale: None }
     }
 
-    /// The fast path, for a single quota and a request that only has an address. `None` has charged
-    /// nothing, and leaves the request to [`decide`](Self::decide).
-    #[inline(always)]
-    pub(super) fn admit_by_address(&self, extensions: &Extensions, peer: Option<IpAddr>) -> Option<Admitted> {
-        let (Some(quota), None, None) = (&self.gate.limits.single_quota, &self.identify, &self.stale) else {
-            return None;
-        };
-        if extensions.get::<Identity<'static>>().is_some() {
-            return None;
-        }
-        let headers = quota.admit(peer.or_else(|| caller::peer(extensions))?, self.gate.headers)?;
-        Some(Admitted { headers, watcher: None })
-    }
-
     /// Does all that can be done without waiting.
     pub(super) fn decide(&self, request: &mut Parts, has_body: bool, peer: Option<IpAddr>) -> Action {
         let (outcome, access) = 'decided: {
@@ -96,27 +82,18 @@ impl Pipeline {
             let snapshot = self.gate.limits.policy().snapshot();
             let caller = match self.gate.identify(&snapshot, request, peer, identity.unwrap_or(&NOBODY)) {
                 Ok(caller) => caller,
-                Err(problem) => break 'decided (Err(Refusal::Undecided(problem)), None),
+                Err(problem) => break 'decided (Err(Box::new(Rejection::Undecided(problem))), None),
             };
             let access = self.stale.as_ref().and_then(|cache| cache.access(request, has_body, &caller));
             #[cfg(feature = "redis")]
             if let Backend::Shared(_) = self.gate.limits.backend {
                 return Action::Wait(Box::new(Wait::Redis(caller::OwnedCaller::new(&caller), access)));
             }
-            let mut permit = None;
-            let verdict = gate::check(&snapshot, request, &caller, &mut permit);
-            // The usual case, which needs none of the large values below.
-            if let (Ok(verdict), None, None) = (&verdict, &permit, &access)
-                && verdict.is_allowed()
-                && verdict.delay().is_zero()
-            {
-                return Action::Call(Admitted { headers: self.gate.headers.allowed(verdict), watcher: None });
-            }
-            (self.gate.conclude(&verdict, permit, &snapshot, request, &caller), access)
+            (self.gate.check(&snapshot, request, &caller), access)
         };
         match outcome {
-            Ok(admission) if admission.delay().is_zero() => Action::Call(admitted(request, admission, access)),
-            Err(refusal) if !self.has_hooks(request) => Action::Answer(self.refuse(request, &refusal, access)),
+            Ok(admission) if admission.delay == 0 => Action::Call(admitted(request, admission, access)),
+            Err(rejection) if !self.has_hooks(request) => Action::Answer(self.refuse(request, &rejection, access)),
             outcome => Action::Wait(Box::new(Wait::Decided(outcome, access))),
         }
     }
@@ -143,11 +120,7 @@ impl Pipeline {
     }
 
     #[cfg(feature = "redis")]
-    async fn check_shared(
-        self: Arc<Self>,
-        request: Parts,
-        caller: caller::OwnedCaller,
-    ) -> (Parts, Result<Admission, Refusal>) {
+    async fn check_shared(self: Arc<Self>, request: Parts, caller: caller::OwnedCaller) -> (Parts, Decided) {
         let Backend::Shared(policy) = &self.gate.limits.backend else {
             unreachable!("only a shared policy waits for Redis")
         };
@@ -156,12 +129,7 @@ impl Pipeline {
     }
 
     /// Holds an admitted request for its delay, and answers a refused one.
-    async fn act(
-        self: Arc<Self>,
-        mut request: Parts,
-        outcome: Result<Admission, Refusal>,
-        access: Option<Box<Access>>,
-    ) -> Waited {
+    async fn act(self: Arc<Self>, mut request: Parts, outcome: Decided, access: Option<Box<Access>>) -> Waited {
         match outcome {
             Ok(admission) => {
                 if !admission.delay().is_zero() {
@@ -170,8 +138,10 @@ impl Pipeline {
                 let admitted = admitted(&mut request, admission, access);
                 Ok((request, admitted))
             }
-            Err(refusal) if self.has_hooks(&request) => Err(self.refuse_with_hooks(request, &refusal, access).await),
-            Err(refusal) => Err(self.refuse(&request, &refusal, access)),
+            Err(rejection) if self.has_hooks(&request) => {
+                Err(self.refuse_with_hooks(request, &rejection, access).await)
+            }
+            Err(rejection) => Err(self.refuse(&request, &rejection, access)),
         }
     }
 
@@ -180,33 +150,34 @@ impl Pipeline {
         (self.degrade.is_some() || self.error_body.is_some()) && grpc::call_content_type(request).is_none()
     }
 
-    fn refuse(&self, request: &Parts, refusal: &Refusal, access: Option<Box<Access>>) -> Response<Bytes> {
-        self.stale(refusal, access)
-            .unwrap_or_else(|| self.gate.refuse(refusal, refusal.problem().answer(request), false))
+    fn refuse(&self, request: &Parts, rejection: &Rejection, access: Option<Box<Access>>) -> Response<Bytes> {
+        self.stale(rejection, access)
+            .unwrap_or_else(|| self.gate.refuse(rejection, rejection.problem().answer(request), false))
     }
 
     /// Gives the first answer that there is: the `degrade` handler's, a stale one, or the problem.
     async fn refuse_with_hooks(
         &self,
         request: Parts,
-        refusal: &Refusal,
+        rejection: &Rejection,
         access: Option<Box<Access>>,
     ) -> Response<Bytes> {
         let request = Arc::new(request);
-        if let (Some(handler), Some(&verdict)) = (&self.degrade, refusal.degradable())
-            && let Some(mut response) = handler(Limited { request: Arc::clone(&request), verdict }).await
+        if let (Some(handler), Some(verdict)) = (&self.degrade, rejection.degradable())
+            && let Some(mut response) =
+                handler(Limited { request: Arc::clone(&request), verdict: verdict.clone() }).await
         {
             // A handler that only words the refusal its own way has not served the client.
             let served = response.status().as_u16() < 400;
             if served {
                 mark_degraded(response.headers_mut(), "handler");
             }
-            return self.gate.refuse(refusal, response, served);
+            return self.gate.refuse(rejection, response, served);
         }
-        if let Some(response) = self.stale(refusal, access) {
+        if let Some(response) = self.stale(rejection, access) {
             return response;
         }
-        let problem = refusal.problem();
+        let problem = rejection.problem();
         let response = if let Some(hook) = &self.error_body
             && let Some(own) = hook(&problem, &request).await
         {
@@ -214,12 +185,12 @@ impl Pipeline {
         } else {
             problem.into_response()
         };
-        self.gate.refuse(refusal, response, false)
+        self.gate.refuse(rejection, response, false)
     }
 
-    fn stale(&self, refusal: &Refusal, access: Option<Box<Access>>) -> Option<Response<Bytes>> {
-        let response = refusal.degradable().and(access)?.stale()?;
-        Some(self.gate.refuse(refusal, response, true))
+    fn stale(&self, rejection: &Rejection, access: Option<Box<Access>>) -> Option<Response<Bytes>> {
+        let response = rejection.degradable().and(access)?.stale()?;
+        Some(self.gate.refuse(rejection, response, true))
     }
 }
 

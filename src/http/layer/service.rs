@@ -37,6 +37,15 @@ impl<S> RateLimit<S> {
         self.peer = Some(peer);
         self
     }
+
+    /// Out of line, so that the inner future, which may be large, is written in its final place.
+    #[inline(never)]
+    fn call_inner<In>(&mut self, request: Request<In>, admitted: Admitted) -> ResponseFuture<S, In>
+    where
+        S: Service<Request<In>>,
+    {
+        ResponseFuture { state: State::Called { future: self.inner.call(request), admitted } }
+    }
 }
 
 impl<S, In, Out> Service<Request<In>> for RateLimit<S>
@@ -55,28 +64,6 @@ where
 
     #[inline(never)]
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        match self.pipeline.admit_by_address(request.extensions(), self.peer) {
-            Some(admitted) => self.call_inner(request, admitted),
-            None => self.decide(request),
-        }
-    }
-}
-
-impl<S: Clone> RateLimit<S> {
-    /// Out of line, so that the inner future, which may be large, is written in its final place.
-    #[inline(never)]
-    fn call_inner<In>(&mut self, request: Request<In>, admitted: Admitted) -> ResponseFuture<S, In>
-    where
-        S: Service<Request<In>>,
-    {
-        ResponseFuture { state: State::Called { future: self.inner.call(request), admitted } }
-    }
-
-    #[inline(never)]
-    fn decide<In: Body>(&mut self, request: Request<In>) -> ResponseFuture<S, In>
-    where
-        S: Service<Request<In>>,
-    {
         let (mut head, body) = request.into_parts();
         // Only the stale cache needs to know.
         let has_body = self.pipeline.stale.is_some() && !body.is_end_stream() && body.size_hint().exact() != Some(0);

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::header::{CACHE_CONTROL, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 
 use crate::policy::Verdict;
+use crate::policy::runtime::judge::Ruling;
 use crate::{Algorithm, Allowed, Quota, Reason};
 
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
@@ -47,17 +48,20 @@ impl LimitHeaders {
     /// If the request was allowed and `headers` already tell of a tighter limit, such as that of
     /// an inner layer, they stay as they are.
     pub fn write(self, headers: &mut HeaderMap, verdict: &Verdict) {
-        let Some(denied) = verdict.denied() else { return self.allowed(verdict).write(headers) };
-        if verdict.rule().is_none() {
-            return;
-        }
+        let quota = verdict.quota();
+        let rule = verdict.rule().map(str::as_bytes).zip(quota.as_ref());
+        let denied = match (verdict.answer().transpose(), rule) {
+            (Ok(allowed), _) => return self.pending(verdict.is_outage(), rule.zip(allowed.as_ref())).write(headers),
+            (Err(_), None) => return,
+            (Err(denied), Some(_)) => denied,
+        };
         let wait = denied.retry_after().map(retry_seconds);
         // Where a limit could not be checked, nobody knows what remains of it.
         let chosen = if denied.reason() == Reason::Unavailable { Self::NONE } else { self };
-        let rule = verdict.rule().zip(verdict.quota()).filter(|_| chosen.has(Self::IETF));
+        let rule = rule.filter(|_| chosen.has(Self::IETF));
         let mut pending = PendingHeaders {
             chosen,
-            outage: self.marks_outage(verdict),
+            outage: verdict.is_outage() && self != Self::NONE,
             capacity: denied.capacity(),
             remaining: denied.remaining(),
             reset: seconds(denied.reset_after()),
@@ -75,42 +79,27 @@ impl LimitHeaders {
     }
 
     /// The headers of an allowed request, for a response that does not exist yet.
-    #[inline]
-    pub(crate) fn allowed(self, verdict: &Verdict) -> PendingHeaders {
-        let outage = self.marks_outage(verdict);
-        match (verdict.answer(), verdict.quota()) {
-            (Some(Ok(allowed)), Some(quota)) => PendingHeaders {
-                outage,
-                ..self.pending(|| policy(verdict.rule().unwrap_or_default(), quota), &quota, &allowed)
-            },
-            _ => PendingHeaders { outage, ..PendingHeaders::NONE },
-        }
-    }
-
-    #[inline]
-    fn marks_outage(self, verdict: &Verdict) -> bool {
-        verdict.is_outage() && self != Self::NONE
+    #[inline(always)]
+    pub(crate) fn of_ruling(self, ruling: &Ruling<'_>) -> PendingHeaders {
+        let rule = ruling.deciding.map(|entry| (entry.rule().name.as_bytes(), &entry.key.limit.quota));
+        self.pending(ruling.notes.outage, rule.zip(ruling.allowed()))
     }
 
     /// Times take a division each, so only those that will be sent are worked out.
     #[inline(always)]
-    pub(crate) fn pending(
-        self,
-        policy: impl FnOnce() -> Box<[u8]>,
-        quota: &Quota,
-        allowed: &Allowed,
-    ) -> PendingHeaders {
-        if self == Self::NONE {
-            return PendingHeaders::NONE;
-        }
+    fn pending(self, outage: bool, deciding: Option<((&[u8], &Quota), &Allowed)>) -> PendingHeaders {
+        let outage = outage && self != Self::NONE;
+        let Some(((rule, quota), allowed)) = deciding.filter(|_| self != Self::NONE) else {
+            return PendingHeaders { outage, ..PendingHeaders::NONE };
+        };
         PendingHeaders {
             chosen: self,
-            outage: false,
+            outage,
             capacity: allowed.capacity(),
             remaining: allowed.remaining(),
             reset: if self.has(Self::X_RESET) { seconds(allowed.reset_after()) } else { 0 },
             more: self.has(Self::IETF).then(|| effective_window(quota, allowed)).flatten(),
-            policy: self.has(Self::IETF).then(policy),
+            policy: self.has(Self::IETF).then(|| policy(rule, quota)),
         }
     }
 
@@ -256,14 +245,14 @@ fn number(value: u64) -> HeaderValue {
 }
 
 /// The text of `RateLimit-Policy`.
-pub(crate) fn policy(rule: &str, quota: Quota) -> Box<[u8]> {
+fn policy(rule: &[u8], quota: &Quota) -> Box<[u8]> {
     let (count, window) = per_whole_seconds(quota);
     if quota.algorithm() == Algorithm::Concurrent {
-        let places = item(rule.as_bytes(), (b'q', quota.count()), (b'w', None));
+        let places = item(rule, (b'q', quota.count()), (b'w', None));
         return [&places[..], br#";qu="concurrent-requests""#].concat().into();
     }
     // Months differ in length.
-    item(rule.as_bytes(), (b'q', count), (b'w', (!quota.is_monthly()).then_some(window)))
+    item(rule, (b'q', count), (b'w', (!quota.is_monthly()).then_some(window)))
 }
 
 fn at_most(value: &HeaderValue, bound: u64) -> bool {
@@ -271,7 +260,7 @@ fn at_most(value: &HeaderValue, bound: u64) -> bool {
 }
 
 /// The same rate over the fewest whole periods that make whole seconds: `5/500ms` is 10 in 1 s.
-fn per_whole_seconds(quota: Quota) -> (u64, u64) {
+fn per_whole_seconds(quota: &Quota) -> (u64, u64) {
     const SECOND: u32 = 1_000_000_000;
     let (mut divisor, mut rest) = (SECOND, quota.period().subsec_nanos());
     while rest != 0 {

@@ -1,18 +1,16 @@
-//! Sends a settlement to the policy, with the facts that its request was checked by.
+//! Sends a settlement to the policy.
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
-use http::request::Parts;
-use http::{HeaderMap, Method, StatusCode, Uri};
+use http::StatusCode;
 
-use crate::http::caller::{Caller, OwnedCaller, sent_uri};
 #[cfg(feature = "redis")]
 use crate::http::limits::Backend;
 use crate::http::limits::Limits;
 use crate::http::warnings::Warnings;
-use crate::policy::{Permit, Settlement};
+use crate::policy::{Permit, Request, Settlement};
 
 /// Ends when Redis has the settlement. Dropping it does not stop that.
 pub(crate) type Settling = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
@@ -20,14 +18,10 @@ pub(crate) type Settling = Pin<Box<dyn Future<Output = ()> + Send + Sync>>;
 /// An amount for each unit.
 pub(super) type Amounts = Vec<(String, u64)>;
 
-/// The request as it was checked.
+/// What a check has charged.
 pub(super) struct Charge {
     pub(super) limits: Limits,
     pub(super) warnings: Arc<Warnings>,
-    caller: OwnedCaller,
-    method: Method,
-    uri: Uri,
-    headers: HeaderMap,
     permit: Permit,
     /// A body can be dropped on a thread that has no runtime.
     #[cfg(feature = "redis")]
@@ -35,7 +29,7 @@ pub(super) struct Charge {
 }
 
 /// How the request ended.
-pub(super) struct Outcome {
+pub(super) struct Ending {
     pub(super) status: Option<StatusCode>,
     pub(super) used: Amounts,
     /// For a late report, the amounts of the settlement before it.
@@ -43,29 +37,19 @@ pub(super) struct Outcome {
 }
 
 impl Charge {
-    pub(super) fn new(
-        limits: &Limits,
-        warnings: &Arc<Warnings>,
-        caller: &Caller<'_>,
-        request: &Parts,
-        permit: Permit,
-    ) -> Self {
+    pub(super) fn new(limits: &Limits, warnings: &Arc<Warnings>, permit: Permit) -> Self {
         Self {
             limits: limits.clone(),
             warnings: Arc::clone(warnings),
-            caller: OwnedCaller::new(caller),
-            method: request.method.clone(),
-            uri: sent_uri(request).clone(),
-            headers: request.headers.clone(),
             permit,
             #[cfg(feature = "redis")]
             runtime: tokio::runtime::Handle::try_current().ok(),
         }
     }
 
-    pub(super) fn settle(self: &Arc<Self>, outcome: Outcome) -> Option<Settling> {
+    pub(super) fn settle(self: &Arc<Self>, ending: Ending) -> Option<Settling> {
         let charge = Arc::clone(self);
-        let settling = async move { charge.send(&outcome).await };
+        let settling = async move { charge.send(&ending).await };
         #[cfg(feature = "redis")]
         if let (Backend::Shared(_), Some(runtime)) = (&self.limits.backend, &self.runtime) {
             let task = runtime.spawn(settling);
@@ -76,21 +60,11 @@ impl Charge {
         None
     }
 
-    async fn send(&self, Outcome { status, used, corrects }: &Outcome) {
-        let caller = self.caller.borrow();
-        let lists = caller.term_lists();
-        let (mut costs, mut used) = (borrowed(corrects.as_deref().unwrap_or_default()), borrowed(used));
-        for &(unit, estimate) in lists.iter().flat_map(|lists| lists.costs()) {
-            if costs.iter().all(|(corrected, _)| *corrected != unit) {
-                costs.push((unit, estimate));
-            }
-        }
-        // A unit that a reload has removed must not keep the other rules from being settled.
-        for amounts in [&mut costs, &mut used] {
-            amounts.retain(|(unit, _)| self.limits.policy().snapshot().has_unit(unit));
-        }
-
-        let request = caller.describe(&self.method, &self.uri, &self.headers, lists.as_ref()).costs(&costs);
+    async fn send(&self, Ending { status, used, corrects }: &Ending) {
+        let (costs, mut used) = (borrowed(corrects.as_deref().unwrap_or_default()), borrowed(used));
+        // A unit that reloads have added and removed since the check is unknown to the permit too.
+        used.retain(|(unit, _)| self.limits.policy().snapshot().has_unit(unit));
+        let request = Request::new().costs(&costs);
         let settlement = Settlement::new().used(&used).permit(&self.permit);
         let settlement = if corrects.is_some() { settlement.usage_only() } else { settlement };
         let settlement = status.map_or(settlement, |status| settlement.status(status.as_u16()));

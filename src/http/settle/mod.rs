@@ -9,12 +9,11 @@ use http::request::Parts;
 use http::{Extensions, HeaderMap, StatusCode};
 
 pub(super) use self::charge::Settling;
-use self::charge::{Amounts, Charge, Outcome};
-use super::caller::Caller;
+use self::charge::{Amounts, Charge, Ending};
 use super::limits::Limits;
 use super::response::grpc;
 use super::warnings::Warnings;
-use crate::policy::Permit;
+use crate::policy::runtime::judge::Ruling;
 
 /// Where a handler reports what its request has really used, for rules that have a `unit`.
 ///
@@ -102,14 +101,9 @@ pub(super) struct SettleGuard {
 }
 
 impl SettleGuard {
-    pub(super) fn new(
-        limits: &Limits,
-        warnings: &Arc<Warnings>,
-        caller: &Caller<'_>,
-        request: &Parts,
-        permit: Permit,
-    ) -> Self {
-        let charge = Charge::new(limits, warnings, caller, request, permit);
+    #[inline(never)]
+    pub(super) fn new(limits: &Limits, warnings: &Arc<Warnings>, request: &Parts, ruling: &Ruling<'_>) -> Self {
+        let charge = Charge::new(limits, warnings, ruling.permit().unwrap_or_default());
         let account =
             Account { charge: Arc::new(charge), outer: Usage::of(&request.extensions), report: Mutex::default() };
         Self { account: Arc::new(account) }
@@ -140,7 +134,7 @@ impl SettleGuard {
             report.settled = Some(report.used.clone());
             (report.stated_status.or(report.status), report.used.clone())
         };
-        self.account.charge.settle(Outcome { status, used, corrects: None })
+        self.account.charge.settle(Ending { status, used, corrects: None })
     }
 }
 
@@ -178,7 +172,7 @@ impl Drop for Account {
     fn drop(&mut self) {
         let Report { used, settled, .. } = std::mem::take(&mut *self.lock());
         if settled.as_ref().is_some_and(|settled| *settled != used) {
-            self.charge.settle(Outcome { status: None, used, corrects: settled });
+            self.charge.settle(Ending { status: None, used, corrects: settled });
         }
     }
 }

@@ -44,8 +44,6 @@ impl KeyParts {
     pub(crate) fn on(self, methods: &Methods) -> Self {
         Self { methods: methods.clone(), ..self }
     }
-
-    pub(crate) const ADDRESS: &'static Self = &Self { kinds: IP, headers: Vec::new(), methods: Methods::ALL };
 }
 
 /// What a request's keys are made from, under any rule.

@@ -1,35 +1,33 @@
-//! One rule's part in a verb, as a local table and a shared store both answer it.
+//! One thing to be done to one key, as a local table and a shared store both answer it.
 
-use std::borrow::Cow;
+use std::borrow::{Borrow, BorrowMut, Cow};
 
 use super::rules::{ActiveRule, Limit, Plan};
-use crate::algorithm::Figures;
-use crate::clock::nanos;
+use crate::algorithm::{Figures, KeyLimit};
 use crate::operation::Answer;
 use crate::policy::matching::{By, Key};
-use crate::{Algorithm, Allowed, Claim, Denied, Reason, Receipt};
+use crate::policy::permit::{Digests, Ticket, extend_fingerprint, fingerprint};
+use crate::{Allowed, Claim, Denied, Reason, Receipt};
 
-/// What is to be done to one key.
+/// What is to be done to an entry's key.
 ///
-/// A check's entries are all `Take` or `Probe`. Those of enforced rules are charged all or nothing,
-/// and those of shadow rules only if the others are. The other operations are independent of each other.
+/// A check's entries are all `Take` or `Probe`. Those of enforced rules are charged all or nothing. If they
+/// are, so are those of each shadow rule by itself. The other operations do not depend on each other.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Op {
-    /// Charges the cost if it fits. A denial as too fast starts the rule's lockout.
+    /// Charges the cost if it fits.
     Take,
     /// As `Take`, but charges nothing: the cost only has to fit.
     Probe,
-    /// Decides the cost, and changes nothing.
-    Peek,
     /// Charges the cost whether or not it fits.
     Charge,
     /// Gives the cost back to the window of an earlier charge, or with `None` to the present window.
     Refund(Option<Charged>),
-    /// Clears the key and its lockout.
+    /// Clears the key.
     Reset,
 }
 
-/// Where a cost was charged, with the record that tells in which window.
+/// Where a cost was charged, with the words that tell in which window.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Charged {
     /// In the shared store. The words are the store's own, and any server can read them.
@@ -37,48 +35,100 @@ pub(crate) enum Charged {
     Local(Receipt),
 }
 
-pub(crate) struct Entry<'a> {
-    pub(super) rule: &'a ActiveRule,
-    /// Whose table holds the key.
-    pub(super) plan: &'a Plan,
-    /// Owned only if it was given with the request.
-    pub(super) limit: Cow<'a, Limit>,
-    /// The key's hash in this process's tables.
-    pub(super) key: u64,
+/// Which of a rule's states an entry is about. A rule's entries lie together, with its `Count` first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// What the key has used of the rule's limit.
+    Count,
+    /// The failures that have been settled, under the same limit. `Count` also holds the attempts in flight.
+    Failures,
+    /// A bucket of one token, which is missing while the key is locked out. To take it starts a lockout.
+    Lockout,
+}
+
+/// A request's key under one rule, with the limit that holds for it.
+#[derive(Clone)]
+pub(crate) struct RuleKey<'a> {
+    pub(crate) rule: &'a ActiveRule,
+    pub(crate) plan: &'a Plan,
+    /// Owned only if it came with the request or its permit.
+    pub(crate) limit: Cow<'a, Limit>,
+    /// The key in this process's tables.
+    pub(crate) hash: u64,
     /// Stands for the bucket in a permit. Zero if the rule needs no settling.
     pub(super) fingerprint: u64,
-    /// In nanoseconds.
-    pub(super) max_delay: u64,
-    /// Whether a shared store keeps the rule.
-    pub(super) is_shared: bool,
-    /// Where the key's stable bytes start and end, for a shared store.
-    pub(super) identity: (usize, usize),
+    /// The key in the shared store, if that keeps the rule.
+    pub(crate) digests: Option<Digests>,
+}
+
+pub(crate) struct Entry<'a> {
+    pub(crate) key: RuleKey<'a>,
+    pub(crate) role: Role,
     pub(crate) op: Op,
-    pub(crate) cost: u64,
-    /// Stays `None` if another rule denies the request first. A change that is stored needs none.
-    pub(crate) answer: Option<Answer>,
-    /// Set by a `Take` that charged.
+    /// The cost in this process's table. Every store leaves its answer here, unless another rule has
+    /// denied the request first.
+    pub(crate) claim: Claim<'a>,
+    /// Where a shared store's `Take` was charged. A local one leaves its receipt in `claim`.
     pub(crate) charged: Option<Charged>,
-    /// Whether the outage setting answered.
+    /// On a `Count`: the permit that a check has the store record, or that a settlement hands in.
+    pub(crate) ticket: Option<Ticket>,
+    /// If the ticket had been handed in before, so that the store changed nothing: its age in nanoseconds.
+    pub(crate) repeat: Option<u64>,
+    /// Whether a shared store did not answer, so that the outage setting did.
     pub(crate) outage: bool,
 }
 
-/// Gives `out` the bytes that name a bucket within its rule. They are a stored format.
-///
-/// First comes the plan, and then the rule's `by`, an empty text and the [key](Key::write). Each text
-/// is its length in eight big-endian bytes and then its bytes. An adjustable rule has one bucket
-/// for all plans, and in place of the plan a length that no text has.
-pub(super) fn write_identity(rule: &ActiveRule, plan: &Plan, key: &Key<'_>, mut out: impl FnMut(&[u8])) {
-    if rule.adjustable {
-        out(&u64::MAX.to_be_bytes());
+impl<'a> RuleKey<'a> {
+    /// Gives the key the names by which other processes know it.
+    #[inline(never)]
+    pub(super) fn name_stably(&mut self, key: &Key<'_>) {
+        let Self { rule, plan, .. } = *self;
+        if rule.settles {
+            let algorithm = self.limit.quota.algorithm().name();
+            let mut hash = fingerprint(rule.name.as_str().bytes().chain([0]).chain(algorithm.bytes()));
+            let mut extend = |bytes: &[u8]| hash = bytes.iter().copied().fold(hash, extend_fingerprint);
+            write_plan((!rule.adjustable).then_some(&plan.name), &mut extend);
+            write_key(rule, key, extend);
+            self.fingerprint = hash;
+        }
+        #[cfg(feature = "redis")]
+        if rule.is_shared {
+            self.name_in_shared_store(key);
+        }
     }
+
+    /// The entry for the key's count, or for what else the rule keeps in this `role`.
+    #[inline(always)]
+    pub(super) fn entry(self, role: Role, op: Op, cost: u64) -> Entry<'a> {
+        let claim = self.claim(role, op, cost);
+        Entry { key: self, role, op, claim, charged: None, ticket: None, repeat: None, outage: false }
+    }
+
+    #[inline(always)]
+    pub(super) fn claim(&self, role: Role, op: Op, cost: u64) -> Claim<'a> {
+        let (table, limit) = match (role, &self.plan.failures, &self.rule.lockout) {
+            (Role::Failures, Some(failures), _) => (failures, self.limit.local),
+            (Role::Lockout, _, Some(lockout)) => (&lockout.table, KeyLimit::NONE),
+            _ => (&self.plan.table, self.limit.local),
+        };
+        table.limiter.claim(&self.hash, cost).under(limit).uncharged_if(matches!(op, Op::Probe))
+    }
+}
+
+/// Gives `out` the first of the bytes that name a bucket within its rule. They are a stored format, in which each
+/// text is its length in eight big-endian bytes and then its bytes. An adjustable rule has one bucket for all
+/// plans, and in place of the plan a length that no text has.
+pub(super) fn write_plan(plan: Option<&str>, mut out: impl FnMut(&[u8])) {
+    out(&plan.map_or(u64::MAX, |plan| plan.len() as u64).to_be_bytes());
+    out(plan.unwrap_or_default().as_bytes());
+}
+
+/// Gives `out` the rest of those bytes: the rule's `by`, an empty text and the [key](Key::write).
+pub(super) fn write_key(rule: &ActiveRule, key: &Key<'_>, mut out: impl FnMut(&[u8])) {
     let mut write = |texts: &[&str]| {
         out(&texts.iter().map(|text| text.len() as u64).sum::<u64>().to_be_bytes());
         texts.iter().for_each(|text| out(text.as_bytes()));
     };
-    if !rule.adjustable {
-        write(&[&plan.name]);
-    }
     for by in &rule.by {
         match by {
             By::Ip => write(&["ip"]),
@@ -92,83 +142,56 @@ pub(super) fn write_identity(rule: &ActiveRule, plan: &Plan, key: &Key<'_>, mut 
 }
 
 impl<'a> Entry<'a> {
-    pub(crate) fn is_shadow(&self) -> bool {
-        self.rule.shadow
+    #[inline(always)]
+    pub(crate) fn rule(&self) -> &'a ActiveRule {
+        self.key.rule
     }
 
-    /// The cost in this process's table. That of a `Probe` is never charged.
-    pub(crate) fn claim(&self) -> Claim<'a> {
-        let limiter = &self.plan.table.limiter;
-        let claim = match self.op {
-            Op::Probe => limiter.condition(&self.key, self.cost),
-            _ => limiter.claim(&self.key, self.cost),
-        };
-        claim.under(self.limit.local)
+    /// For cutting a list into each rule's entries.
+    #[inline(always)]
+    pub(crate) fn same_rule(&self, next: &Self) -> bool {
+        next.role != Role::Count
     }
 
-    /// Decides the cost in this process's tables, lockout included, and changes nothing.
-    pub(super) fn peek_locally(&self) -> Answer {
-        let answer = self.limit_delay(self.claim().peek());
-        match self.locked_for() {
-            Some(left) => Err(locked_out(&answer, Reason::LockedOut, left)),
-            None => answer,
-        }
+    pub(crate) fn starts_lockout(&self) -> bool {
+        self.role == Role::Lockout && matches!(self.op, Op::Take)
     }
 
-    /// The nanoseconds that are left of the key's lockout in this process.
-    pub(super) fn locked_for(&self) -> Option<u64> {
-        let left = self.rule.lockout.as_ref()?.table.limiter.peek(&self.key, 0).ok()?.reset_after();
-        (!left.is_zero()).then(|| nanos(left))
+    #[inline(always)]
+    pub(crate) fn allowed(&self) -> Option<&Allowed> {
+        self.claim.allowed()
     }
 
-    /// Starts the key's lockout in this process, if the rule has one and `denied` is too fast.
-    /// Returns the denial with the wait that now holds.
-    pub(super) fn lock_out_locally(&self, denied: Denied) -> Denied {
-        let Some(lockout) = self.rule.lockout.as_ref().filter(|_| denied.reason() == Reason::TooFast) else {
-            return denied;
-        };
-        // A lockout in force denies this check, so it is not extended. A full table counts the loss.
-        let _ = lockout.table.limiter.check(&self.key);
-        self.locked_for().map_or(denied, |left| locked_out(&Err(denied), Reason::TooFast, left))
+    #[inline(always)]
+    pub(crate) fn denied(&self) -> Option<&Denied> {
+        self.claim.answer.as_ref()?.as_ref().err()
     }
+}
 
-    /// Whether the caller's patience could turn an admission into a denial.
-    pub(super) fn may_wait_too_long(&self) -> bool {
-        self.max_delay < u64::MAX && self.limit.quota.algorithm() == Algorithm::LeakyBucket
+impl<'a> Borrow<Claim<'a>> for Entry<'a> {
+    #[inline(always)]
+    fn borrow(&self) -> &Claim<'a> {
+        &self.claim
     }
+}
 
-    /// As [`limit_delay`], under the request's own limit.
-    pub(super) fn limit_delay(&self, answer: Answer) -> Answer {
-        limit_delay(answer, self.max_delay)
-    }
-
-    /// Applies a `Charge`, a `Refund` or a `Reset` to this process's tables.
-    pub(super) fn update_locally(&mut self) {
-        self.answer = self.op.apply(&self.claim());
-        // The count goes first. The other way round, a request in between would start a new lockout.
-        if let (Op::Reset, Some(lockout)) = (self.op, self.lockout_claim()) {
-            lockout.reset();
-        }
-    }
-
-    /// The one token of the key's lockout in this process, which is missing while that is in force.
-    pub(crate) fn lockout_claim(&self) -> Option<Claim<'a>> {
-        Some(self.rule.lockout.as_ref()?.table.limiter.claim(&self.key, 1))
+impl<'a> BorrowMut<Claim<'a>> for Entry<'a> {
+    #[inline(always)]
+    fn borrow_mut(&mut self) -> &mut Claim<'a> {
+        &mut self.claim
     }
 }
 
 impl Op {
-    /// Applies a `Charge`, a `Refund` or a `Reset` to the key of `claim`.
-    pub(crate) fn apply(self, claim: &Claim<'_>) -> Option<Answer> {
+    /// Applies the operation to the key of `claim` alone.
+    pub(crate) fn apply(self, claim: &Claim<'_>) -> Answer {
         match self {
-            Self::Take | Self::Probe | Self::Peek => None,
-            Self::Charge => Some(claim.charge()),
-            Self::Refund(Some(Charged::Local(receipt))) => Some(claim.refund(Some(receipt.mark()))),
-            Self::Refund(_) => Some(claim.refund(None)),
-            Self::Reset => {
-                claim.reset();
-                None
-            }
+            Self::Take => claim.check(),
+            Self::Probe => claim.peek(),
+            Self::Charge => claim.charge(),
+            Self::Refund(Some(Charged::Local(receipt))) => claim.refund(Some(receipt.mark())),
+            Self::Refund(_) => claim.refund(None),
+            Self::Reset => claim.apply(crate::operation::Verb::Reset).0,
         }
     }
 }
@@ -187,14 +210,7 @@ pub(crate) fn too_late(allowed: &Allowed, max_delay: u64) -> Denied {
     Denied::stating(Reason::TooFast, Figures { remaining: 0, ..figures })
 }
 
-/// The denial of a key whose lockout lasts `left` more nanoseconds, and whose limit gave `answer`.
-/// Its wait covers both, since a retry that the limit denies would start another lockout.
-pub(crate) fn locked_out(answer: &Answer, reason: Reason, left: u64) -> Denied {
-    let figures = match answer {
-        Ok(allowed) => allowed.standing.figures(0),
-        Err(denied) if denied.reason() == Reason::NeverFits => return *denied,
-        Err(denied) => denied.standing.figures(denied.retry_nanos().unwrap_or(0)),
-    };
-    let [wait, refill, reset] = [figures.wait, figures.refill, figures.reset].map(|time| time.max(left));
-    Denied::stating(reason, Figures { remaining: 0, wait, refill, reset, ..figures })
+/// Whether the key is over its limit, and not merely in a queue for which its caller cannot wait.
+pub(super) fn exceeds_limit(denied: &Denied) -> bool {
+    denied.reason() == Reason::TooFast && denied.cost() > 0
 }

@@ -1,211 +1,147 @@
-//! The verbs on this process's own tables.
+//! The store that answers entries from this process's tables, in memory or in files.
 
-use smallvec::SmallVec;
-
-use super::conclude::{self, delayed, tightest};
-use super::entry::{Charged, Entry, Op};
-use super::plan::Verb;
-use super::rules::{ActiveRule, Plan, Rules};
-use super::select::INLINE;
-use crate::Claim;
-use crate::counter::Stripe;
+use super::entries::Entries;
+use super::entry::{Entry, Op, limit_delay};
+use super::judge::{self, Ruling};
+use super::record::Redeemed;
+use super::rules::Rules;
 use crate::limiter::joint::{check_distinct, undo};
-use crate::policy::counts::Outcome;
-use crate::policy::decision::Decision;
 use crate::policy::error::Error;
-use crate::policy::permit::Permit;
 use crate::policy::request::Request;
 use crate::policy::verdict::Verdict;
 
+/// A call's list of entries, which holds this many without allocating.
+pub(crate) type LocalEntries<'a> = Entries<'a, 16>;
+
 impl Rules {
-    /// Decides `request`, and counts the outcome.
-    #[inline]
-    pub(crate) fn check(&self, request: &Request<'_>) -> Verdict {
-        if self.is_plain(request) {
-            return self.check_plain(request, true);
-        }
-        let verdict = self.admit(request, &mut None).unwrap_or(Verdict::INVALID);
-        self.count_if_denied(&verdict);
-        verdict
-    }
-
-    /// As [`check`](Self::check), but a denial is left for the caller to count.
-    #[inline]
-    pub(crate) fn admit(&self, request: &Request<'_>, permit: &mut Option<Permit>) -> Result<Verdict, Error> {
-        if self.is_plain(request) {
-            return Ok(self.check_plain(request, false));
-        }
-        self.run(Verb::Check, request, |verdict, entries| {
-            let verdict = conclude::verdict(verdict, entries);
-            *permit = conclude::permit(&verdict, entries);
-            Ok(verdict)
-        })
-    }
-
-    /// A check or a peek, with every rule's answer.
-    pub(crate) fn decide(&self, verb: Verb<'_>, request: &Request<'_>) -> Result<Decision, Error> {
-        self.run(verb, request, |verdict, entries| Ok(self.conclude_in_full(verb, verdict, entries)))
-    }
-
-    /// A settlement, a refund or a reset.
-    pub(crate) fn update(&self, verb: Verb<'_>, request: &Request<'_>) -> Result<(), Error> {
-        self.run(verb, request, |_, entries| conclude::stored(entries))
-    }
-
-    #[inline(never)]
-    fn run<T>(
-        &self,
-        verb: Verb<'_>,
-        request: &Request<'_>,
-        conclude: impl FnOnce(Verdict, &mut [Entry<'_>]) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let mut entries = SmallVec::<[Entry<'_>; INLINE]>::new();
-        let planned = self.plan(verb, request, &mut entries, |_, _| ())?;
-        match verb {
-            Verb::Check => check_entries(&mut entries),
-            Verb::Peek => entries.iter_mut().for_each(|entry| entry.answer = Some(entry.peek_locally())),
-            Verb::Settle(_) | Verb::Refund | Verb::Reset => entries.iter_mut().for_each(Entry::update_locally),
-        }
-        conclude(planned, &mut entries)
-    }
-
-    /// Whether every entry of this check would be a `Take` of the plain cost, and no more.
+    /// Charges `request`, and lends the ruling to `then`.
     #[inline(always)]
-    fn is_plain(&self, request: &Request<'_>) -> bool {
-        self.all_plain && !request.has_names() && (!self.has_queue || request.max_delay == u64::MAX)
+    pub(crate) fn check<T>(&self, request: &Request<'_>, then: impl FnOnce(&Ruling<'_>) -> T) -> Result<T, Error> {
+        let mut entries = LocalEntries::new(self);
+        let fit = entries.list_and_charge(request)?;
+        Ok(then(&entries.ruling::<true>(fit)))
     }
 
-    /// The fast path: the same steps, with claims in place of entries.
-    fn check_plain(&self, request: &Request<'_>, count_denial: bool) -> Verdict {
-        let stripe = Stripe::mine();
-        if self.blocks(request) {
-            self.unmatched.add_in(stripe, Outcome::Blocked);
-            return Verdict::BLOCKED;
+    /// Charges `request`, and counts the outcome.
+    #[inline(never)]
+    pub(crate) fn verdict(&self, request: &Request<'_>) -> Verdict {
+        // Not through `check`, whose result would be copied once more.
+        let mut entries = LocalEntries::new(self);
+        match entries.list_and_charge(request) {
+            Ok(fit) => entries.ruling::<true>(fit).counted().verdict(),
+            Err(error) => Verdict::invalid(error),
         }
-        let mut enforced = SmallVec::<[(&ActiveRule, &Plan); INLINE]>::new();
-        let mut claims = SmallVec::<[Claim<'_>; INLINE]>::new();
-        let mut shadows = SmallVec::<[(&ActiveRule, u64); INLINE]>::new();
-        let cost = |rule: &ActiveRule| request.cost.saturating_mul(rule.cost);
-        let exempt = self.with_facts(
-            request,
-            #[inline(always)]
-            |facts| {
-                self.select(
-                    facts,
-                    #[inline(always)]
-                    |rule, _, key| {
-                        if rule.shadow {
-                            return shadows.push((rule, key));
-                        }
-                        let plan = rule.plan(request.plan);
-                        let claim = plan.table.limiter.claim(&key, cost(rule));
-                        claim.prefetch();
-                        claims.push(claim);
-                        enforced.push((rule, plan));
-                    },
-                );
-                facts.exempt
-            },
-        );
-        let (enforced, claims, shadows) = (&enforced[..], &mut claims[..], &shadows[..]);
-        if exempt || (enforced.is_empty() && shadows.is_empty()) {
-            let outcome = if exempt { Outcome::Exempt } else { Outcome::Allowed };
-            let mut rules = enforced.iter().map(|(rule, _)| rule).chain(shadows.iter().map(|(rule, _)| rule));
-            rules.next().map_or(&self.unmatched, |rule| &rule.tally).add_in(stripe, outcome);
-            rules.for_each(|rule| rule.tally.add_in(stripe, outcome));
-            return Verdict { exempt, ..Verdict::UNLIMITED };
-        }
+    }
 
-        let deny = |place: usize, denied| {
-            let (rule, plan) = enforced[place];
-            if count_denial {
-                rule.tally.add_in(stripe, Outcome::Denied);
-            }
-            rule.decides(&plan.limit.quota, Err(denied))
-        };
-        let alone;
-        let deciding = if let [claim] = claims {
-            alone = claim.check();
-            match &alone {
-                Ok(allowed) => Some((&enforced[0], allowed)),
-                Err(denied) => return deny(0, *denied),
-            }
-        } else if let Err(refusal) = check_distinct(claims) {
-            return deny(refusal.index(), refusal.denied());
-        } else {
-            tightest(
-                enforced
-                    .iter()
-                    .zip(&*claims)
-                    .filter_map(|(matched, claim)| Some((matched, claim.allowed()?, matched.0.cost))),
-            )
-        };
+    /// Lends `then` the ruling that a check would get.
+    pub(crate) fn peek<T>(&self, request: &Request<'_>, then: impl FnOnce(&Ruling<'_>) -> T) -> Result<T, Error> {
+        let mut entries = LocalEntries::new(self);
+        entries.peek(request)?;
+        peek(&mut entries.list, entries.max_delay);
+        Ok(then(&entries.ruling::<false>(false)))
+    }
 
-        enforced.iter().for_each(|(rule, _)| rule.tally.add_in(stripe, Outcome::Allowed));
-        let mut shadow_denied = false;
-        for &(rule, key) in shadows {
-            let would_deny = rule.plan(request.plan).table.limiter.check_n(&key, cost(rule)).is_err();
-            rule.tally.add_in(stripe, if would_deny { Outcome::ShadowDenied } else { Outcome::Allowed });
-            shadow_denied |= would_deny;
+    /// Applies the settlement, the refund or the reset that `list` lists.
+    pub(crate) fn change(&self, list: impl FnOnce(&mut LocalEntries<'_>) -> Result<(), Error>) -> Result<(), Error> {
+        let mut entries = LocalEntries::new(self);
+        list(&mut entries)?;
+        entries.list.chunk_by_mut(Entry::same_rule).for_each(|of_rule| self.change_rule(of_rule));
+        start_lockouts(&mut entries.list);
+        entries.stored()
+    }
+
+    /// Applies one rule's part of a change, unless its ticket has been handed in before.
+    pub(crate) fn change_rule(&self, entries: &mut [Entry<'_>]) {
+        let [count, others @ ..] = entries else { return };
+        let redeemed = self.redeem(count);
+        match (redeemed, count.op) {
+            (Redeemed::Before, _) => return,
+            (Redeemed::AfterReset, Op::Refund(_)) => return apply(others),
+            // Marked on both sides, so that no permit misses a reset that has cleared its charge.
+            (_, Op::Reset) => self.mark_reset(count),
+            _ => {}
         }
-        let Some(((rule, plan), allowed)) = deciding else { return Verdict { shadow_denied, ..Verdict::UNLIMITED } };
-        let admit = |allowed| Verdict { shadow_denied, ..rule.decides(&plan.limit.quota, Ok(allowed)) };
-        match self.has_queue && claims.len() > 1 {
-            true => admit(delayed(allowed, claims.iter().filter_map(Claim::allowed))),
-            false => admit(*allowed),
+        apply(std::slice::from_mut(count));
+        if count.denied().is_some() {
+            return self.hand_back(count);
+        }
+        apply(others);
+        if let Op::Reset = count.op {
+            self.mark_reset(count);
         }
     }
 }
 
-/// Answers the entries of a check.
-fn check_entries(entries: &mut [Entry<'_>]) {
-    // A shadow rule sees what it would see if it were enforced: a denied request costs it nothing.
-    if charge_together(entries, false) {
-        for entry in entries.iter_mut().filter(|entry| entry.is_shadow()) {
-            charge_together(std::slice::from_mut(entry), true);
+impl LocalEntries<'_> {
+    /// Returns whether every entry fits.
+    #[inline(never)]
+    fn list_and_charge(&mut self, request: &Request<'_>) -> Result<bool, Error> {
+        self.check(request)?;
+        let (rules, entries) = (self.rules, &mut self.list[..]);
+        let max_delay = if rules.has_queue { self.max_delay } else { u64::MAX };
+        if self.has_tickets {
+            rules.read_marks(entries);
         }
+        let fit = match entries {
+            // Alone, and with no receipt to keep, a cost takes the limiter's own fast path.
+            [entry] if !entry.rule().settles && max_delay == u64::MAX => {
+                return Ok(entry.claim.answer.insert(entry.claim.check()).is_ok());
+            }
+            [.., last] if last.rule().shadow => charge_with_shadows(entries, max_delay),
+            _ => charge_together(entries, max_delay),
+        };
+        if !fit {
+            start_lockouts(entries);
+        }
+        if self.has_tickets && (fit || !judge::is_refused(entries)) {
+            super::record::number(entries);
+            rules.issue(entries);
+        }
+        Ok(fit)
     }
 }
 
-/// Charges all or none of the entries that are shadows, or of those that are not, and tells which.
-/// Each rule that denies starts its lockout.
-fn charge_together(entries: &mut [Entry<'_>], shadows: bool) -> bool {
-    let takes_part = |entry: &&mut Entry<'_>| entry.is_shadow() == shadows;
-    let is_barred = |entry: &mut Entry<'_>| {
-        entry.locked_for().is_some() || (entry.may_wait_too_long() && entry.peek_locally().is_err())
-    };
-    let mut refused = false;
-    if entries.iter_mut().filter(takes_part).any(is_barred) {
-        // A lockout may end between two looks, so only an answer that denies stops the request.
-        for entry in entries.iter_mut().filter(takes_part) {
-            refused |= entry.answer.insert(entry.peek_locally()).is_err();
-        }
+fn apply(entries: &mut [Entry<'_>]) {
+    entries.iter_mut().for_each(|entry| entry.claim.answer = Some(entry.op.apply(&entry.claim)));
+}
+
+fn start_lockouts(entries: &mut [Entry<'_>]) {
+    judge::start_lockouts(entries);
+    entries.iter_mut().filter(|entry| entry.starts_lockout()).for_each(|entry| apply(std::slice::from_mut(entry)));
+}
+
+/// Decides each cost and changes nothing. Returns whether all fit.
+fn peek(entries: &mut [Entry<'_>], max_delay: u64) -> bool {
+    entries.iter_mut().for_each(|entry| entry.claim.answer = Some(limit_delay(entry.claim.peek(), max_delay)));
+    entries.iter().all(|entry| entry.allowed().is_some())
+}
+
+/// A shadow rule sees what it would see if it were enforced: a denied request costs it nothing.
+#[inline(never)]
+fn charge_with_shadows(entries: &mut [Entry<'_>], max_delay: u64) -> bool {
+    let (enforced, shadows) = entries.split_at_mut(entries.partition_point(|entry| !entry.rule().shadow));
+    let shadows = shadows.chunk_by_mut(Entry::same_rule);
+    charge_together(enforced, max_delay) && shadows.fold(true, |fit, rule| charge_together(rule, max_delay) & fit)
+}
+
+/// Charges all of `entries` or none, and tells which.
+#[inline(always)]
+fn charge_together(entries: &mut [Entry<'_>], max_delay: u64) -> bool {
+    if max_delay == u64::MAX { check_distinct(entries).is_ok() } else { charge_in_time(entries, max_delay) }
+}
+
+/// A turn in a queue is hard to give back, so the delays are looked at first.
+#[inline(never)]
+fn charge_in_time(entries: &mut [Entry<'_>], max_delay: u64) -> bool {
+    if !peek(entries, max_delay) || check_distinct(entries).is_err() {
+        return false;
     }
-    if !refused {
-        let mut claims = SmallVec::<[Claim<'_>; INLINE]>::new();
-        for entry in entries.iter_mut().filter(takes_part) {
-            claims.push(entry.claim());
-        }
-        let charged = check_distinct(&mut claims).is_ok();
-        for (entry, claim) in entries.iter_mut().filter(takes_part).zip(&claims) {
-            entry.answer = claim.answer();
-            entry.charged = (charged && matches!(entry.op, Op::Take)).then(|| Charged::Local(claim.receipt()));
-            // Another request may have lengthened the queue since the look above.
-            if entry.may_wait_too_long() {
-                entry.answer = entry.answer.map(|answer| entry.limit_delay(answer));
-                refused |= matches!(entry.answer, Some(Err(_)));
-            }
-        }
-        match (charged, refused) {
-            (true, false) => return true,
-            (true, true) => undo(&claims),
-            (false, _) => {}
-        }
+    // Another request may have lengthened a queue since.
+    let claims = entries.iter_mut().map(|entry| &mut entry.claim);
+    claims.for_each(|claim| claim.answer = claim.answer.map(|answer| limit_delay(answer, max_delay)));
+    let fit = entries.iter().all(|entry| entry.allowed().is_some());
+    if !fit {
+        undo(entries);
     }
-    for entry in entries.iter_mut().filter(takes_part) {
-        if let Some(Err(denied)) = entry.answer {
-            entry.answer = Some(Err(entry.lock_out_locally(denied)));
-        }
-    }
-    false
+    fit
 }

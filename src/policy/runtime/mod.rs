@@ -1,26 +1,32 @@
-//! The rules in force, and the path that every verb takes through them:
+//! The rules in force, and the one path that every call takes through them:
 //!
-//! 1. `select` finds the rules that apply to a request.
-//! 2. `plan` turns them into a list of entries: key, quota, cost and operation.
-//! 3. `local` answers the list from this process's tables, or a shared store does (see `shared`).
-//! 4. `conclude` turns the answers into the verdict, the counts and the permit.
+//! 1. `select` finds the rules that apply to a request, and `validate` refuses one that has a mistake.
+//! 2. `entries` lists what is to be done to each key. For a settlement, `settle` does.
+//! 3. A store answers the list: `local` from this process's tables, or Redis (see `shared`).
+//! 4. `judge` says which lockouts start, which the store then starts.
+//! 5. `judge` turns the answers into the verdict, the counts and the permit.
+//!
+//! Only steps 2, 4 and 5 know what a rule means. `record` is the local store's record of permits.
 
-pub(super) mod address;
 pub(super) mod change;
-mod conclude;
 #[cfg(feature = "file")]
 pub(super) mod directory;
-pub(super) mod entry;
+pub(crate) mod entries;
+pub(crate) mod entry;
 pub(super) mod fork;
 mod inherit;
+pub(crate) mod judge;
 mod local;
-pub(super) mod plan;
+pub(crate) mod record;
 pub(super) mod reload;
 #[allow(dead_code)]
 mod retired;
 pub(super) mod rules;
 mod select;
-pub(super) mod shared;
+mod settle;
+#[cfg(feature = "redis")]
+mod shared;
 pub(super) mod stats;
 pub(super) mod table;
 mod tidy;
+mod validate;

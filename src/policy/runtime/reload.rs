@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::change::{Change, Reload};
 use super::fork::without_forks;
 use super::inherit::{Inheritance, try_limits};
+use super::record::GUARD;
 use super::retired::Retired;
 use super::rules::{ActiveRule, Limit, Lockout, Needs, Plan, Rules};
 use super::table::{Purpose, Shortages, Storage, Table, Tables};
@@ -17,9 +17,6 @@ use crate::policy::error::{Error, ErrorKind};
 use crate::policy::matching::{By, Clients, KeyParts, Pattern};
 use crate::policy::verdict::Name;
 use crate::{Algorithm, Limiter, Quota};
-
-/// The limit of the record of permits, under which an entry that is given no other lasts this long.
-const PERMIT_LIFE: Duration = Duration::from_secs(3_600);
 
 /// Builds the version of a policy that follows `old`. If it fails, `old` and all that is stored are as they were.
 pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>) -> Result<(Rules, Reload), Error> {
@@ -58,8 +55,8 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
     let record = rules.iter().any(ActiveRule::needs_settling).then(|| {
         let purpose = Purpose::of_permits();
         let kept = earlier_of(&purpose.rule).iter().find(|table| *table.purpose == purpose);
-        let (quota, settings) = (Quota::new(1, PERMIT_LIFE), TableSettings::for_permits());
-        tables.get(purpose, quota, kept, settings, || Limiter::lockout(PERMIT_LIFE), |_| true)
+        let (quota, settings) = (Quota::new(1, GUARD), TableSettings::for_permits());
+        tables.get(purpose, quota, kept, settings, || Limiter::lockout(GUARD), |_| true)
     });
     let record = record.transpose().map_err(|why| error_of(&why, format!("the record of permits: {why}")))?;
     let in_force: HashSet<_> =
@@ -84,7 +81,7 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
         everywhere: (0..rules.len()).filter(|&i| rules[i].endpoints.is_empty()).collect(),
         by_name: rules.iter().map(|rule| (rule.name.as_str().into(), rule.index)).collect(),
         units: rules.iter().filter_map(|rule| rule.unit.clone()).collect(),
-        all_plain: !any(|rule| !rule.is_plain()),
+        unit_bits: 0,
         has_queue: any(|rule| rule.plans.iter().any(|plan| plan.limit.quota.algorithm() == Algorithm::LeakyBucket)),
         needs: Needs {
             address_for_lists: has_networks(&scope.deny) || has_networks(&scope.exempt),
@@ -106,7 +103,7 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
         scope,
         rules,
     };
-    Ok((rules, report))
+    Ok((rules.prepared(), report))
 }
 
 /// The tables that `old` counts in or has retired, in that order, by the name of their rule.
@@ -191,6 +188,10 @@ fn activate(
     Ok(ActiveRule {
         name: rule.name,
         index,
+        id: 0,
+        is_shared: false,
+        settles: false,
+        has_extras: false,
         by: rule.by.clone(),
         key_parts: KeyParts::new(&rule.by).on(&rule.methods),
         methods: rule.methods.clone(),

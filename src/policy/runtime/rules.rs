@@ -10,6 +10,7 @@ use crate::algorithm::KeyLimit;
 use crate::policy::config::{OnOutage, Scope};
 use crate::policy::counts::Tally;
 use crate::policy::matching::{By, KeyParts, Methods, Networks};
+use crate::policy::permit::{FLAGS, fingerprint, unit_bits};
 use crate::policy::verdict::{Name, Verdict};
 use crate::stable_hash::StableHasher;
 use crate::{Algorithm, Quota};
@@ -22,8 +23,8 @@ pub(crate) struct Rules {
     pub(crate) everywhere: Vec<usize>,
     pub(crate) by_name: ahash::HashMap<Box<str>, usize>,
     pub(crate) units: ahash::HashSet<Box<str>>,
-    /// Whether every rule [is plain](ActiveRule::is_plain).
-    pub(crate) all_plain: bool,
+    /// The units as a permit holds them.
+    pub(crate) unit_bits: u64,
     pub(crate) has_queue: bool,
     pub(crate) needs: Needs,
     /// Counts the requests to which no rule applied.
@@ -59,6 +60,8 @@ pub(crate) struct ActiveRule {
     pub(crate) name: Name,
     /// Its place in [`Rules::rules`].
     pub(crate) index: usize,
+    /// Stands for the name, `by` and `unit` in a permit.
+    pub(crate) id: u64,
     pub(crate) by: Vec<By>,
     pub(crate) key_parts: KeyParts,
     pub(crate) methods: Methods,
@@ -76,6 +79,12 @@ pub(crate) struct ActiveRule {
     pub(crate) lockout: Option<Lockout>,
     pub(crate) shadow: bool,
     pub(crate) local: bool,
+    /// Whether a shared store keeps it.
+    pub(crate) is_shared: bool,
+    /// [`needs_settling`](Self::needs_settling), worked out ahead.
+    pub(crate) settles: bool,
+    /// Whether a check needs more than one entry under the plan's limit, in a local table.
+    pub(crate) has_extras: bool,
     pub(crate) lease: bool,
     pub(crate) on_outage: Option<OnOutage>,
     pub(crate) tally: Tally,
@@ -90,6 +99,13 @@ pub(crate) struct Plan {
     pub(crate) table: Table,
     /// Its twin for settled failures, in a rule with both `count_status` and a lockout.
     pub(crate) failures: Option<Table>,
+}
+
+impl Plan {
+    /// Stands for the name in a permit.
+    pub(super) fn id(&self) -> u64 {
+        fingerprint(self.name.bytes()) & !FLAGS
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -108,6 +124,24 @@ impl Rules {
     /// Each table that this version counts in, once.
     pub(crate) fn all_tables(&self) -> impl Iterator<Item = &Table> + Clone {
         self.rules.iter().flat_map(ActiveRule::all_tables).chain(&self.record)
+    }
+
+    /// Works out what does not depend on a request, once the rest is in place.
+    pub(super) fn prepared(mut self) -> Self {
+        self.unit_bits = self.units.iter().fold(0, |bits, unit| bits | unit_bits(unit));
+        for rule in &mut self.rules {
+            let by = rule.by.iter().map(By::to_string).collect::<Vec<_>>().join(" ");
+            rule.id =
+                fingerprint([rule.name.as_str(), &by, rule.unit.as_deref().unwrap_or_default()].join("\n").bytes());
+            (rule.is_shared, rule.settles) = (self.storage.shares(rule.local), rule.needs_settling());
+            rule.has_extras = rule.is_shared || rule.settles || rule.adjustable || rule.lockout.is_some();
+        }
+        self
+    }
+
+    /// The same for all policies whose local tables have the same keys. It tells nothing of the seed.
+    pub(super) fn origin(&self) -> u64 {
+        self.seed.chain(self.seed.start(), b"origin")
     }
 
     /// The rule that decided `verdict`, which may come from another version of the policy.
@@ -173,10 +207,5 @@ impl ActiveRule {
 
     pub(crate) fn needs_address(&self) -> bool {
         self.by.contains(&By::Ip) || self.networks.is_some()
-    }
-
-    /// Whether a check does no more than take the request's cost from the plan's table.
-    pub(crate) fn is_plain(&self) -> bool {
-        !(self.adjustable || self.lockout.is_some() || self.needs_settling())
     }
 }

@@ -1,11 +1,8 @@
 //! Which rules apply to a request, and under which keys. Nothing is charged or counted here.
 
 use super::rules::{ActiveRule, Rules};
-use crate::policy::matching::{Buffer, Hits, Key, KeySource};
+use crate::policy::matching::{Buffer, By, Hits, Key, KeySource};
 use crate::policy::request::Request;
-
-/// How many matching rules a check holds without allocating.
-pub(super) const INLINE: usize = 16;
 
 /// A request in the form that rules are matched against.
 pub(super) struct Facts<'a> {
@@ -52,12 +49,24 @@ impl Rules {
         if scope.reads_path && !request.path.is_empty() {
             let (clean, is_exempt) = scope.paths.find(request.path, &mut buffer, &mut hits);
             (clean_path, exempt) = (clean, exempt | is_exempt);
+        } else if let Some(names) = request.rules {
+            self.hit_named(names, &mut hits);
         }
         let mut facts = Facts { source: KeySource { request, address: None, method }, exempt, clean_path, hits: &hits };
         if let Some(ip) = &request.ip {
             facts.source.address = Some(scope.client.address(ip));
         }
         then(&facts)
+    }
+
+    /// A request that names rules and gives no path is taken to match their paths.
+    #[inline(never)]
+    fn hit_named(&self, names: &[&str], hits: &mut Hits) {
+        let named = names.iter().filter_map(|name| self.named(name));
+        let with_paths = named.filter(|rule| !rule.endpoints.is_empty() && !rule.by.contains(&By::Endpoint));
+        hits.extend(with_paths.map(|rule| (rule.index as u32, 0)));
+        hits.sort_unstable();
+        hits.dedup();
     }
 
     /// Visits each rule that applies, exemptions aside, with its key and the key's hash.
@@ -80,8 +89,10 @@ impl Rules {
         endpoint: &[u8],
         visit: &mut impl FnMut(&'a ActiveRule, &Key<'_>, u64),
     ) {
-        if rule.methods.catch(facts.source.method, facts.source.request)
-            && rule.networks.as_ref().is_none_or(|networks| networks.catches(&facts.source.request.ip))
+        let KeySource { request, method, .. } = facts.source;
+        if (rule.methods.catch(method, request) || method.is_empty() && request.rules.is_some())
+            && request.selects(&rule.name)
+            && rule.networks.as_ref().is_none_or(|networks| networks.catches(&request.ip))
             && let key = facts.key(rule, endpoint)
             && let Some(hash) = key.hash(&self.seed)
         {

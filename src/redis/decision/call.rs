@@ -14,6 +14,7 @@ use crate::redis::store::StoreInner;
 use crate::redis::transport::call::Failure;
 use crate::redis::transport::deadline::within;
 use crate::redis::transport::router::Pending;
+use crate::redis::transport::topology::hashed_part;
 
 tokio::task_local! {
     static PATIENCE: Duration;
@@ -32,6 +33,10 @@ pub(super) struct StepCall {
     /// The index of the part that waits for the step's record.
     pub part: Option<usize>,
     pub shadow: bool,
+    /// Whether the step is on the record of that part's permits.
+    pub of_ticket: bool,
+    /// Whether it begins a group even where all keys could share one.
+    pub starts_group: bool,
     /// The lease that the step fetches.
     pub renewal: Option<Renewal>,
     /// The place in flight that the step takes.
@@ -40,15 +45,21 @@ pub(super) struct StepCall {
 
 impl From<Step> for StepCall {
     fn from(step: Step) -> Self {
-        Self { step, part: None, shadow: false, renewal: None, place: None }
+        Self { step, part: None, shadow: false, of_ticket: false, starts_group: false, renewal: None, place: None }
+    }
+}
+
+impl StepCall {
+    pub fn shares_slot(&self, other: &Self) -> bool {
+        hashed_part(self.step.key()) == hashed_part(other.step.key())
     }
 }
 
 /// What is needed to read the reply to one all-or-nothing group of steps.
 #[derive(Default)]
 struct Group {
-    /// For each step, its call's `part` and `shadow`.
-    owners: SmallVec<[(Option<usize>, bool); 2]>,
+    /// For each step, its call's `part`, `shadow` and `of_ticket`.
+    owners: SmallVec<[(Option<usize>, bool, bool); 2]>,
     /// Each with the index of its step.
     renewals: Vec<(usize, Renewal)>,
     places: Vec<(usize, HeldPlace)>,
@@ -58,42 +69,43 @@ struct Group {
 pub(super) struct PartReply {
     pub part: usize,
     pub record: Record,
+    pub of_ticket: bool,
     /// Whether its group was charged.
     pub charged: bool,
     pub place: Option<HeldPlace>,
 }
 
-type Outcome = SmallVec<[PartReply; 2]>;
+type Replies = SmallVec<[PartReply; 2]>;
 
 enum Flight {
     Awaited(Group, Pending),
     /// It moves leased tokens or takes a place, so it must end even if the caller's future is dropped.
-    Spawned(JoinHandle<Result<Outcome, Failure>>),
+    Spawned(JoinHandle<Result<Replies, Failure>>),
 }
 
 impl Group {
     /// Keeps the leases that were granted. They stay if the request is refused after all.
-    fn settle(mut self, records: Records) -> Outcome {
+    fn settle(mut self, records: Records) -> Replies {
         let steps = self.owners.iter().zip(&records);
         let charged = !steps
             .clone()
-            .any(|((_, shadow), record)| matches!(record, Record::Refused(_) | Record::TooLate(_)) && !shadow);
+            .any(|((_, shadow, _), record)| matches!(record, Record::Refused(_) | Record::TooLate(_)) && !shadow);
         for (step, renewal) in self.renewals {
             if let (true, Record::Fits { units, before }) = (charged, records[step]) {
                 renewal.keep(units, before);
             }
         }
-        let reply = |(step, (&(part, _), &record))| {
+        let reply = |(step, (&(part, _, of_ticket), &record))| {
             let place = self.places.extract_if(.., |(of, _)| *of == step).next().map(|(_, place)| place);
             let place = place.filter(|_| charged).and_then(|place| place.taken(record));
-            Some(PartReply { part: part?, record, charged, place })
+            Some(PartReply { part: part?, record, of_ticket, charged, place })
         };
         steps.enumerate().filter_map(reply).collect()
     }
 }
 
 impl StoreInner {
-    /// Sends calls as one group, or on a sharded Redis as a group for each key, all at once. Hands
+    /// Sends calls as one group, or on a sharded Redis as a group for each slot, all at once. Hands
     /// each reply that comes in time to `receive`. Returns why, if a group got no reply.
     pub(super) async fn run(
         self: &Arc<Self>,
@@ -118,11 +130,13 @@ impl StoreInner {
         let mut flights = SmallVec::<[Flight; 1]>::new();
         let (mut group, mut steps) = (Group::default(), SmallVec::<[Step; 1]>::new());
         let mut calls = calls.into_iter().peekable();
-        while let Some(StepCall { step, part, shadow, renewal, place }) = calls.next() {
-            let goes_on = calls.peek().is_some_and(|next| !router.is_sharded() || next.step.key() == step.key());
+        while let Some(call) = calls.next() {
+            let joins = |next: &StepCall| !next.starts_group && (!router.is_sharded() || next.shares_slot(&call));
+            let goes_on = calls.peek().is_some_and(joins);
+            let StepCall { step, part, shadow, of_ticket, renewal, place, .. } = call;
             group.renewals.extend(renewal.map(|renewal| (steps.len(), renewal)));
             group.places.extend(place.map(|place| (steps.len(), place)));
-            group.owners.push((part, shadow));
+            group.owners.push((part, shadow, of_ticket));
             steps.push(step);
             if goes_on {
                 continue;

@@ -9,8 +9,7 @@ use smallvec::SmallVec;
 use super::call::{PartReply, StepCall};
 use super::part::{Paid, Part, pay_locally};
 use super::place::HeldPlace;
-use crate::Reason;
-use crate::policy::commit::{Op, too_late};
+use crate::policy::runtime::entry::{Op, too_late};
 use crate::redis::answer::{Answer, Source};
 use crate::redis::cache::entry::CacheAnswer;
 use crate::redis::cache::table::EntryKind;
@@ -18,20 +17,26 @@ use crate::redis::script::key::SharedKey;
 use crate::redis::script::quota::Kind;
 use crate::redis::script::state::KeyState;
 use crate::redis::script::wire::{Record, ScriptOp};
-use crate::redis::store::StoreInner;
+use crate::redis::store::{OUTAGE_ANSWERS, OVERLOAD_ANSWERS, REDIS_CHECKS, StoreInner};
 use crate::redis::transport::call::Failure;
 
 /// Who answered a check's shared parts.
 #[derive(Default)]
-pub(super) struct Consulted {
-    pub redis: bool,
-    pub outage: bool,
+pub(in crate::redis) struct Consulted {
+    redis: bool,
+    outage: bool,
     /// A call was not sent, because too many were waiting.
-    pub overloaded: bool,
+    overloaded: bool,
 }
 
 fn refused(parts: &[Part<'_>]) -> bool {
     parts.iter().any(Part::refuses)
+}
+
+/// Whether an answer is missing that could change the verdict, or start a lockout.
+fn is_open(parts: &[Part<'_>]) -> bool {
+    let refused = refused(parts);
+    parts.iter().any(|part| part.answer.is_none() && (!refused || part.may_lock_out && !part.barred))
 }
 
 /// The shared queue to charge next. The fullest goes first, as the likeliest to refuse after all.
@@ -40,28 +45,24 @@ fn next_queue<'a, 'b>(parts: &'a mut [Part<'b>]) -> Option<&'a mut Part<'b>> {
     parts.iter_mut().filter(|part| part.is_due() && !part.owes_locally()).min_by_key(|part| (part.shadow, room(part)))
 }
 
-/// A key that is locked out is not charged, even where its rule is a shadow and the request goes on.
-fn heed_lockouts(parts: &mut [Part<'_>]) {
-    for index in 1..parts.len() {
-        if parts[index - 1].is_lockout && parts[index - 1].is_denied() {
-            parts[index].op = Op::Probe;
-        }
+/// A rule is charged all or nothing, even where it is a shadow and the request goes on.
+fn bar_denied_rules(parts: &mut [Part<'_>]) {
+    for of_rule in parts.chunk_by_mut(Part::same_rule).filter(|of_rule| of_rule.iter().any(Part::is_denied)) {
+        of_rule.iter_mut().for_each(|part| part.barred = true);
     }
 }
 
 impl StoreInner {
-    /// If any enforced part refuses, none stays charged.
-    pub(super) async fn check<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>]) -> Consulted {
-        let mut consulted = Consulted::default();
-        self.decide(parts, &mut consulted).await;
-        if parts.iter().any(|part| part.is_lockout) {
-            Box::pin(self.start_lockouts(parts, &mut consulted)).await;
-        }
-        parts.iter_mut().for_each(Part::hand_over);
-        consulted
+    /// Decides a request's parts, and counts who answered it.
+    pub async fn check<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>]) {
+        let Consulted { redis, outage, overloaded } = self.decide(parts).await;
+        let counts = [(REDIS_CHECKS, redis), (OUTAGE_ANSWERS, outage), (OVERLOAD_ANSWERS, outage && overloaded)];
+        counts.into_iter().filter(|&(_, happened)| happened).for_each(|(which, _)| self.counters.add(which));
     }
 
-    async fn decide<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>], consulted: &mut Consulted) {
+    /// If any enforced part refuses, none stays charged.
+    pub async fn decide<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>]) -> Consulted {
+        let mut consulted = Consulted::default();
         // 1. What this server can answer, and room in its own buckets for as long as Redis takes.
         self.decide_here(parts);
         let needs_redis = parts.iter().any(|part| part.answer.is_none());
@@ -71,15 +72,15 @@ impl StoreInner {
             }
         }
         // 2. The rest, from Redis or by the outage setting.
-        while parts.iter().any(|part| part.answer.is_none()) && !refused(parts) {
-            self.ask_redis(parts, consulted).await;
-            if !refused(parts) {
+        while is_open(parts) {
+            self.ask_redis(parts, &mut consulted).await;
+            if is_open(parts) {
                 for part in parts.iter_mut().filter(|part| part.answer.is_none()) {
                     consulted.outage = true;
                     part.answer_in_outage();
                 }
             }
-            heed_lockouts(parts);
+            bar_denied_rules(parts);
             if !refused(parts)
                 && let Some(queue) = next_queue(parts)
             {
@@ -96,7 +97,8 @@ impl StoreInner {
         }
         // 4. Whatever was paid for nothing goes back.
         let mut calls = Vec::<StepCall>::new();
-        for part in parts.iter_mut().filter(|part| refused || part.is_denied() || !matches!(part.op, Op::Take)) {
+        for part in parts.iter_mut().filter(|part| refused || part.barred || part.is_denied()) {
+            calls.extend(part.withdraw(self));
             let after = match part.take_back() {
                 Paid::Nothing | Paid::Locally => continue,
                 Paid::FromLease(lease, _) if self.cache.unspend(lease, part.cost) => continue,
@@ -108,39 +110,44 @@ impl StoreInner {
         if !calls.is_empty() {
             Box::pin(self.run(calls, drop)).await;
         }
+        parts.iter_mut().for_each(Part::hand_over);
+        consulted
     }
 
     /// Local rules, cached denials and leases.
     fn decide_here(&self, parts: &mut [Part<'_>]) {
-        // A cached denial may be from before a reset on another server, so it must not start a lockout.
-        let mut may_start_lockout = false;
-        for part in parts.iter_mut() {
-            part.answer = match &part.shared {
-                None => part.peek_locally().map(|result| Answer::new(result, Source::Redis)),
-                Some(_) if may_start_lockout => None,
-                Some(key) => match self.ask_cache(key, part.cost) {
-                    CacheAnswer::Denied(denied) => Some(Answer::new(Err(denied), Source::Cache)),
-                    CacheAnswer::Spent(allowed, lease, after) => {
-                        part.paid = Paid::FromLease(lease, after);
-                        Some(Answer::new(Ok(allowed), Source::Lease))
-                    }
-                    CacheAnswer::Nothing => None,
-                },
-            };
-            may_start_lockout = part.is_lockout && part.answer.is_none();
+        for of_rule in parts.chunk_by_mut(Part::same_rule) {
+            let mut is_locked_out = false;
+            for part in of_rule.iter_mut().rev() {
+                part.answer = match &part.shared {
+                    None => part.peek_locally().map(|result| Answer::new(result, Source::Redis)),
+                    // A cached denial may be from before a reset on another server.
+                    Some(_) if part.may_lock_out && !is_locked_out => None,
+                    Some(key) => match self.ask_cache(key, part.cost) {
+                        CacheAnswer::Denied(denied) => Some(Answer::new(Err(denied), Source::Cache)),
+                        CacheAnswer::Spent(allowed, lease, after) => {
+                            part.paid = Paid::FromLease(lease, after);
+                            Some(Answer::new(Ok(allowed), Source::Lease))
+                        }
+                        CacheAnswer::Nothing => None,
+                    },
+                };
+                is_locked_out |= part.is_denied();
+            }
         }
-        heed_lockouts(parts);
+        bar_denied_rules(parts);
     }
 
     /// Asks about the parts that have no answer, in one round trip.
     async fn ask_redis(self: &Arc<Self>, parts: &mut [Part<'_>], consulted: &mut Consulted) {
-        let asked = self.clock.read();
+        let (asked, refused) = (self.clock.read(), refused(parts));
         // Shards charge apart from each other, so a queue is only peeked at until it is asked alone.
         let apart = self.router.is_sharded() && parts.iter().filter(|part| part.answer.is_none()).count() > 1;
         let mut calls = SmallVec::<[StepCall; 1]>::new();
         for (index, part) in parts.iter_mut().enumerate() {
             let (Some(key), None) = (&part.shared, &part.answer) else { continue };
-            let (ask, pays) = (part.ask(), matches!(part.op, Op::Take) && part.cost > 0);
+            let goes_on = !refused && !part.barred;
+            let (ask, pays) = (part.ask(), matches!(part.op, Op::Take) && part.cost > 0 && goes_on);
             let renewal = (pays && key.lease).then(|| self.renew(key, ask.cost, asked)).flatten();
             let (extra, leftover) = renewal.as_ref().map_or((0, None), |renewal| (renewal.extra, renewal.leftover));
             calls.extend(leftover.map(|op| self.step_for(key, op).into()));
@@ -148,25 +155,36 @@ impl StoreInner {
             part.peeked = pays && apart && part.is_queue();
             let op = if pays && !part.peeked { ScriptOp::Take { ask, extra } } else { ScriptOp::Condition(ask) };
             calls.push(StepCall {
-                step: self.step_for(key, op),
                 part: Some(index),
                 shadow: ask.shadow,
                 renewal,
                 place,
+                ..self.step_for(key, op).into()
             });
+            if part.ticket.is_some() && goes_on && !part.peeked {
+                calls.extend(part.issue(self, index));
+            }
         }
 
         let accept = |reply: PartReply| {
             consulted.redis = true;
-            self.accept(&mut parts[reply.part], reply, asked);
+            match &mut parts[reply.part] {
+                part if reply.of_ticket => part.accept_ticket(reply.record, reply.charged),
+                part => self.accept(part, reply, Some(asked)),
+            }
         };
         let failure = self.run(calls, accept).await;
         consulted.overloaded |= failure == Some(Failure::Overloaded);
         parts.iter_mut().filter(|part| part.answer.is_none()).for_each(|part| part.peeked = false);
     }
 
-    /// Turns the reply to a check or a peek that was sent at `asked` into the part's answer.
-    pub(super) fn accept(&self, part: &mut Part<'_>, PartReply { record, charged, place, .. }: PartReply, asked: u64) {
+    /// Turns the reply to a peek, or to a check that was sent at `asked`, into the part's answer.
+    pub(super) fn accept(
+        &self,
+        part: &mut Part<'_>,
+        PartReply { record, charged, place, .. }: PartReply,
+        asked: Option<u64>,
+    ) {
         let Some(key) = &part.shared else { return };
         let (limit, cost) = (&key.limit, part.cost);
         let (result, state) = match record {
@@ -178,9 +196,9 @@ impl StoreInner {
             Record::Fits { before, .. } => (Ok(before.peeked(limit, cost)), before),
             Record::Refused(state) => (Err(state.denied(limit, cost, cost, 0)), state),
             Record::TooLate(state) => (Err(too_late(&state.peeked(limit, cost), part.max_delay)), state),
-            Record::Foreign => return self.report_foreign(key),
+            Record::Foreign | Record::Repeat(_) => return self.report_foreign(key),
         };
-        if !matches!(part.op, Op::Peek) && !self.was_cleared(key, asked) {
+        if let Some(asked) = asked.filter(|asked| !self.was_cleared(key, *asked)) {
             if let (Record::Refused(_), Err(denied)) = (record, &result) {
                 self.keep_denial(key, cost, state, denied, asked);
             } else if let Some(fallback) = part.fallback().filter(|_| self.was_relieved(key, cost, asked)) {
@@ -206,26 +224,5 @@ impl StoreInner {
     pub(super) fn report_foreign(&self, key: &SharedKey<'_>) {
         let cause = "the key holds something that weirgate did not write; delete it, or choose another prefix";
         self.router.connector.report(&String::from_utf8_lossy(&self.key_of(key)), &cause);
-    }
-
-    /// Starts the lockout of each rule that has denied the request as too fast, by taking the one
-    /// token of the part before it. A lockout that is in force denies that, so it is not extended.
-    async fn start_lockouts<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>], consulted: &mut Consulted) {
-        let refused = refused(parts);
-        for index in 1..parts.len() {
-            let [lockout, limit] = &mut parts[index - 1..=index] else { continue };
-            let too_fast = |answer: Answer| answer.result().is_err_and(|denied| denied.reason() == Reason::TooFast);
-            if lockout.is_lockout
-                && lockout.answer.is_some_and(|answer| answer.is_allowed())
-                && limit.answer.is_some_and(too_fast)
-                && !(refused && limit.shadow)
-            {
-                if lockout.answer.is_some_and(|answer| answer.source() == Source::Outage) {
-                    lockout.shared = None;
-                }
-                (lockout.op, lockout.peeked) = (Op::Take, false);
-                self.decide(std::slice::from_mut(lockout), consulted).await;
-            }
-        }
     }
 }

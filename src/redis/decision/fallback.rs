@@ -4,6 +4,7 @@ use super::part::Part;
 use crate::algorithm::KeyLimit;
 use crate::limiter::joint::check_distinct;
 use crate::policy::OnOutage;
+use crate::policy::runtime::entry::Role;
 use crate::redis::answer::{Answer, Source};
 use crate::redis::script::quota::ScriptQuota;
 use crate::redis::script::state::KeyState;
@@ -46,7 +47,7 @@ impl<'a> Part<'a> {
     /// earlier outage admitted, so a client would be handed the same units twice.
     pub(super) fn follow(&self, state: KeyState) {
         let (Some(key), Some(local)) = (&self.shared, self.fallback()) else { return };
-        if self.is_lockout {
+        if self.role == Role::Lockout {
             return follow_lockout(local, &key.limit, state);
         }
         let (remaining, overdrawn) = state.balance(&key.limit);

@@ -6,7 +6,8 @@ use super::holds::{Hold, Holds};
 use super::place::HeldPlace;
 use crate::limiter::joint::{check_distinct, undo};
 use crate::policy::OnOutage;
-use crate::policy::commit::{Charged, Op, limit_delay};
+use crate::policy::permit::Ticket;
+use crate::policy::runtime::entry::{Charged, Op, Role, limit_delay};
 use crate::redis::answer::{Answer, Source};
 use crate::redis::cache::table::EntryRef;
 use crate::redis::script::key::SharedKey;
@@ -26,12 +27,22 @@ pub(in crate::redis) struct Part<'a> {
     pub shadow: bool,
     /// The longest that the request may be held in a queue, in nanoseconds.
     pub max_delay: u64,
-    /// Whether this is the lockout of the part that follows it.
-    pub is_lockout: bool,
+    pub role: Role,
+    /// Whether a denial starts a lockout, so that it must be Redis's own, whatever the other parts say.
+    pub may_lock_out: bool,
+    /// The permit to record or to hand in, and the nanoseconds for which the rule's are guarded.
+    pub ticket: Option<Ticket>,
+    pub guard: u64,
+    /// Whether a reset is noted even with no ticket in the record, since a correction may follow a settlement.
+    pub marks_always: bool,
+    /// The ticket's age in nanoseconds, if it had been handed in before.
+    pub repeat: Option<u64>,
     /// Stays `None` if another limit denies the request before this one is asked.
     pub answer: Option<Answer>,
     /// The answer is that of a peek, and the charge is still to be made.
     pub(super) peeked: bool,
+    /// Some part of its rule is denied, so it is not charged even if the request goes on.
+    pub(super) barred: bool,
     pub(super) paid: Paid,
     hold: Option<Hold<'a>>,
     pub(super) place: Option<HeldPlace>,
@@ -65,7 +76,13 @@ impl<'a> Part<'a> {
             on_outage,
             shadow: false,
             max_delay: u64::MAX,
-            is_lockout: false,
+            role: Role::Count,
+            may_lock_out: false,
+            ticket: None,
+            guard: 0,
+            marks_always: false,
+            repeat: None,
+            barred: false,
             answer: None,
             peeked: false,
             paid: Paid::Nothing,
@@ -86,6 +103,11 @@ impl<'a> Part<'a> {
         }
     }
 
+    /// For cutting a list into each rule's parts.
+    pub(super) fn same_rule(&self, next: &Self) -> bool {
+        next.role != Role::Count
+    }
+
     pub(super) fn ask(&self) -> Ask {
         Ask { cost: self.cost, shadow: self.shadow, max_delay: self.max_delay }
     }
@@ -103,13 +125,13 @@ impl<'a> Part<'a> {
     }
 
     /// Whether a change is one for Redis. What an outage charged here is also given back here.
-    pub(super) fn is_in_redis(&self) -> bool {
+    pub fn is_in_redis(&self) -> bool {
         self.shared.is_some() && !matches!(self.op, Op::Refund(Some(Charged::Local(_))))
     }
 
     /// Whether a peek has found room for a cost that is yet to be charged.
     pub(super) fn is_due(&self) -> bool {
-        self.peeked && matches!(self.op, Op::Take) && !self.is_denied()
+        self.peeked && matches!(self.op, Op::Take) && !self.barred && !self.is_denied()
     }
 
     /// Whether a local rule, or the limit for outages, is yet to be charged.

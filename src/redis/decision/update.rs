@@ -1,11 +1,11 @@
-//! The verbs that admit nothing: a peek, and changes to what a key has used.
+//! The calls that admit nothing: a peek, and changes to what a key has used.
 
 use std::sync::Arc;
 
 use super::call::{PartReply, StepCall};
 use super::fallback::unavailable;
 use super::part::Part;
-use crate::policy::commit::{Charged, Op};
+use crate::policy::runtime::entry::{Charged, Op, Role};
 use crate::redis::answer::{Answer, Source};
 use crate::redis::script::state::KeyState;
 use crate::redis::script::wire::{Ask, Record, ScriptOp};
@@ -16,13 +16,15 @@ const LOOK: ScriptOp = ScriptOp::Peek(Ask { cost: 0, shadow: false, max_delay: u
 
 impl StoreInner {
     /// Decides each part's cost in Redis, never in the cache, and changes nothing.
-    pub(super) async fn peek(self: &Arc<Self>, parts: &mut [Part<'_>]) {
+    pub async fn peek(self: &Arc<Self>, parts: &mut [Part<'_>]) {
         let call = |(index, part): (usize, &Part<'_>)| {
             let step = self.step_for(part.shared.as_ref()?, ScriptOp::Peek(part.ask()));
             Some(StepCall { part: Some(index), ..step.into() })
         };
         let calls: Vec<_> = parts.iter().enumerate().filter_map(call).collect();
-        self.run(calls, |reply| self.accept(&mut parts[reply.part], reply, 0)).await;
+        if !calls.is_empty() {
+            self.run(calls, |reply| self.accept(&mut parts[reply.part], reply, None)).await;
+        }
         for part in parts.iter_mut().filter(|part| part.answer.is_none()) {
             match part.shared {
                 Some(_) => part.answer_in_outage(),
@@ -31,60 +33,89 @@ impl StoreInner {
         }
     }
 
-    /// Applies charges, refunds and resets. One that Redis does not confirm is answered as
-    /// unavailable, and is applied to this server's table for outages.
-    pub(super) async fn update(self: &Arc<Self>, parts: &mut [Part<'_>]) {
-        // A lockout that was cleared before its count would be started again by a request in between.
-        let apart = self.router.is_sharded();
-        self.update_in_redis(parts, |part| !(apart && part.is_lockout)).await;
-        self.update_in_redis(parts, |part| apart && part.is_lockout).await;
+    /// Applies the charges, refunds and resets that are for Redis. One that it does not confirm is answered as
+    /// unavailable. The caller applies that to this server's table, as it does those that get no answer.
+    pub async fn update(self: &Arc<Self>, parts: &mut [Part<'_>]) {
+        // A rule is one script call. On a sharded Redis only its count's slot is: a ticket from another slot
+        // goes before that, and the lockout after it, or a request in between would start it again.
+        let is_apart = |part: &Part<'_>| self.router.is_sharded() && part.role == Role::Lockout;
+        let (mut early, mut first, mut calls) = (Vec::new(), 0, Vec::new());
+        for of_rule in parts.chunk_by(Part::same_rule) {
+            let (count, start) = (&of_rule[0], calls.len());
+            calls.extend(count.redeem(self, first));
+            calls.extend(count.mark(self));
+            for (index, part) in (first..).zip(of_rule).filter(|(_, part)| !is_apart(part)) {
+                self.add_update(index, part, &mut calls);
+            }
+            if self.router.is_sharded() && matches!(&calls[start..], [ticket, next, ..] if !ticket.shares_slot(next)) {
+                early.push((calls.remove(start), calls.split_off(start)));
+            }
+            calls.get_mut(start).into_iter().for_each(|call| call.starts_group = true);
+            first += of_rule.len();
+        }
+        for (ticket, rest) in early {
+            let count = ticket.part.unwrap_or(0);
+            if self.send_updates(parts, vec![ticket]).await && parts[count].repeat.is_none() {
+                self.send_updates(parts, rest).await;
+            }
+        }
+        self.send_updates(parts, calls).await;
 
-        let mut failed = false;
-        for part in parts.iter_mut().rev().filter(|part| part.answer.is_none()) {
-            let local = part.local.as_ref().and_then(|claim| part.op.apply(claim));
-            let Some(key) = part.shared.filter(|_| part.is_in_redis()) else {
-                part.answer = local.map(|result| Answer::new(result, Source::Redis));
-                continue;
-            };
+        let (mut calls, mut is_repeat, mut failed) = (Vec::new(), false, false);
+        for (index, part) in parts.iter_mut().enumerate() {
+            is_repeat = if part.role == Role::Count { part.repeat.is_some() } else { is_repeat };
+            if is_repeat {
+                part.shared = None;
+            } else if is_apart(part) {
+                self.add_update(index, part, &mut calls);
+            }
+        }
+        self.send_updates(parts, calls).await;
+
+        for part in parts.iter_mut().filter(|part| part.answer.is_none() && part.is_in_redis()) {
+            let Some(key) = part.shared else { continue };
             // Redis may have run it all the same.
             self.forget(&key, matches!(part.op, Op::Reset));
-            part.answer = Some(Answer::new(Err(unavailable(&key.limit)), Source::Outage));
-            failed = true;
+            (part.answer, failed) = (Some(Answer::new(Err(unavailable(&key.limit)), Source::Outage)), true);
         }
         if failed {
             self.counters.add(FAILED_UPDATES);
         }
     }
 
-    async fn update_in_redis(self: &Arc<Self>, parts: &mut [Part<'_>], chosen: impl Fn(&Part<'_>) -> bool) {
-        let mut calls = Vec::new();
-        for (index, part) in parts.iter().enumerate().filter(|(_, part)| part.is_in_redis() && chosen(part)) {
-            let (Some(key), units) = (&part.shared, part.cost) else { continue };
-            let (change, answered) = match part.op {
-                Op::Take | Op::Probe | Op::Peek => continue,
-                Op::Charge => (None, ScriptOp::Charge { units }),
-                Op::Reset => (None, ScriptOp::Reset),
-                Op::Refund(Some(Charged::Shared(receipt))) => {
-                    (Some(ScriptOp::Settle { units, after: KeyState::from_receipt(receipt) }), LOOK)
-                }
-                Op::Refund(_) => (Some(ScriptOp::Refund { units }), LOOK),
-            };
-            calls.extend(change.map(|op| self.step_for(key, op).into()));
-            calls.push(StepCall { part: Some(index), ..self.step_for(key, answered).into() });
-        }
-        if !calls.is_empty() {
-            self.run(calls, |reply| self.accept_update(&mut parts[reply.part], &reply)).await;
-        }
+    fn add_update(&self, index: usize, part: &Part<'_>, calls: &mut Vec<StepCall>) {
+        let (Some(key), units) = (part.shared.as_ref().filter(|_| part.is_in_redis()), part.cost) else { return };
+        let (change, answered) = match part.op {
+            Op::Take | Op::Probe => return,
+            Op::Charge => (None, ScriptOp::Charge { units }),
+            Op::Reset => (None, ScriptOp::Reset),
+            Op::Refund(Some(Charged::Shared(receipt))) => {
+                (Some(ScriptOp::Settle { units, after: KeyState::from_receipt(receipt) }), LOOK)
+            }
+            Op::Refund(_) => (Some(ScriptOp::Refund { units }), LOOK),
+        };
+        calls.extend(change.map(|op| self.step_for(key, op).into()));
+        calls.push(StepCall { part: Some(index), ..self.step_for(key, answered).into() });
     }
 
-    fn accept_update(&self, part: &mut Part<'_>, reply: &PartReply) {
+    /// Returns whether Redis answered them all.
+    async fn send_updates(self: &Arc<Self>, parts: &mut [Part<'_>], calls: Vec<StepCall>) -> bool {
+        calls.is_empty() || self.run(calls, |reply| self.accept_update(parts, &reply)).await.is_none()
+    }
+
+    fn accept_update(&self, parts: &mut [Part<'_>], reply: &PartReply) {
+        let count = parts[..=reply.part].iter().rfind(|part| part.role == Role::Count);
+        let (is_repeat, part) = (count.is_some_and(|count| count.repeat.is_some()), &mut parts[reply.part]);
+        if reply.of_ticket {
+            return part.accept_ticket(reply.record, false);
+        }
         let Some(key) = &part.shared else { return };
         let Record::Fits { units, before } = reply.record else { return self.report_foreign(key) };
         let after = before.charged(&key.limit, units);
         self.forget(key, matches!(part.op, Op::Reset));
         // Following Redis only ever lowers the table for outages, so what comes back is applied first.
-        if let Some(fallback) = part.fallback().filter(|_| !matches!(part.op, Op::Charge)) {
-            part.op.apply(fallback);
+        if let Some(fallback) = part.fallback().filter(|_| !is_repeat && !matches!(part.op, Op::Charge)) {
+            let _ = part.op.apply(fallback);
         }
         part.follow(after);
         part.answer = Some(Answer::new(Ok(after.peeked(&key.limit, 0)), Source::Redis));

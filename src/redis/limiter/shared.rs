@@ -7,13 +7,15 @@ use std::time::Duration;
 use super::wait::Waiters;
 use crate::algorithm::KeyLimit;
 use crate::clock::nanos;
-use crate::policy::commit::{Charged, Op};
+use crate::policy::runtime::entry::{Charged, Op};
 use crate::redis::cache::entry::CacheAnswer;
 use crate::redis::decision::part::Part;
-use crate::redis::script::key::SharedKey;
+use crate::redis::script::key::{Identity, SharedKey};
 use crate::redis::script::quota::ScriptQuota;
 use crate::redis::{Answer, OnOutage, Source, Store};
 use crate::{Allowed, Error, ErrorKind, Limiter, Quota};
+
+const ANSWERED: &str = "a lone shared part is always answered";
 
 /// A quota for each key, held across all the servers that use the same Redis, prefix and name.
 ///
@@ -76,14 +78,14 @@ impl SharedLimiter {
             CacheAnswer::Denied(denied) => Answer::new(Err(denied), Source::Cache),
             CacheAnswer::Spent(allowed, ..) => Answer::new(Ok(allowed), Source::Lease),
             // Boxed, so that the answers above do not pay for moving a large future.
-            CacheAnswer::Nothing => Box::pin(self.apply(key, Op::Take, cost, u64::MAX)).await.0,
+            CacheAnswer::Nothing => Box::pin(self.take(key, cost, u64::MAX)).await.0,
         }
     }
 
     /// As [`check_n`](Self::check_n), for a cost that is an estimate or a place in flight.
     pub async fn check_with_receipt(&self, key: impl AsRef<[u8]>, cost: u64) -> (Answer, SharedReceipt) {
         tokio::task::coop::consume_budget().await;
-        let (answer, charged) = self.apply(self.key(key.as_ref()), Op::Take, cost, u64::MAX).await;
+        let (answer, charged) = self.take(self.key(key.as_ref()), cost, u64::MAX).await;
         (answer, SharedReceipt { cost: if charged.is_some() { cost } else { 0 }, charged })
     }
 
@@ -104,7 +106,9 @@ impl SharedLimiter {
 
     /// Asks Redis whether `cost` fits, and charges nothing. Leased tokens count as used.
     pub async fn peek(&self, key: impl AsRef<[u8]>, cost: u64) -> Answer {
-        self.apply(self.key(key.as_ref()), Op::Peek, cost, u64::MAX).await.0
+        let mut part = self.part(self.key(key.as_ref()), Op::Probe, cost);
+        self.inner.store.0.peek(std::slice::from_mut(&mut part)).await;
+        part.answer.expect(ANSWERED)
     }
 
     /// Charges `cost` whether or not it fits, for a cost that is known only once the work is done.
@@ -149,7 +153,7 @@ impl SharedLimiter {
     /// taken in pieces, and those already taken then stay charged.
     pub async fn wait(&self, key: impl AsRef<[u8]>, cost: u64, max_wait: Duration) -> Answer {
         let (key, Inner { store, waiters, .. }) = (self.key(key.as_ref()), &*self.inner);
-        let take = |cost, max_delay| async move { Box::pin(self.apply(key, Op::Take, cost, max_delay)).await.0 };
+        let take = |cost, max_delay| async move { Box::pin(self.take(key, cost, max_delay)).await.0 };
         waiters.wait(&store.0.clock, key.id, &self.quota, cost, nanos(max_wait), take).await
     }
 
@@ -180,21 +184,30 @@ impl SharedLimiter {
     #[inline]
     fn key<'a>(&'a self, identity: &'a [u8]) -> SharedKey<'a> {
         let Inner { store, name, lease, salt, .. } = &*self.inner;
-        SharedKey { name, limit: self.limit, lease: *lease, identity, id: store.0.seed.hash_one((*salt, identity)) }
+        let id = store.0.seed.hash_one((*salt, identity));
+        SharedKey { name, limit: self.limit, lease: *lease, identity: Identity::Bytes(identity), id }
     }
 
-    async fn apply(&self, key: SharedKey<'_>, op: Op, cost: u64, max_delay: u64) -> (Answer, Option<Charged>) {
-        let Inner { store, local, on_outage, .. } = &*self.inner;
-        let local = local.as_ref().map(|limiter| limiter.claim(&key.id, cost).under(self.local_limit));
-        let mut part = Part::new(Some(key), local, self.quota, (op, cost), *on_outage);
+    fn part<'a>(&'a self, key: SharedKey<'a>, op: Op, cost: u64) -> Part<'a> {
+        let local = self.inner.local.as_ref().map(|limiter| limiter.claim(&key.id, cost).under(self.local_limit));
+        Part::new(Some(key), local, self.quota, (op, cost), self.inner.on_outage)
+    }
+
+    async fn take(&self, key: SharedKey<'_>, cost: u64, max_delay: u64) -> (Answer, Option<Charged>) {
+        let mut part = self.part(key, Op::Take, cost);
         part.max_delay = max_delay;
-        store.0.apply(std::slice::from_mut(&mut part)).await;
-        (part.answer.expect("a lone shared part is always answered"), part.charged())
+        self.inner.store.0.check(std::slice::from_mut(&mut part)).await;
+        (part.answer.expect(ANSWERED), part.charged())
     }
 
     async fn update(&self, key: &[u8], op: Op, cost: u64) -> Result<Allowed, Error> {
-        let (answer, _) = self.apply(self.key(key), op, cost, u64::MAX).await;
-        answer.result().map_err(|_| self.inner.store.0.unavailable())
+        let (store, mut part) = (&self.inner.store.0, self.part(self.key(key), op, cost));
+        store.update(std::slice::from_mut(&mut part)).await;
+        if let Some(Ok(confirmed)) = part.answer.map(|answer| answer.result()) {
+            return Ok(confirmed);
+        }
+        let here = part.local.as_ref().and_then(|claim| op.apply(claim).ok());
+        here.filter(|_| !part.is_in_redis()).ok_or_else(|| store.unavailable())
     }
 }
 

@@ -18,11 +18,21 @@ pub(in crate::redis) struct SharedKey<'a> {
     pub name: &'a str,
     pub limit: ScriptQuota,
     pub lease: bool,
-    /// The bytes that the Redis key is made from.
-    pub identity: &'a [u8],
+    pub identity: Identity<'a>,
     /// What the key goes by in this server's cache. It differs between limits, and between quotas
     /// of one limit unless that is adjustable.
     pub id: u64,
+}
+
+/// What tells a key from the others of its limit.
+#[derive(Clone, Copy, Hash)]
+pub(in crate::redis) enum Identity<'a> {
+    Bytes(&'a [u8]),
+    /// The digest of such bytes.
+    Digest(u128),
+    /// What is kept beside the bucket of this digest, in its slot: its settled failures, or its record of permits.
+    Failures(u128),
+    Permits(u128),
 }
 
 /// What every key of a store begins with.
@@ -48,6 +58,13 @@ pub(in crate::redis) fn check_length(what: &str, text: &str) -> Result<(), Error
 /// API keys out of Redis, and a client's braces out of Cluster's routing.
 pub(in crate::redis) fn key(stem: &str, &SharedKey { name, limit, identity, .. }: &SharedKey<'_>) -> Vec<u8> {
     let mut key = Vec::with_capacity(stem.len() + name.len() + 4 + 2 * DIGEST_BYTES);
+    let (beside, digest) = match identity {
+        Identity::Bytes(bytes) => (None, *digest(&SHA256, bytes).as_ref().first_chunk().expect("it has 32 bytes")),
+        Identity::Digest(digest) => (None, digest.to_be_bytes()),
+        Identity::Failures(digest) => (Some("failures:{"), digest.to_be_bytes()),
+        Identity::Permits(digest) => (Some("permits:{"), digest.to_be_bytes()),
+    };
+    beside.into_iter().for_each(|what| key.extend([stem, what].concat().bytes()));
     key.extend_from_slice(stem.as_bytes());
     for text in utf8_percent_encode(name, ESCAPED) {
         key.extend_from_slice(text.as_bytes());
@@ -61,10 +78,11 @@ pub(in crate::redis) fn key(stem: &str, &SharedKey { name, limit, identity, .. }
         Kind::Sliding => b":sw:",
         Kind::Log => b":sl:",
         Kind::Concurrent => b":cc:",
-        Kind::Lockout => b":lo:",
+        Kind::Lockout | Kind::Permits => b":lo:",
     });
-    for byte in &digest(&SHA256, identity).as_ref()[..DIGEST_BYTES] {
+    for byte in digest {
         key.extend([byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]));
     }
+    key.extend(beside.map(|_| b'}'));
     key
 }

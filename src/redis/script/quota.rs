@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
+use crate::policy::runtime::record::SLACK;
 use crate::{Algorithm, Error, Quota};
 
 /// The largest count or capacity. The script adds a few of them and must stay below 2^52.
 const MAX_UNITS: u64 = 1_000_000_000_000_000;
+
+/// The most permits that one bucket's record holds.
+const MOST_TICKETS: u64 = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::redis) enum Kind {
@@ -17,6 +21,8 @@ pub(in crate::redis) enum Kind {
     Concurrent,
     /// An adjustable bucket of one token, which is empty for as long as the lockout lasts.
     Lockout,
+    /// A record of permits. Its period is how long it keeps a ticket.
+    Permits,
 }
 
 #[derive(Clone, Copy, Debug, Hash)]
@@ -59,6 +65,12 @@ impl ScriptQuota {
     pub fn lockout(duration: Duration) -> Self {
         let period = duration.as_nanos().div_ceil(1_000) as u64;
         Self { kind: Kind::Lockout, adjustable: true, count: 1, period, capacity: 1 }
+    }
+
+    /// For permits that are guarded for `guard` nanoseconds.
+    pub fn permits(guard: u64) -> Self {
+        let period = (guard + SLACK) / 1_000;
+        Self { kind: Kind::Permits, adjustable: false, count: MOST_TICKETS, period, capacity: MOST_TICKETS }
     }
 
     /// The quota that a window, or a limit on concurrency, was made from.

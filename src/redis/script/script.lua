@@ -301,8 +301,49 @@ local function log()
   return { read = read, lifetime = lifetime, write = write, give_back = give_back }
 end
 
+-- The record of one bucket's permits, as record.rs describes it: a sorted set, scored by when each
+-- member expires. `used` is the number of members, and `carry` the mark of the last reset.
+local function permits()
+  local function whole(number) return string.format('%.0f', number) end
+
+  local function read()
+    local mark, members = redis.pcall('ZSCORE', key, 'reset'), redis.pcall('ZCOUNT', key, whole(now), '+inf')
+    foreign = type(mark) == 'table' or type(members) == 'table'
+    if foreign then return now, 0, 0 end
+    return now, members, mark and mark + 0 > now and mark + 0 or 0
+  end
+
+  local function adding(member, ends)
+    local expired = '(' .. whole(now)
+    return function(key, millis)
+      redis.call('ZADD', key, whole(ends), member)
+      redis.call('ZREMRANGEBYSCORE', key, '-inf', expired)
+      if redis.call('PTTL', key) < millis + 0 then redis.call('PEXPIRE', key, millis) end
+    end
+  end
+
+  local function write(time, _, _, _, ticket)
+    return adding(struct.pack('<d', ticket.id), time + period), period
+  end
+
+  -- Returns whether the step is a repeat, and whether its bucket has been reset since the check.
+  local function apply(op, members, mark, ticket, always)
+    if op == 'mark' then
+      local ends = math.max(now + period, mark + 1)
+      if always or members > 0 then adding('reset', ends)(key, expiry(ends)) end
+      return false, false
+    end
+    local missing = ticket.guarded_until > 0 and redis.call('ZREM', key, struct.pack('<d', ticket.id)) == 0
+    if op == 'withdraw' then return false, false end
+    return missing and now < ticket.guarded_until, mark > 0 and mark ~= ticket.mark
+  end
+
+  return { read = read, lifetime = function() return 0 end, write = write, apply = apply }
+end
+
 -- Stores what a kind's `write` returned.
 local function save(key, value, millis, expired)
+  if type(value) == 'function' then return value(key, millis) end
   if not expired then return redis.call('SET', key, value, 'PX', millis) end
   -- The push comes first: only a script's first write is refused when memory is full.
   redis.call('RPUSH', key, value)
@@ -311,7 +352,7 @@ local function save(key, value, millis, expired)
 end
 
 -- What a record holds in place of the units that were granted.
-local REFUSED, TOO_LATE, FOREIGN = -1, -2, -3
+local REFUSED, TOO_LATE, FOREIGN, REPEAT = -1, -2, -3, -4
 
 local clock = redis.call('TIME')
 local redis_now = clock[1] * 1000000 + clock[2]
@@ -319,17 +360,23 @@ local steps, position, keys = ARGV[1], 1, KEYS
 local kinds, records = {}, nil
 -- A group's charges wait in `writes` until its last step shows whether all of them fit.
 local writes, refused = nil, false
+-- What the group's ticket has shown.
+local is_repeat, was_reset = false, false
 
 for i = 1, #keys do
   -- `extra` is what a lease would like on top of the cost, and `patience` the longest wait in a queue.
-  local op, name, adjustable, shadow, last, extra, patience, charge
+  local op, name, adjustable, shadow, last, extra, patience, charge, ticket
   op, name, adjustable, shadow, last, now, count, period, capacity, cost, extra, patience, position =
     struct.unpack('<ssBBBddddddd', steps, position)
   if op == 'settle' or op == 'leave' then
     -- The state that the charge left.
     charge = { queued = op == 'leave' }
     charge.time, charge.used, charge.carry, position = struct.unpack('<ddd', steps, position)
+  elseif name == 'permits' then
+    ticket = {}
+    ticket.id, ticket.mark, ticket.guarded_until, position = struct.unpack('<ddd', steps, position)
   end
+  if is_repeat or was_reset and (charge or op == 'refund') then op, cost = 'peek', 0 end
   -- Keys outlive a manual clock's standstill by an hour.
   if now < 0 then now, slack = redis_now, 0 else slack = 3600000000 end
   key, foreign = keys[i], false
@@ -339,6 +386,7 @@ for i = 1, #keys do
   local kind = kinds[id]
     or name == 'bucket' and bucket(adjustable == 1)
     or name == 'log' and log()
+    or ticket and permits()
     or windowed(name, adjustable == 1)
   if keys[i + 1] then kinds[id] = kind end
   if op == 'reset' then redis.call('DEL', key) end
@@ -350,6 +398,9 @@ for i = 1, #keys do
     granted = FOREIGN
   elseif cost == 0 then
     -- It only asks where the key stands.
+  elseif ticket and op ~= 'take' then
+    is_repeat, was_reset = kind.apply(op, used, carry, ticket, extra > 0)
+    if is_repeat then granted = REPEAT end
   elseif op == 'charge' then
     -- Use saturates, so that sums stay exact.
     granted = math.max(math.min(cost, 2 ^ 51 - used), 0)
@@ -381,7 +432,7 @@ for i = 1, #keys do
 
   -- 3. Charge what was granted, once the whole group is known to fit.
   if granted > 0 and not refused then
-    local value, life, expired = kind.write(time, used, carry, granted)
+    local value, life, expired = kind.write(time, used, carry, granted, ticket)
     if last == 1 then
       save(key, value, expiry(time + life), expired)
     else
@@ -393,7 +444,7 @@ for i = 1, #keys do
       save(writes.key, writes.value, writes.millis, writes.expired)
       writes = writes.next
     end
-    writes, refused = nil, false
+    writes, refused, is_repeat, was_reset = nil, false, false, false
   end
 
   local record = struct.pack('<ddddddd', granted, time - now, time, used, carry, newest or 0, frees or 0)

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::quota::{Kind, ScriptQuota};
 use super::state::KeyState;
+use crate::policy::permit::Ticket;
 use crate::redis::transport::call::{Argument, Call, Script};
 
 pub(in crate::redis) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
@@ -60,6 +61,16 @@ pub(in crate::redis) enum ScriptOp {
         after: KeyState,
     },
     Reset,
+    /// Adds a ticket to a record of permits, if that has room and the group is charged.
+    Issue(Ticket),
+    Withdraw(Ticket),
+    /// Removes a ticket. If that is a repeat, the rest of the group changes nothing. If the bucket has been reset
+    /// since the check, it gives nothing back.
+    Redeem(Ticket),
+    /// Notes a reset in a record of permits, if it has any tickets or `always`.
+    Mark {
+        always: bool,
+    },
 }
 
 /// One operation on one key.
@@ -89,8 +100,11 @@ impl Step {
             Kind::Sliding => "sliding",
             Kind::Concurrent => "concurrent",
             Kind::Log => "log",
+            Kind::Permits => "permits",
         };
         let of = |cost| Ask { cost, shadow: false, max_delay: u64::MAX };
+        let of_charge = |after: KeyState| [after.time, after.used, after.carry];
+        let of_ticket = |ticket: Ticket| [ticket.id >> 12, ticket.mark, ticket.until];
         let (op_name, ask, extra, charge) = match self.op {
             ScriptOp::Take { ask, extra } => ("take", ask, extra, None),
             ScriptOp::Condition(ask) => ("condition", ask, 0, None),
@@ -99,11 +113,15 @@ impl Step {
             ScriptOp::Charge { .. } if adjustable && kind_name == "bucket" && count == 0 => ("charge", of(0), 0, None),
             ScriptOp::Charge { units } => ("charge", of(units), 0, None),
             ScriptOp::Refund { units } => ("refund", of(units), 0, None),
-            ScriptOp::Undo { units, after } if kind == Kind::Leaky => ("leave", of(units), 0, Some(after)),
+            ScriptOp::Undo { units, after } if kind == Kind::Leaky => ("leave", of(units), 0, Some(of_charge(after))),
             ScriptOp::Settle { units, after } | ScriptOp::Undo { units, after } => {
-                ("settle", of(units), 0, Some(after))
+                ("settle", of(units), 0, Some(of_charge(after)))
             }
             ScriptOp::Reset => ("reset", of(0), 0, None),
+            ScriptOp::Issue(ticket) => ("take", Ask { shadow: true, ..of(1) }, 0, Some(of_ticket(ticket))),
+            ScriptOp::Withdraw(ticket) => ("withdraw", of(1), 0, Some(of_ticket(ticket))),
+            ScriptOp::Redeem(ticket) => ("redeem", of(1), 0, Some(of_ticket(ticket))),
+            ScriptOp::Mark { always } => ("mark", of(1), always.into(), Some([0; 3])),
         };
         let patience = (kind == Kind::Leaky && ask.max_delay < u64::MAX).then_some(ask.max_delay / 1_000);
         for name in [op_name, kind_name] {
@@ -113,7 +131,7 @@ impl Step {
         bytes.extend_from_slice(&[adjustable.into(), ask.shadow.into(), last.into()]);
         // A cost alone can be too large to be exact, and then it is far above any capacity.
         let numbers = [self.now, Some(count), Some(period), Some(capacity), Some(ask.cost), Some(extra), patience];
-        let charge = charge.into_iter().flat_map(|after| [after.time, after.used, after.carry].map(Some));
+        let charge = charge.into_iter().flatten().map(Some);
         for number in numbers.into_iter().chain(charge) {
             bytes.extend_from_slice(&number.map_or(-1.0, |number| number as f64).to_le_bytes());
         }
@@ -143,6 +161,8 @@ pub(in crate::redis) enum Record {
     Refused(KeyState),
     /// The cost fits, but would be held in the queue for longer than the caller can wait.
     TooLate(KeyState),
+    /// The ticket had been handed in before.
+    Repeat(KeyState),
     /// The key holds something that the script did not write, and was left alone.
     Foreign,
 }
@@ -160,6 +180,7 @@ pub(in crate::redis) fn records(bytes: &[u8]) -> Records {
             match number(0) {
                 -1.0 => Record::Refused(before),
                 -2.0 => Record::TooLate(before),
+                -4.0 => Record::Repeat(before),
                 units @ 0.0.. => Record::Fits { units: units as u64, before },
                 _ => Record::Foreign,
             }

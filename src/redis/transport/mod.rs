@@ -8,5 +8,5 @@ mod node;
 mod pipeline;
 pub(super) mod router;
 mod tls;
-mod topology;
+pub(super) mod topology;
 pub(super) mod url;

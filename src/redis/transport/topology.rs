@@ -17,9 +17,13 @@ pub(in crate::redis) fn whole(master: Address) -> Vec<Shard> {
     vec![(0..=SLOTS - 1, master)]
 }
 
-/// The slot of a key. Ours hold no braces, so no hash tag needs looking for.
 pub(in crate::redis) fn slot(key: &[u8]) -> u16 {
-    crc16::State::<crc16::XMODEM>::calculate(key) % SLOTS
+    crc16::State::<crc16::XMODEM>::calculate(hashed_part(key)) % SLOTS
+}
+
+/// What decides a key's slot: its hash tag, which in ours comes last, or else all of it.
+pub(in crate::redis) fn hashed_part(key: &[u8]) -> &[u8] {
+    key.strip_suffix(b"}").and_then(|key| key.rsplit(|byte| *byte == b'{').next()).unwrap_or(key)
 }
 
 /// Takes turns among the servers that know the layout.

@@ -91,11 +91,11 @@ pub async fn a_refund_is_dropped_once_its_rule_has_started_fresh<S: Subject>() {
     assert_eq!(rig.remaining(&user("al")).await, [8_000]);
 }
 
-pub async fn a_permit_pays_only_its_own_key<S: Subject>() {
+pub async fn a_permit_decides_whose_key_is_paid<S: Subject>() {
     let rig = Rig::<S>::new(&[TOKENS]).await;
     let (permit, _) = (rig.admit(&estimated("al")).await, rig.admit(&estimated("bo")).await);
     rig.settle(&estimated("bo"), Settlement::new().used(&[("tokens", 0)]).permit(&permit)).await;
-    assert_eq!([rig.remaining(&user("al")).await, rig.remaining(&user("bo")).await], [[8_500]; 2]);
+    assert_eq!([rig.remaining(&user("al")).await, rig.remaining(&user("bo")).await], [[10_000], [8_500]]);
 }
 
 pub async fn a_later_correction_touches_only_units<S: Subject>() {

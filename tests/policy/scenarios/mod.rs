@@ -6,6 +6,7 @@ pub mod costs;
 pub mod limits;
 pub mod logins;
 pub mod lookups;
+pub mod permits;
 
 use std::time::Duration;
 
@@ -44,7 +45,7 @@ macro_rules! test_scenarios {
             costs::a_denial_by_one_unit_charges_no_other
             costs::a_refund_is_dropped_once_its_window_has_ended
             costs::a_refund_is_dropped_once_its_rule_has_started_fresh
-            costs::a_permit_pays_only_its_own_key
+            costs::a_permit_decides_whose_key_is_paid
             costs::a_later_correction_touches_only_units
             costs::a_plain_cost_can_be_refunded
             logins::only_five_of_forty_guesses_in_flight_pass
@@ -53,6 +54,20 @@ macro_rules! test_scenarios {
             logins::a_wait_covers_both_the_lockout_and_the_limit
             logins::a_lockout_holds_across_plans_and_reloads
             logins::a_shadow_rule_locks_out_in_name_only
+            logins::eight_right_passwords_at_once_lock_nobody_out
+            logins::the_fifth_settled_failure_locks_out
+            logins::a_repeated_failure_is_one_failure_and_a_repeated_success_clears_nothing
+            logins::a_caller_that_cannot_wait_is_not_locked_out
+            logins::every_rule_that_is_exceeded_starts_its_lockout
+            logins::a_named_rule_needs_no_path_or_method
+            permits::a_permit_settles_once
+            permits::a_permit_is_guarded_while_its_place_can_be_held_and_no_longer
+            permits::a_permit_from_before_a_reset_gives_nothing_back
+            permits::a_correction_is_no_repeat_and_minds_a_reset
+            permits::a_permit_brings_its_plan_and_its_limit
+            permits::what_a_reload_has_removed_is_skipped
+            permits::a_permit_settles_once_after_its_rule_has_changed_shape
+            permits::a_permit_of_the_last_release_settles_beside_its_request
             limits::the_first_limit_that_is_given_applies
             limits::a_raised_limit_counts_what_was_used
             limits::a_cut_limit_locks_out_for_one_period_at_most

@@ -3,7 +3,7 @@
 mod answer;
 mod body;
 
-use weirgate::policy::{Request, Settlement};
+use weirgate::policy::{Permit, Request, Settlement};
 
 use self::answer::{decided, done};
 use self::body::Body;
@@ -35,8 +35,13 @@ pub async fn answer(server: &Server, verb: Verb, body: &[u8]) -> Result<Response
     let request = rules.as_deref().map_or(request, |rules| request.rules(rules));
     let question = Question { request, ip, user: user.as_bytes(), method: method.as_bytes(), path: path.as_bytes() };
 
-    // A reset needs only its rules' keys, and names the one that is missing.
-    if verb != Verb::Reset && ip.is_none() && snapshot.lacks_address(&request) {
+    // A reset needs only its rules' keys, and names the one that is missing. A permit has its own.
+    let permit = body.permit()?;
+    if verb != Verb::Reset
+        && permit.as_ref().is_none_or(Permit::needs_request)
+        && ip.is_none()
+        && snapshot.lacks_address(&request)
+    {
         return Err(Refusal::new(Cause::NoAddress, "the policy needs the client's address in `ip`"));
     }
     match verb {
@@ -44,7 +49,7 @@ pub async fn answer(server: &Server, verb: Verb, body: &[u8]) -> Result<Response
         Verb::Peek => server.peek(&question).await.map(|decision| decided(&decision)),
         Verb::Reset => server.reset(&question, rules.as_deref().unwrap_or_default()).await.map(|()| done()),
         Verb::Settle => {
-            let (used, permit) = (body.used(), body.permit()?);
+            let used = body.used();
             let settlement = Settlement::new().used(&used);
             let settlement = body.status()?.map_or(settlement, |status| settlement.status(status));
             let settlement = permit.as_ref().map_or(settlement, |permit| settlement.permit(permit));

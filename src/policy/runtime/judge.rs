@@ -1,0 +1,298 @@
+//! What the answers to a list of entries mean, whichever store gave them: which lockouts start, which
+//! rule decides, what is counted and what the permit says. Nothing here touches a store.
+
+use std::cmp::Reverse;
+
+use super::entries::Entries;
+use super::entry::{Charged, Entry, Op, Role, exceeds_limit};
+use super::rules::{ActiveRule, Rules};
+use crate::algorithm::Figures;
+use crate::clock::nanos;
+use crate::counter::Stripe;
+use crate::operation::Answer;
+use crate::policy::counts::Outcome;
+use crate::policy::decision::{Decision, RuleAnswer};
+use crate::policy::error::{Error, ErrorKind};
+use crate::policy::permit::{Head, Permit, Place, SHARED_STORE, Stub, Ticket};
+use crate::policy::verdict::{Decider, Notes, Verdict};
+use crate::{Algorithm, Allowed, Denied, Reason};
+
+/// The longest wait that a `concurrent` rule advises, in nanoseconds. A place can come back at any
+/// moment, and the only certain time, the end of its `hold`, is minutes away.
+const CONCURRENT_RETRY: u64 = 1_000_000_000;
+
+/// The outcome of a check or a peek, read where the store left it. Each caller copies out only what it needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Ruling<'a> {
+    rules: &'a Rules,
+    entries: &'a [Entry<'a>],
+    /// The entry of the deciding rule.
+    pub(crate) deciding: Option<&'a Entry<'a>>,
+    is_peek: bool,
+    pub(crate) is_allowed: bool,
+    /// The longest delay of any enforced rule, in nanoseconds.
+    pub(crate) delay: u64,
+    pub(crate) has_permit: bool,
+    pub(crate) notes: Notes,
+}
+
+impl ActiveRule {
+    /// Whether exceeding the limit starts a lockout. With `count_status`, only settled failures do.
+    pub(crate) fn locks_out_on_denial(&self) -> bool {
+        self.lockout.is_some() && self.count_status.is_empty()
+    }
+}
+
+/// Turns the entry of each lockout that starts now into a `Take`, which the store then applies alone.
+/// A lockout in force denies the `Take`, so it is not extended.
+#[inline(never)]
+pub(crate) fn start_lockouts(entries: &mut [Entry<'_>]) {
+    let is_refused = is_refused(entries);
+    for of_rule in entries.chunk_by_mut(Entry::same_rule) {
+        let [count, .., last] = of_rule else { continue };
+        let rule = count.rule();
+        let starts = match (last.role, last.op) {
+            (Role::Lockout, Op::Probe) => {
+                rule.locks_out_on_denial()
+                    && last.allowed().is_some()
+                    && count.denied().is_some_and(exceeds_limit)
+                    && !(rule.shadow && is_refused)
+            }
+            (Role::Failures, Op::Charge) => last.allowed().is_some_and(|failures| failures.remaining() < rule.cost),
+            _ => false,
+        };
+        // The reply to a repeat's first attempt may have been lost before it could start the lockout. If it did
+        // start one, that outlasts a permit of this age.
+        let is_due = |age| rule.lockout.as_ref().is_some_and(|lockout| age < nanos(lockout.duration));
+        if starts && count.repeat.is_none_or(is_due) {
+            *last = Entry { outage: last.outage, ..last.key.clone().entry(Role::Lockout, Op::Take, 1) };
+        }
+    }
+}
+
+/// Whether an enforced rule has denied the request.
+pub(crate) fn is_refused(entries: &[Entry<'_>]) -> bool {
+    entries.iter().any(|entry| entry.denied().is_some() && !entry.rule().shadow)
+}
+
+impl<const N: usize> Entries<'_, N> {
+    /// The ruling on a check or a peek. If it is known that all entries `fit`, none is searched for a denial.
+    ///
+    /// An admitted check is counted. A denial is left for the caller to count, who may yet answer it with
+    /// something better than a refusal.
+    #[inline(always)]
+    pub(crate) fn ruling<const CHECK: bool>(&mut self, fit: bool) -> Ruling<'_> {
+        let (rules, mut notes, entries) = (self.rules, self.notes, &mut self.list[..]);
+        let denial = if fit { None } else { weigh_denials(entries, self.max_delay, &mut notes) };
+        let entries = &*entries;
+        let mut ruling = Ruling {
+            rules,
+            entries,
+            deciding: None,
+            is_peek: !CHECK,
+            is_allowed: false,
+            delay: 0,
+            has_permit: false,
+            notes,
+        };
+        if denial.is_some() || notes.refused.is_some() {
+            return Ruling { deciding: denial.map(|place| &entries[place]), ..ruling };
+        }
+
+        // The admission with room for the fewest further requests decides. That is what remains, divided by what
+        // one more takes there, and is kept as a fraction. A rule of weight zero has endless room.
+        let (stripe, mut least) = (Stripe::mine(), (1, 0));
+        for entry in entries.iter().filter(|entry| entry.role == Role::Count) {
+            let (rule, allowed) = (entry.rule(), entry.allowed());
+            if CHECK {
+                rule.tally.add_in(stripe, if allowed.is_some() { Outcome::Allowed } else { Outcome::ShadowDenied });
+            }
+            let Some(allowed) = allowed.filter(|_| !rule.shadow) else { continue };
+            if rules.has_queue {
+                ruling.delay = ruling.delay.max(allowed.standing.delay());
+            }
+            if let [_] = entries {
+                ruling.deciding = Some(entry);
+                break;
+            }
+            let room = (allowed.remaining(), if rule.unit.is_some() { entry.claim.cost() } else { rule.cost });
+            let is_less = u128::from(room.0) * u128::from(least.1) < u128::from(least.0) * u128::from(room.1);
+            if is_less || ruling.deciding.is_none() {
+                (ruling.deciding, least) = (Some(entry), if room.1 == 0 { (1, 0) } else { room });
+            }
+        }
+        if self.has_tickets {
+            count_unrecorded(entries);
+        }
+        Ruling { is_allowed: true, has_permit: self.has_tickets, ..ruling }
+    }
+
+    /// Whether every change of a settlement, a refund or a reset was stored.
+    pub(crate) fn stored(&self) -> Result<(), Error> {
+        for entry in self.list.iter().filter(|entry| !entry.rule().shadow || matches!(entry.op, Op::Reset)) {
+            let rule = entry.rule().name;
+            if entry.outage {
+                let why = format!("rule {rule:?} may be unchanged, since the shared store did not answer");
+                return Err(ErrorKind::Unavailable.error(why));
+            } else if entry.role == Role::Count && entry.denied().is_some() {
+                let why = format!("rule {rule:?} has no room for the key; raise its max_keys");
+                return Err(ErrorKind::TableFull.error(why));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Leaves each rule's whole answer in its `Count`. Returns the place of the denial that decides: the longest wait.
+#[inline(never)]
+fn weigh_denials(entries: &mut [Entry<'_>], max_delay: u64, notes: &mut Notes) -> Option<usize> {
+    for of_rule in entries.chunk_by_mut(Entry::same_rule) {
+        notes.outage |= of_rule.iter().any(|entry| entry.outage);
+        let [count, others @ ..] = of_rule else { continue };
+        if let Some(Err(denied)) = &mut count.claim.answer {
+            advise(denied, count.key.limit.quota.algorithm(), max_delay);
+        }
+        if let Some(lockout) = others.last().filter(|last| last.role == Role::Lockout) {
+            count.claim.answer = with_lockout(count, lockout);
+        }
+    }
+    let denies = |entry: &Entry<'_>| entry.role == Role::Count && entry.denied().is_some();
+    let mut denials = (0..entries.len()).filter(|&place| denies(&entries[place]) && !entries[place].rule().shadow);
+    let wait = |place: &usize| Reverse(entries[*place].denied().and_then(Denied::retry_nanos).unwrap_or(u64::MAX));
+    // A lone denial's wait is not worked out.
+    let longest = denials.next().map(|first| denials.fold(first, |best, next| std::cmp::min_by_key(best, next, wait)));
+    notes.shadow_denied = longest.is_none() && entries.iter().any(denies);
+    longest
+}
+
+/// The answer of a rule, from that of its limit and that of its lockout.
+fn with_lockout(count: &Entry<'_>, lockout: &Entry<'_>) -> Option<Answer> {
+    let (answer, starts) = (count.claim.answer, matches!(lockout.op, Op::Take));
+    let (reason, left) = match lockout.claim.answer {
+        Some(Ok(taken)) if starts => (Reason::TooFast, taken.reset_after()),
+        Some(Err(denied)) if denied.reason() == Reason::TooFast => {
+            (if starts { Reason::TooFast } else { Reason::LockedOut }, denied.reset_after())
+        }
+        // The lockout could not be read.
+        Some(Err(denied)) if !starts && count.denied().is_none() => return Some(Err(denied)),
+        _ => return answer,
+    };
+    let figures = match answer {
+        None => Figures { capacity: count.key.limit.quota.capacity(), ..Figures::default() },
+        Some(Ok(allowed)) => allowed.standing.figures(0),
+        Some(Err(denied)) if denied.reason() == Reason::NeverFits => return answer,
+        Some(Err(denied)) => denied.standing.figures(denied.retry_nanos().unwrap_or(0)),
+    };
+    // The wait covers both, since a retry that the limit denies could start another lockout.
+    let [wait, refill, reset] = [figures.wait, figures.refill, figures.reset].map(|time| time.max(nanos(left)));
+    Some(Err(Denied::stating(reason, Figures { remaining: 0, wait, refill, reset, ..figures })))
+}
+
+/// Corrects the wait of a denial where the time until its cost fits is poor advice.
+#[inline(always)]
+fn advise(denied: &mut Denied, algorithm: Algorithm, max_delay: u64) {
+    let wait = match algorithm {
+        Algorithm::Concurrent if exceeds_limit(denied) => denied.retry_nanos().min(Some(CONCURRENT_RETRY)),
+        // The queue also has to be short enough for this caller.
+        Algorithm::LeakyBucket if max_delay < u64::MAX && exceeds_limit(denied) => {
+            denied.retry_nanos().max(denied.standing.reset().checked_sub(max_delay))
+        }
+        _ => return,
+    };
+    *denied = Denied::from_figures(denied.standing.figures(wait.unwrap_or(0)), denied.cost());
+}
+
+/// The entries that the permit speaks for. A shadow rule that would have denied the request has nothing to settle.
+fn permitted<'e, 'a>(entries: &'e [Entry<'a>]) -> impl Iterator<Item = (&'e Entry<'a>, Ticket)> {
+    entries.iter().filter_map(|entry| Some((entry, entry.ticket.filter(|_| entry.allowed().is_some())?)))
+}
+
+#[inline(never)]
+fn count_unrecorded(entries: &[Entry<'_>]) {
+    for (entry, _) in permitted(entries).filter(|(_, ticket)| ticket.until == 0) {
+        entry.rule().tally.add(Outcome::Unrecorded);
+    }
+}
+
+impl<'a> Ruling<'a> {
+    /// Counts the denial, if this is one.
+    #[inline(always)]
+    pub(crate) fn counted(&self) -> &Self {
+        if let (false, Some(entry)) = (self.is_allowed, self.deciding) {
+            entry.rule().tally.add(Outcome::Denied);
+        }
+        self
+    }
+
+    /// The deciding rule's admission, but for its delay.
+    #[inline(always)]
+    pub(crate) fn allowed(&self) -> Option<&'a Allowed> {
+        self.deciding?.allowed()
+    }
+
+    #[inline(always)]
+    pub(crate) fn verdict(&self) -> Verdict {
+        match (self.deciding.and_then(|entry| Some((entry, entry.claim.answer.as_ref()?))), self.has_permit) {
+            // The usual case is apart, so that each part of it is copied once, to where the caller wants it.
+            (Some((entry, answer)), false) if self.delay == 0 => {
+                Verdict { decider: Some(decider(entry, *answer)), notes: self.notes, permit: None }
+            }
+            _ => self.any_verdict(),
+        }
+    }
+
+    #[inline(never)]
+    fn any_verdict(self) -> Verdict {
+        let delayed = |entry: &Entry<'_>| Some(entry.claim.answer?.map(|allowed| allowed.with_delay(self.delay)));
+        let decider = self.deciding.and_then(|entry| Some(decider(entry, delayed(entry)?)));
+        Verdict { decider, notes: self.notes, permit: self.permit() }
+    }
+
+    /// The verdict with each rule's own answer.
+    pub(crate) fn decision(&self) -> Decision {
+        let mut decision = Decision { verdict: self.verdict(), rules: Default::default() };
+        for entry in self.entries.iter().filter(|entry| entry.role == Role::Count) {
+            let rule = entry.rule();
+            // After a denial, the figures of a rule that had room would count a cost that it was not charged.
+            let is_known = self.is_allowed || self.is_peek || (entry.denied().is_some() && !rule.shadow);
+            decision.rules.push(RuleAnswer {
+                name: rule.name,
+                index: rule.index,
+                bucket: entry.key.hash ^ entry.key.plan.table.id,
+                quota: entry.key.limit.quota,
+                cost: if let Op::Probe = entry.op { 0 } else { entry.claim.cost() },
+                shadow: rule.shadow,
+                answer: entry.claim.answer.filter(|_| is_known),
+            });
+        }
+        decision.rules.sort_unstable_by_key(|rule| rule.index);
+        decision
+    }
+
+    /// The permit of an admitted check, if one of its rules has to be settled.
+    pub(crate) fn permit(&self) -> Option<Permit> {
+        let (rules, id) =
+            (self.rules, self.entries.iter().find_map(|entry| entry.ticket.filter(|_| self.has_permit))?.id);
+        let record = rules.record.as_ref().map_or(0, |record| record.id);
+        let mut permit = Permit::new(Head { id, origin: rules.origin(), units: rules.unit_bits, record });
+        for (entry, ticket) in permitted(self.entries) {
+            let key = &entry.key;
+            let (table, cost, receipt) = match entry.charged.unwrap_or(Charged::Local(entry.claim.receipt())) {
+                Charged::Shared(receipt) => (SHARED_STORE, entry.claim.cost(), receipt),
+                // If nothing was paid, settling charges all that was used.
+                Charged::Local(receipt) => (key.plan.table.id, receipt.cost(), receipt.to_words()),
+            };
+            let ticket = Ticket { issuer: key.digests.map(|_| key.issuer()), ..ticket };
+            let limit = (!std::ptr::eq(&*key.limit, &key.plan.limit)).then(|| key.limit.quota);
+            let place =
+                Place { rule: key.rule.id, plan: key.plan.id(), hash: key.hash, digests: key.digests, limit, ticket };
+            permit.push(&Stub { fingerprint: key.fingerprint, table, cost, receipt, place: Some(place) });
+        }
+        Some(permit)
+    }
+}
+
+#[inline(always)]
+fn decider(entry: &Entry<'_>, answer: Answer) -> Decider {
+    Decider { name: entry.rule().name, index: entry.rule().index, quota: entry.key.limit.quota, answer }
+}

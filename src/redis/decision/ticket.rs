@@ -1,0 +1,76 @@
+//! The record of permits in Redis, by which each settles once. It works as that of a local policy does, but each
+//! bucket has its own, in its own slot. So a ticket changes in the same script call as the count.
+
+use std::sync::Once;
+
+use super::call::StepCall;
+use super::part::Part;
+use crate::Quota;
+use crate::policy::permit::Ticket;
+use crate::policy::runtime::entry::{Charged, Op};
+use crate::redis::script::key::{Identity, SharedKey};
+use crate::redis::script::quota::ScriptQuota;
+use crate::redis::script::wire::{Record, ScriptOp};
+use crate::redis::store::StoreInner;
+
+static UNREADABLE: Once = Once::new();
+
+impl Part<'_> {
+    /// The step that records a check's ticket, if its group is admitted.
+    pub(super) fn issue(&self, store: &StoreInner, index: usize) -> Option<StepCall> {
+        self.on_record(store, Some(index), ScriptOp::Issue(self.ticket?))
+    }
+
+    /// The step that removes the ticket of a check that is refused after all.
+    pub(super) fn withdraw(&self, store: &StoreInner) -> Option<StepCall> {
+        let ticket = self.ticket.filter(|ticket| ticket.until > 0)?;
+        self.on_record(store, None, ScriptOp::Withdraw(ticket))
+    }
+
+    /// The step that hands the ticket in, ahead of those that a repeat must not run.
+    pub(super) fn redeem(&self, store: &StoreInner, index: usize) -> Option<StepCall> {
+        let ticket =
+            self.ticket.filter(|ticket| ticket.until > 0 || matches!(self.op, Op::Refund(Some(Charged::Shared(_)))))?;
+        self.on_record(store, Some(index), ScriptOp::Redeem(ticket))
+    }
+
+    /// The step that notes a reset.
+    pub(super) fn mark(&self, store: &StoreInner) -> Option<StepCall> {
+        let is_due = self.guard > 0 && matches!(self.op, Op::Reset);
+        self.on_record(store, None, is_due.then_some(ScriptOp::Mark { always: self.marks_always })?)
+    }
+
+    fn on_record(&self, store: &StoreInner, part: Option<usize>, op: ScriptOp) -> Option<StepCall> {
+        let bucket = self.shared?;
+        let key = match (op, bucket.identity) {
+            // The rule may have had another shape at the check.
+            (ScriptOp::Redeem(Ticket { issuer: Some(issuer), .. }), _) => {
+                let limit = ScriptQuota::of(&Quota::per_second(1).with_algorithm(issuer.algorithm), issuer.adjustable);
+                SharedKey { limit, identity: Identity::Permits(issuer.digest), ..bucket }
+            }
+            (_, Identity::Digest(digest)) => SharedKey { identity: Identity::Permits(digest), ..bucket },
+            _ => return None,
+        };
+        let step = store.step(store.key_of(&key), &ScriptQuota::permits(self.guard), op);
+        Some(StepCall { part, shadow: true, of_ticket: true, ..step.into() })
+    }
+
+    /// Takes in the reply to an `Issue`, whose group was `charged` or not, or to a `Redeem`.
+    pub(super) fn accept_ticket(&mut self, record: Record, charged: bool) {
+        let (Some(ticket), guard) = (&mut self.ticket, self.guard / 1_000) else { return };
+        match record {
+            Record::Repeat(state) => self.repeat = Some((state.time + guard).saturating_sub(ticket.until) * 1_000),
+            Record::Fits { units: 1, before } if charged => {
+                (ticket.mark, ticket.until) = (before.carry, before.time + guard)
+            }
+            Record::Refused(state) => ticket.mark = state.carry,
+            Record::Foreign => UNREADABLE.call_once(|| {
+                tracing::warn!(
+                    "Redis refuses the record of permits, so a permit can be settled twice; allow this user \
+                     ZADD, ZREM, ZSCORE, ZCOUNT and ZREMRANGEBYSCORE"
+                );
+            }),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Redis as the store that answers a policy's entries. Each entry becomes one part.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::answer::Source;
+use super::decision::part::Part;
+use super::script::key::{Identity, SharedKey};
+use super::script::quota::ScriptQuota;
+use super::store::StoreInner;
+use crate::Quota;
+use crate::policy::runtime::entries::Entries;
+use crate::policy::runtime::entry::{Entry, Op, Role};
+use crate::policy::runtime::{judge, record};
+
+/// A call's list of entries. It lies in a future, so it holds few without allocating.
+pub(super) type SharedEntries<'a> = Entries<'a, 4>;
+
+type Parts<'a> = SmallVec<[Part<'a>; 4]>;
+
+impl StoreInner {
+    pub async fn check_entries(self: &Arc<Self>, entries: &mut SharedEntries<'_>) {
+        let Entries { rules, ref mut list, max_delay, has_tickets, .. } = *entries;
+        if has_tickets {
+            record::number(list);
+            rules.read_marks(list);
+        }
+        let mut parts = Parts::new();
+        parts.extend(list.iter().map(|entry| self.part(entry, max_delay)));
+        self.check(&mut parts).await;
+        list.iter_mut().zip(&parts).for_each(|(entry, part)| part.report(entry));
+        if list.iter().any(|entry| entry.denied().is_some()) {
+            Box::pin(self.start_lockouts(list)).await;
+        }
+        if has_tickets && !judge::is_refused(list) {
+            rules.issue(list);
+        }
+    }
+
+    pub async fn peek_entries(self: &Arc<Self>, entries: &mut SharedEntries<'_>) {
+        let mut parts: Parts<'_> = entries.list.iter().map(|entry| self.part(entry, entries.max_delay)).collect();
+        self.peek(&mut parts).await;
+        entries.list.iter_mut().zip(&parts).for_each(|(entry, part)| part.report(entry));
+    }
+
+    /// Applies a settlement, a refund or a reset. What Redis does not confirm goes to the tables for outages.
+    pub async fn change_entries(self: &Arc<Self>, entries: &mut SharedEntries<'_>) {
+        let Entries { rules, ref mut list, .. } = *entries;
+        let mut parts: Parts<'_> = list.iter().map(|entry| self.part(entry, u64::MAX)).collect();
+        self.update(&mut parts).await;
+        list.iter_mut().zip(&parts).for_each(|(entry, part)| part.report(entry));
+        for of_rule in list.chunk_by_mut(Entry::same_rule) {
+            if !of_rule[0].rule().is_shared {
+                rules.change_rule(of_rule);
+            } else if of_rule[0].repeat.is_none() && (!of_rule[0].outage || rules.is_first_here(&of_rule[0])) {
+                let open = of_rule.iter_mut().filter(|entry| entry.outage || entry.claim.answer.is_none());
+                open.for_each(|entry| entry.claim.answer = Some(entry.op.apply(&entry.claim)));
+            }
+        }
+        self.start_lockouts(list).await;
+    }
+
+    async fn start_lockouts(self: &Arc<Self>, entries: &mut [Entry<'_>]) {
+        judge::start_lockouts(entries);
+        for entry in entries.iter_mut().filter(|entry| entry.starts_lockout()) {
+            let mut part = self.part(entry, u64::MAX);
+            // Redis has just failed to answer, and is not waited for again.
+            part.shared.take_if(|_| entry.outage);
+            self.decide(std::slice::from_mut(&mut part)).await;
+            part.report(entry);
+        }
+    }
+
+    fn part<'a>(&self, entry: &Entry<'a>, max_delay: u64) -> Part<'a> {
+        let (rule, role) = (entry.rule(), entry.role);
+        let lockout = rule.lockout.as_ref().filter(|_| role == Role::Lockout).map(|lockout| lockout.duration);
+        let quota = lockout.map_or(entry.key.limit.quota, |duration| Quota::new(1, duration));
+        let shared = entry.key.digests.map(|digests| {
+            let (limit, digest) = match lockout {
+                Some(duration) => (ScriptQuota::lockout(duration), digests.of_lockout),
+                None => (ScriptQuota::of(&quota, rule.adjustable), entry.key.issuer().digest),
+            };
+            let identity = if role == Role::Failures { Identity::Failures(digest) } else { Identity::Digest(digest) };
+            let (name, lease) = (rule.name.as_str(), rule.lease);
+            SharedKey {
+                name,
+                limit,
+                lease,
+                identity,
+                id: self.seed.hash_one((self.salt(name, limit, lease), identity)),
+            }
+        });
+        let (op, on_outage) = ((entry.op, entry.claim.cost()), rule.on_outage.unwrap_or(self.on_outage));
+        let mut part = Part::new(shared, Some(entry.claim.again()), quota, op, on_outage);
+        (part.role, part.shadow, part.max_delay) = (role, rule.shadow, max_delay);
+        part.may_lock_out = role == Role::Count && rule.locks_out_on_denial() && !rule.shadow;
+        if role == Role::Count && rule.settles && rule.is_shared {
+            (part.ticket, part.guard) = (entry.ticket, rule.guard());
+            part.marks_always = rule.unit.is_some() && matches!(entry.op, Op::Reset);
+        }
+        part
+    }
+}
+
+impl Part<'_> {
+    fn report(&self, entry: &mut Entry<'_>) {
+        entry.claim.answer = self.answer.map(|answer| answer.result());
+        entry.outage |= self.answer.is_some_and(|answer| answer.source() == Source::Outage);
+        (entry.charged, entry.repeat, entry.ticket) = (self.charged(), self.repeat, self.ticket.or(entry.ticket));
+    }
+}
