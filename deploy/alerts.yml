@@ -61,7 +61,7 @@ groups:
           summary: 'The table of rule {{ $labels.rule }} is full on {{ $labels.instance }}'
           description: Keys in debt are being forgotten, or new clients denied. Raise the rule's max_keys.
 
-      # The ratio is that of the rule's fullest plan, and is zero for a rule with one key.
+      # The ratio is to the most that the rule's fullest table can grow to, and is zero for a rule with one key.
       - alert: WeirgateTableFilling
         expr: weirgate_table_fill_ratio > 0.8
         for: 10m

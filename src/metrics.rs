@@ -7,8 +7,8 @@
 //! |---|---|---|
 //! | `weirgate_requests_total{rule, outcome}` | counter | decisions: `allowed`, `denied`, `degraded`, `shadow_denied`, `exempt`, `skipped`, `blocked` |
 //! | `weirgate_keys_in_debt{rule}` | gauge | keys whose bucket is not full |
-//! | `weirgate_max_keys{rule}` | gauge | how many of those the rule is sized for |
-//! | `weirgate_table_fill_ratio{rule}` | gauge | keys in debt over `max_keys`, in the fullest plan; 0 with `by = []` |
+//! | `weirgate_max_keys{rule}` | gauge | how many of those its tables hold at their present size |
+//! | `weirgate_table_fill_ratio{rule}` | gauge | keys in debt over the most that the table can grow to, in the fullest plan; 0 with `by = []` |
 //! | `weirgate_evictions_total{rule}` | counter | keys forgotten while in debt |
 //! | `weirgate_table_full_total{rule}` | counter | requests denied for lack of a slot |
 //! | `weirgate_log_merges_total{rule}` | counter | timestamps that a sliding log merged, because its budget was spent |
@@ -103,9 +103,9 @@ impl Collector for PolicyCollector {
         encode_by_rule(encoder, rules, "weirgate_keys_in_debt", help, |rule| {
             ConstGauge::new(rule.keys_in_debt as u64)
         })?;
-        let help = "Keys in debt that the rule is sized for, over all its plans.";
+        let help = "Keys in debt that the rule holds at its present size, over all its plans.";
         encode_by_rule(encoder, rules, "weirgate_max_keys", help, |rule| ConstGauge::new(rule.max_keys as u64))?;
-        let help = "Keys in debt as a share of max_keys, in the fullest plan.";
+        let help = "Keys in debt as a share of the most that the table can grow to, in the fullest plan.";
         encode_by_rule(encoder, rules, "weirgate_table_fill_ratio", help, |rule| ConstGauge::new(rule.fill_ratio))?;
         let help = "Timestamps that a sliding log merged because its budget was spent.";
         encode_by_rule(encoder, rules, "weirgate_log_merges", help, |rule| ConstCounter::new(rule.log_merges))?;

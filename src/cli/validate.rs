@@ -28,6 +28,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let plural = if rules.len() == 1 { "" } else { "s" };
     let memory = BinaryBytes(total as u64);
     writeln!(out, "{file} is valid: {} rule{plural}, {memory} of memory", rules.len())?;
+    if let most = config.most_memory()?
+        && most > total
+    {
+        writeln!(out, "Its tables grow as keys need it, to {} at most", BinaryBytes(most as u64))?;
+    }
     out.flush()?;
 
     for warning in config.warnings() {

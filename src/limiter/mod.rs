@@ -280,6 +280,12 @@ impl<K: ?Sized, S> Limiter<K, S> {
         self.engine.file.as_ref()?.warning()
     }
 
+    /// What a policy needs of the table's size.
+    #[cfg(feature = "policy")]
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
     /// The file of a limiter that has one.
     #[cfg(feature = "file")]
     pub(crate) fn file(&self) -> &crate::store::file::TableFile {

@@ -298,15 +298,17 @@ fn the_files_of_removed_rules_do_not_pile_up_and_no_other_file_is_touched() {
 }
 
 #[test]
-fn a_changed_max_keys_keeps_the_usage_and_says_so() {
+fn a_raised_max_keys_grows_the_file_and_a_lowered_one_says_that_it_keeps_its_size() {
     let machine = Machine::new();
     let sized = |max_keys| by_user("r", "10/day", &format!("max_keys = {max_keys}"));
     let policy = machine.open(&sized(50));
     assert!(policy.check(&user("al")).is_allowed() && policy.state_warnings().is_empty());
-    assert_eq!(policy.reload(sized(70).parse().unwrap()).unwrap().rules[0].1, Change::KeptOldSize);
-    for policy in [policy, machine.open(&sized(70))] {
-        assert!(policy.state_warnings()[0].contains("\"r\" keeps max_keys = 50"));
-        assert_eq!((remaining(&policy, user("al")), policy.stats().rules[0].max_keys), (vec![9], 50));
+    assert_eq!(policy.reload(sized(70).parse().unwrap()).unwrap().rules[0].1, Change::Kept);
+    assert!(machine.open(&sized(90)).state_warnings().is_empty());
+    assert_eq!(policy.reload(sized(50).parse().unwrap()).unwrap().rules[0].1, Change::KeptOldSize);
+    for policy in [policy, machine.open(&sized(50))] {
+        assert!(policy.state_warnings()[0].contains("\"r\" keeps max_keys = 90"));
+        assert_eq!((remaining(&policy, user("al")), policy.stats().rules[0].max_keys), (vec![9], 90));
     }
 }
 

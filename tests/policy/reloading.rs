@@ -59,13 +59,35 @@ fn a_rule_that_cannot_keep_its_state_starts_fresh_and_says_why() {
 }
 
 #[test]
-fn a_new_table_size_waits_for_a_new_name() {
-    let policy = frozen(&rule("r", "'user'", "1/min", "max_keys = 10"));
-    assert_eq!(run(&policy, [user("u")]), "A");
-    assert_eq!(reload(&policy, &rule("r", "'user'", "1/min", "max_keys = 99")), [Change::KeptOldTable]);
-    assert_eq!((run(&policy, [user("u")]).as_str(), policy.stats().rules[0].max_keys), ("D", 10));
-    assert_eq!(reload(&policy, &rule("r2", "'user'", "1/min", "max_keys = 99")), [Change::Added, Change::Removed]);
-    assert_eq!((run(&policy, [user("u")]).as_str(), policy.stats().rules[0].max_keys), ("A", 99));
+fn a_reload_raises_max_keys_or_lets_the_table_grow_and_all_usage_stays() {
+    let sized = |more: &str| format!("[[rule]]\nname = 'r'\nby = ['user']\nlimit = '1/month'\n{more}");
+    let policy = frozen(&sized("max_keys = 10"));
+    let admitted = |users| (0..users).filter(|n: &u32| policy.check(&user(&n.to_string())).is_allowed()).count();
+    let sizes = || policy.stats().rules.iter().map(|rule| (rule.max_keys, rule.most_keys)).next().unwrap();
+    let early = admitted(500);
+    assert!((10..100).contains(&early), "a full month denies new keys, but {early} were admitted");
+
+    assert_eq!(reload(&policy, &sized("max_keys = 500")), [Change::Kept]);
+    assert_eq!((early + admitted(500), sizes()), (500, (500, 500)));
+    assert_eq!(reload(&policy, &sized("max_keys = 10")), [Change::KeptOldSize]);
+    assert!(policy.reload(sized("max_keys = 1_000_000_000_000").parse().unwrap()).is_err());
+
+    assert_eq!(reload(&policy, &sized("")), [Change::Kept]);
+    assert_eq!((admitted(3_000), admitted(3_000), sizes()), (2_500, 0, (4_000, 16_384_000)));
+    assert_eq!(reload(&policy, &sized("max_keys = 4000\nwhen_full = 'evict'")), [Change::Kept]);
+    assert!(admitted(20_000) >= 17_000 && policy.stats().rules[0].evictions > 0);
+}
+
+#[test]
+fn lockouts_grow_with_their_rule_and_are_never_evicted() {
+    let sized = |more: &str| format!("[[rule]]\nname = 'r'\nby = ['user']\nlimit = '1/h'\nlockout = '9h'\n{more}");
+    let policy = frozen(&sized("max_keys = 1"));
+    reload(&policy, &sized("when_full = 'evict'"));
+    let is_locked_out = |n: &u32| {
+        let [_, _, third] = [(); 3].map(|()| policy.check(&user(&n.to_string())));
+        third.answer().unwrap().unwrap_err().reason() == weirgate::Reason::LockedOut
+    };
+    assert_eq!(((0..500).filter(is_locked_out).count(), policy.stats().rules[0].lockouts_dropped), (500, 0));
 }
 
 #[test]

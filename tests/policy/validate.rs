@@ -19,7 +19,8 @@ fn a_good_policy_gets_its_rules_and_memory() {
     let (status, out, err) = validate(include_str!("../../examples/policy.toml"));
     assert_eq!((status, err.as_str()), (Some(0), ""));
     assert!(out.contains("MiB  per-user: 60/min (token-bucket) by user, plan pro 600/min\n"), "{out}");
-    assert!(out.contains("p.toml is valid: 4 rules, ") && out.ends_with(" MiB of memory\n"), "{out}");
+    assert!(out.contains("p.toml is valid: 4 rules, ") && out.contains(" MiB of memory\n"), "{out}");
+    assert!(out.contains("Its tables grow as keys need it, to ") && out.ends_with("iB at most\n"), "{out}");
 }
 
 #[test]

@@ -72,7 +72,7 @@ fn the_policy_runs_in_shadow_and_its_two_limits_together_keep_the_share() {
     let advice = advice(&folder, &["--max-clients", "5%"]);
     let policy = advice["policy"].as_str().unwrap();
     assert!(suggest(&folder, &["--max-clients", "5%"]).text().ends_with(policy));
-    assert_has(policy, "max_keys = 10000");
+    assert!(!policy.contains("max_keys"), "a fixed size would stop the table from growing: {policy}");
 
     let burst = count(&advice["short_burst"]["limit"]);
     let enforced = policy.replace("shadow = true", "");

@@ -20,7 +20,7 @@ fn servers_and_an_application_share_one_limit_that_survives_sigkill() {
     assert!(application.check(&Request::new().ip([203, 0, 113, 7])).is_allowed());
     drop((servers, application));
 
-    let mut server = start(&rule("ip", "4/day", "max_keys = 200"));
+    let mut server = start(&rule("ip", "4/day", "max_keys = 50"));
     server.process.wait_for_output("keeps max_keys = 100");
     assert_eq!([0; 2].map(|_| server.check(CLIENT).status), [200, 429]);
     server.reload(&rule("ip", "5/day", "max_keys = 100"));

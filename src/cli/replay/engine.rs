@@ -103,7 +103,7 @@ impl Engine {
             Limits::Policy { config, name } => {
                 let policy = Policy::with_clock(*config, clock.clone())?;
                 let start =
-                    |rule: &RuleStats| RuleDebts { debts: Debts::hashed(), held: 0, next_count: rule.max_keys as u64 };
+                    |rule: &RuleStats| RuleDebts { debts: Debts::hashed(), held: 0, next_count: rule.most_keys as u64 };
                 let rules = policy.stats().rules.iter().map(start).collect();
                 Judge::Policy { policy, name, rules }
             }

@@ -7,11 +7,10 @@ use toml::de::DeTable;
 use weirgate::Quota;
 
 /// A rule for each name and limit.
-pub fn new(by: &str, limits: &[(&str, Quota)], max_keys: u64) -> String {
+pub fn new(by: &str, limits: &[(&str, Quota)], max_keys: Option<u64>) -> String {
+    let size = max_keys.map(|keys| format!("max_keys = {keys}\n")).unwrap_or_default();
     let rule = |(name, quota): &(&str, Quota)| {
-        format!(
-            "[[rule]]\nname = \"{name}\"\nby = [\"{by}\"]\nlimit = \"{quota}\"\nmax_keys = {max_keys}\nshadow = true\n"
-        )
+        format!("[[rule]]\nname = \"{name}\"\nby = [\"{by}\"]\nlimit = \"{quota}\"\n{size}shadow = true\n")
     };
     Vec::from_iter(limits.iter().map(rule)).join("\n")
 }

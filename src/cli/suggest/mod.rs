@@ -107,7 +107,8 @@ fn for_clients(traffic: &Traffic, share: Share, progress: &mut Progress) -> Resu
         ),
         None => format!("No limit on short bursts can be tighter: some clients send {} at once.\n", limit.count()),
     };
-    summary += &room(&advice);
+    let max_keys = Some(advice.max_keys).filter(|_| advice.needs_more_than(GROWN_KEYS));
+    summary += &room(&advice, max_keys);
     let mut sections = vec![output::trade_off(traffic, &advice, "Clients")];
     sections.extend(output::most_denied(traffic, &advice));
     sections.push(summary);
@@ -122,7 +123,7 @@ fn for_clients(traffic: &Traffic, share: Share, progress: &mut Progress) -> Resu
         (0..traffic.clients.len() as u32).filter(|&client| traffic.clients.is_address(client)).count() as u64;
     let is_trace_of_names = 2 * addresses < advice.keys && traffic.survey.origins.iter().all(|(o, _)| o.is_trace());
     let limits = [("per-client", limit)].into_iter().chain(burst.iter().map(|burst| ("short-burst", burst.quota)));
-    let policy = draft::new(if is_trace_of_names { "user" } else { "ip" }, &Vec::from_iter(limits), advice.max_keys);
+    let policy = draft::new(if is_trace_of_names { "user" } else { "ip" }, &Vec::from_iter(limits), max_keys);
 
     let mut object = output::advice_json(traffic, &advice);
     object["short_burst"] = burst.as_ref().map_or(Value::Null, output::outcome_json);
@@ -159,8 +160,8 @@ fn for_rules(
             let effect = output::effect(&advice, advice.suggested(), "key");
             // A rule without `by` has one key, whatever the traffic.
             let max_keys =
-                Some(advice.max_keys).filter(|_| !rule.by.is_empty() && advice.needs_more_than(rule.max_keys));
-            let room = max_keys.map(|_| room(&advice)).unwrap_or_default();
+                Some(advice.max_keys).filter(|_| !rule.by.is_empty() && advice.needs_more_than(rule.most_keys));
+            let room = max_keys.map(|_| room(&advice, max_keys)).unwrap_or_default();
             let table = output::trade_off(traffic, &advice, "Keys");
             sections.push(format!("{name}: {limit} in place of {current} denies {effect}.\n{room}\n{table}"));
             let weaknesses = weaknesses(traffic, &advice, share, "key");
@@ -185,9 +186,15 @@ fn for_rules(
     })
 }
 
-fn room(advice: &Advice) -> String {
-    let (peak, size) = (counted(advice.peak, "key"), grouped(advice.max_keys));
-    format!("The table had at most {peak} to hold, so a max_keys of {size} leaves room for a flood.\n")
+/// The keys that a table with no `max_keys` is sure to grow to.
+const GROWN_KEYS: usize = 6_000_000;
+
+fn room(advice: &Advice, max_keys: Option<u64>) -> String {
+    let advice_on_size = match max_keys {
+        Some(size) => format!("so a max_keys of {} leaves room for a flood", grouped(size)),
+        None => "and grows by itself in a flood".into(),
+    };
+    format!("The table had at most {} to hold, {advice_on_size}.\n", counted(advice.peak, "key"))
 }
 
 /// Why the log may be too short or too coarse to tell this limit.

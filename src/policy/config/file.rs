@@ -211,7 +211,7 @@ fn rule(table: Value<'_>) -> Result<Rule, Error> {
     rule.paths = table.read("paths", Value::strings)?;
     rule.cost = table.read("cost", Value::number)?.unwrap_or(rule.cost);
     rule.max_keys = table.read("max_keys", Value::number)?;
-    rule.when_full = (table.read("when_full", |value| value.parse(when_full))?).unwrap_or(rule.when_full);
+    rule.when_full = table.read("when_full", |value| value.parse(when_full))?;
     rule.shadow = table.flag("shadow")?;
     rule.local = table.flag("local")?;
     rule.lease = table.flag("lease")?;

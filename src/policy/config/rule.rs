@@ -30,7 +30,7 @@ pub struct Rule {
     pub(crate) lockout: Option<Duration>,
     pub(crate) log_budget: Option<usize>,
     pub(crate) max_keys: Option<usize>,
-    pub(crate) when_full: WhenFull,
+    pub(crate) when_full: Option<WhenFull>,
     pub(crate) shadow: bool,
     pub(crate) local: bool,
     pub(crate) lease: bool,
@@ -51,7 +51,7 @@ impl Rule {
             paths: None,
             cost: 1,
             max_keys: None,
-            when_full: WhenFull::Evict,
+            when_full: None,
             shadow: false,
             local: false,
             lease: false,
@@ -141,17 +141,17 @@ impl Rule {
         self
     }
 
-    /// How many keys can be in debt at one time, for each plan.
+    /// Fixes how many keys can be in debt at one time, for each plan. A reload can raise it.
     ///
-    /// The default is 100,000, or 1 for a rule without `by`.
+    /// Without it the rule's tables [grow](crate::guide::embedding#sizing) as keys need it.
     pub fn max_keys(mut self, max_keys: usize) -> Self {
         self.max_keys = Some(max_keys);
         self
     }
 
-    /// What happens to new keys beyond `max_keys`. The default is [`WhenFull::Evict`].
+    /// What happens to new keys when a table is full. By default a calendar month denies them, and other limits evict.
     pub fn when_full(mut self, when_full: WhenFull) -> Self {
-        self.when_full = when_full;
+        self.when_full = Some(when_full);
         self
     }
 

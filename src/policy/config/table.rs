@@ -4,31 +4,31 @@ use std::time::Duration;
 
 use crate::{Algorithm, Builder, Limiter, Quota, WhenFull};
 
-/// What a table is built with, and keeps for life.
+/// What a version of a policy asks of a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct TableSettings {
-    pub(crate) max_keys: usize,
-    pub(crate) when_full: WhenFull,
+    /// Without it the table grows by itself.
+    pub(crate) max_keys: Option<usize>,
+    pub(crate) when_full: Option<WhenFull>,
     pub(crate) log_budget: Option<usize>,
     pub(crate) adjustable: bool,
 }
 
 impl TableSettings {
-    /// What `Limiter::lockout` gives by default.
+    /// The record has bounded memory, whatever the traffic.
     pub(crate) fn for_permits() -> Self {
-        Self { max_keys: 100_000, when_full: WhenFull::Deny, log_budget: None, adjustable: true }
+        Self { max_keys: Some(100_000), when_full: Some(WhenFull::Deny), log_budget: None, adjustable: true }
     }
 
     pub(crate) fn builder(self, quota: Quota) -> Builder<u64> {
-        let mut builder = Limiter::builder(quota).max_keys(self.max_keys).when_full(self.when_full);
-        if let Some(bytes) = self.log_budget {
-            builder = builder.log_budget(bytes);
-        }
+        let builder = self.max_keys.into_iter().fold(Limiter::builder(quota), Builder::max_keys);
+        let builder = self.when_full.into_iter().fold(builder, Builder::when_full);
+        let builder = self.log_budget.into_iter().fold(builder, Builder::log_budget);
         if self.adjustable { builder.adjustable() } else { builder }
     }
 
     pub(crate) fn lockouts(self, duration: Duration) -> Builder<u64> {
-        Limiter::lockout(duration).max_keys(self.max_keys)
+        self.max_keys.into_iter().fold(Limiter::lockout(duration), Builder::max_keys)
     }
 
     /// `quota` as a limit of the adjustable rule whose own limit is `own`. A limit's text names no

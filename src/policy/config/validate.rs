@@ -13,8 +13,6 @@ use crate::policy::error::{Error, ErrorKind, Setting, quoted};
 use crate::policy::matching::{By, Client, Clients, Methods, Networks, Paths, Pattern, networks};
 use crate::policy::verdict::Name;
 
-const DEFAULT_MAX_KEYS: usize = 100_000;
-
 pub(crate) struct ValidConfig<'a> {
     pub(crate) scope: Scope,
     pub(crate) rules: Vec<ValidRule<'a>>,
@@ -65,6 +63,12 @@ impl ValidRule<'_> {
         let tables = self.plans.iter().map(|plan| plan.memory).chain([self.lockout_memory]);
         tables.fold(Tally::memory(), usize::saturating_add)
     }
+
+    fn most_memory(&self) -> usize {
+        let buckets = self.plans.iter().filter(|plan| plan.memory > 0).map(|plan| self.table.builder(plan.quota));
+        let tables = buckets.chain(self.source.lockout.map(|duration| self.table.lockouts(duration)));
+        tables.filter_map(|table| table.most_memory().ok()).fold(Tally::memory(), usize::saturating_add)
+    }
 }
 
 impl<'a> ValidConfig<'a> {
@@ -105,7 +109,7 @@ impl Config {
         client(self)
     }
 
-    /// The bytes that the policy's tables and counters will take, found without taking them.
+    /// The bytes that the policy's tables and counters will take at the start, found without taking them.
     ///
     /// A sliding log counts with its whole budget.
     ///
@@ -115,6 +119,12 @@ impl Config {
     pub fn memory(&self) -> Result<usize, Error> {
         let rules = ValidConfig::new(self)?.rules;
         ensure_room(rules.iter().map(|rule| (rule, rule.memory())))
+    }
+
+    /// The [`memory`](Self::memory) once every table has grown as far as it can by itself, whether or not the
+    /// machine has it. A table stops growing before it would take half of what is left.
+    pub fn most_memory(&self) -> Result<usize, Error> {
+        Ok(ValidConfig::new(self)?.rules.iter().map(ValidRule::most_memory).fold(0, usize::saturating_add))
     }
 
     /// Each rule with its share of the [`memory`](Self::memory), whether or not the machine has it.
@@ -198,7 +208,7 @@ fn rule<'a>(source: &'a Rule, ignore_path_case: bool, at: &Setting) -> Result<Va
     }
 
     let table = TableSettings {
-        max_keys: source.max_keys.unwrap_or(if by.is_empty() { 1 } else { DEFAULT_MAX_KEYS }),
+        max_keys: source.max_keys.or(by.is_empty().then_some(1)),
         when_full: source.when_full,
         log_budget: source.log_budget,
         adjustable: source.is_adjustable(),
@@ -225,7 +235,7 @@ type Limits<'a> = Vec<ValidLimit<'a>>;
 
 /// A rule's plans, with its own limit first, and its overrides.
 fn limits<'a>(rule: &'a Rule, table: TableSettings, at: &Setting) -> Result<(Limits<'a>, Limits<'a>), Error> {
-    let smallest = TableSettings { max_keys: 1, ..table };
+    let smallest = TableSettings { max_keys: Some(1), ..table };
     let with_table = |name, quota: Quota, here: Setting| {
         // A quota that even the smallest table refuses is at fault itself.
         smallest.builder(quota).memory().map_err(|why| here.error(why))?;

@@ -16,10 +16,10 @@ pub struct Reload {
 pub enum Change {
     /// Every key keeps what it has used, under the new limit. The buckets of a new plan start full.
     Kept,
-    /// As `Kept`, but a new `max_keys`, `when_full` or log budget is not in force: a table keeps those
-    /// that it was built with. Rename the rule or restart to apply them.
+    /// As `Kept`, but a new log budget is not in force: a sliding log keeps the one that it was built with.
     KeptOldTable,
-    /// As `Kept`, but a new `max_keys` is not in force: a file keeps its size. Rename the rule to apply it.
+    /// As `Kept`, but a table does not have the size `max_keys`. It never shrinks, and may have lacked the room
+    /// to grow. The log says which, or in a directory `Policy::state_warnings`.
     KeptOldSize,
     /// As `Kept`, for a rule in Redis whose new limit takes longer to refill. A key's expiry there is
     /// put off by its next check. One that has no check before the old limit would have refilled it
@@ -40,16 +40,11 @@ impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Kept => f.write_str("keeps its state"),
-            Self::KeptOldTable => f.write_str(
-                "keeps its state, and with it the old max_keys and when_full, and any log budget \
-                 (rename the rule or restart to apply the new ones)",
-            ),
+            Self::KeptOldTable => f.write_str("keeps its state, and with it the old log budget until a restart"),
             Self::KeptUntilExpiry => f.write_str(
                 "keeps its state, but Redis forgets a key that stays idle until the old limit would have refilled it",
             ),
-            Self::KeptOldSize => {
-                f.write_str("keeps its state, and with it the old max_keys (rename the rule to apply the new one)")
-            }
+            Self::KeptOldSize => f.write_str("keeps its state, and with it the old max_keys"),
             Self::Fresh(why) => write!(f, "starts fresh: {why}"),
             Self::Added => f.write_str("is new"),
             Self::Restored => f.write_str("goes on from the usage that was kept for it"),

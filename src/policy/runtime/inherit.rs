@@ -52,8 +52,9 @@ impl<'a> Inheritance<'a> {
     /// The bytes of the tables that `rule` needs beyond those that it takes over.
     pub(super) fn further_memory(&self, rule: &ValidRule<'_>, storage: &Storage) -> usize {
         let needs = rule.plans.iter().map(|plan| (Some(plan), plan.memory)).chain([(None, rule.lockout_memory)]);
-        let new = needs
-            .filter(|&(plan, bytes)| bytes > 0 && self.table(&Purpose::of(rule, plan, storage), rule, plan).is_none());
+        let is_large_enough = |table: &Table| rule.table.max_keys.is_none_or(|asked| asked <= table.limiter.max_keys());
+        let has = |plan| self.table(&Purpose::of(rule, plan, storage), rule, plan).is_some_and(is_large_enough);
+        let new = needs.filter(|&(plan, bytes)| bytes > 0 && !has(plan));
         new.fold(0, |sum, (_, bytes)| sum.saturating_add(bytes))
     }
 
@@ -79,14 +80,14 @@ impl<'a> Inheritance<'a> {
                 }
                 _ => {
                     let settings = plan.table.settings;
-                    match plan.table.is_file {
+                    match settings.max_keys {
                         _ if is.is_fallback
                             && refills_later(&plan.limit.quota, &before.limit.quota, old.adjustable) =>
                         {
                             change = Change::KeptUntilExpiry;
                         }
-                        true if settings.max_keys != wanted.table.max_keys => change = Change::KeptOldSize,
-                        false if settings != wanted.table && change == Change::Kept => change = Change::KeptOldTable,
+                        Some(asked) if asked != plan.table.limiter.max_keys() => change = Change::KeptOldSize,
+                        _ if settings != wanted.table && change == Change::Kept => change = Change::KeptOldTable,
                         _ => {}
                     }
                     continue;
@@ -125,7 +126,8 @@ pub(super) fn try_limits(
     settings: TableSettings,
     first_quota: Quota,
 ) -> Result<(), crate::Error> {
-    let twin = TableSettings { max_keys: 1, ..settings }.builder(first_quota).clock(ManualClock::new()).build()?;
+    let twin =
+        TableSettings { max_keys: Some(1), ..settings }.builder(first_quota).clock(ManualClock::new()).build()?;
     twin.set_quota(plan.local_quota)?;
     let others = rule.plans.iter().chain(&rule.overrides).take_while(|_| settings.adjustable);
     { others }.try_for_each(|limit| twin.key_limit(&limit.local_quota).map(drop))

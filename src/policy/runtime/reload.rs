@@ -69,6 +69,11 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
     let mut put_in_force = || apply_limits(&mut rules, &wanted);
     if storage.is_directory() { put_in_force() } else { without_forks(put_in_force) }?;
     tables.keep();
+    let mut warnings: Vec<_> =
+        rules.iter().flat_map(ActiveRule::all_tables).filter_map(|table| table.resize().err()).collect();
+    warnings.dedup();
+    // Those of a directory are left for `state_warnings`.
+    warnings.iter().filter(|_| !storage.is_directory()).for_each(|warning| tracing::warn!("{warning}"));
 
     let stayed = rules.iter().zip(&heirs).zip(&wanted).map(|((rule, heir), wanted)| (rule, heir.change(rule, wanted)));
     let removed = old_rules.iter().filter(|rule| unclaimed.contains_key(rule.name.as_str()));
@@ -96,7 +101,7 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
         #[cfg(feature = "file")]
         control: tables.visit.as_ref().map(|visit| visit.control.clone()),
         #[cfg(feature = "file")]
-        warnings: rules.iter().zip(&wanted).filter_map(|(rule, wanted)| size_warning(rule, wanted)).collect(),
+        warnings,
         storage: Arc::clone(storage),
         record,
         retired,
@@ -129,15 +134,6 @@ pub(crate) fn error_of(cause: &crate::Error, message: String) -> Error {
         _ => ErrorKind::Config,
     };
     kind.error(message)
-}
-
-#[cfg(feature = "file")]
-fn size_warning(rule: &ActiveRule, wanted: &ValidRule<'_>) -> Option<String> {
-    let asked = wanted.table.max_keys;
-    let files = rule.all_tables().filter(|table| table.is_file);
-    let size = files.map(|table| table.settings.max_keys).find(|size| *size != asked)?;
-    let name = &rule.name;
-    Some(format!("rule {name:?} keeps max_keys = {size} with its usage; to start afresh with {asked}, rename the rule"))
 }
 
 /// The rule with all of its tables. Its limits are not in force until [`apply_limits`].

@@ -55,9 +55,11 @@ pub struct RuleStats {
     pub counts: Counts,
     /// Keys whose buckets are not full now.
     pub keys_in_debt: usize,
-    /// How many keys its tables are built to hold in debt.
+    /// How many keys its tables hold in debt at their present size.
     pub max_keys: usize,
-    /// The keys in debt as a share of `max_keys`, in the fullest of its tables. It is zero for a rule
+    /// The same once they have grown as far as they can by themselves.
+    pub most_keys: usize,
+    /// The keys in debt as a share of `most_keys`, in the fullest of its tables. It is zero for a rule
     /// with `by = []`, whose one key always has room.
     pub fill_ratio: f64,
     /// Keys forgotten while in debt. Reloads never lower it.
@@ -84,8 +86,8 @@ impl RuleStats {
     fn of(rule: &ActiveRule) -> Self {
         let shortages = rule.all_tables().fold(rule.past, Shortages::plus);
         let tables: Vec<_> =
-            rule.tables().map(|table| (table.limiter.keys_in_debt(), table.settings.max_keys)).collect();
-        let fullest = tables.iter().map(|&(keys, max_keys)| keys as f64 / max_keys as f64).fold(0.0, f64::max);
+            rule.tables().map(|table| (table.limiter.keys_in_debt(), table.limiter.engine().most_keys())).collect();
+        let fullest = tables.iter().map(|&(keys, most_keys)| keys as f64 / most_keys as f64).fold(0.0, f64::max);
         Self {
             name: rule.name.as_str().into(),
             by: rule.by.clone(),
@@ -102,7 +104,8 @@ impl RuleStats {
             shadow: rule.shadow,
             counts: rule.tally.read(),
             keys_in_debt: tables.iter().map(|(keys, _)| keys).sum(),
-            max_keys: tables.iter().map(|(_, max_keys)| max_keys).sum(),
+            max_keys: rule.tables().map(|table| table.limiter.max_keys()).sum(),
+            most_keys: tables.iter().map(|(_, most_keys)| most_keys).sum(),
             fill_ratio: if rule.by.is_empty() { 0.0 } else { fullest },
             evictions: shortages.evictions,
             table_full: shortages.table_full,

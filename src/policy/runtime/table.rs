@@ -9,7 +9,7 @@ use crate::policy::matching::By;
 use crate::policy::permit::SHARED_STORE;
 use crate::policy::verdict::Name;
 use crate::stable_hash::{StableHasher, random_words};
-use crate::{Algorithm, Builder, Clock, Error, Limiter, Quota};
+use crate::{Algorithm, Builder, Clock, Error, Limiter, Quota, WhenFull};
 
 /// Gives the quota that a local table enforces in place of a limit that a shared store keeps.
 pub(crate) type LocalQuota = Box<dyn Fn(&Quota) -> Result<Quota, Error> + Send + Sync>;
@@ -54,11 +54,32 @@ impl Table {
         self.limiter.set_quota(self.quota)
     }
 
+    /// Gives the table the size that is asked for, and what to do when it is full. A table cannot shrink again, so
+    /// this comes after all that can fail. If it cannot have that size, it says why and stays as it is.
+    pub(super) fn resize(&self) -> Result<(), String> {
+        let (Purpose { rule, holds, .. }, TableSettings { max_keys, when_full, .. }) = (&*self.purpose, self.settings);
+        let (engine, name) = (
+            self.limiter.engine(),
+            match holds {
+                Holds::Lockouts => format!("the table of lockouts of the rule {rule:?}"),
+                _ => format!("the table of the rule {rule:?}"),
+            },
+        );
+        engine.name(name);
+        engine.set_sizing(max_keys.is_none(), if *holds == Holds::Lockouts { Some(WhenFull::Deny) } else { when_full });
+        let Some(asked) = max_keys else { return Ok(()) };
+        let why = engine.set_max_keys(asked).map_or_else(|why| why.to_string(), |()| "a table never shrinks".into());
+        match engine.max_keys() {
+            size if size == asked => Ok(()),
+            size => Err(format!("rule {rule:?} keeps max_keys = {size} with its usage, and not {asked}: {why}")),
+        }
+    }
+
     #[cfg(feature = "file")]
     pub(super) fn of_file(limiter: Limiter<u64, StableHasher>, purpose: Purpose, settings: TableSettings) -> Self {
         let file = &limiter.file().description;
         let (id, first_quota) = (file.id.max(SHARED_STORE + 1), file.first_quota);
-        let (quota, settings) = (limiter.quota(), TableSettings { max_keys: limiter.max_keys(), ..settings });
+        let quota = limiter.quota();
         Self { limiter, id, first_quota, quota, settings, purpose: purpose.into(), is_file: true, is_new: false }
     }
 }
@@ -114,7 +135,8 @@ impl Tables<'_> {
             return Ok(Table { quota, is_new, ..Table::of_file(limiter, purpose, settings) });
         }
         if let Some(table) = kept {
-            return Ok(Table { quota, is_new: false, ..table.clone() });
+            let settings = TableSettings { log_budget: table.settings.log_budget, ..settings };
+            return Ok(Table { quota, settings, is_new: false, ..table.clone() });
         }
         let limiter = builder().hasher(StableHasher::default()).clock(self.storage.clock.clone()).build()?;
         let (id, purpose) = (random_words::<1>()[0].max(SHARED_STORE + 1), purpose.into());
