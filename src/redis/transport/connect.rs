@@ -6,14 +6,13 @@ use std::pin::pin;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, Fuse, FutureExt, select_ok};
-use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, RedisConnectionInfo, RedisError, RedisResult};
-use tokio::io::{AsyncRead, AsyncWrite};
+use futures_util::future::{FutureExt, select_ok};
+use redis::{RedisConnectionInfo, RedisError, RedisResult};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::Instant;
 
 use super::call::Script;
+use super::connection::Connection;
 use super::deadline::within;
 use super::tls::{self, Tls};
 use super::url::{Address, Layout, Target};
@@ -39,39 +38,6 @@ pub(in crate::redis) struct Connector {
 struct Fault {
     cause: String,
     warned_at: Instant,
-}
-
-/// A connection that never retries or reconnects, so nothing is sent twice behind our back.
-///
-/// The task that waits for a reply also reads the socket. If another task did, a busy runtime could
-/// leave a reply unread until it looked late.
-pub(super) struct Connection {
-    commands: MultiplexedConnection,
-    socket: Fuse<BoxFuture<'static, ()>>,
-}
-
-impl Connection {
-    async fn log_in(
-        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        login: &RedisConnectionInfo,
-    ) -> RedisResult<Self> {
-        let config = AsyncConnectionConfig::new().set_response_timeout(None);
-        let (commands, socket) = MultiplexedConnection::new_with_config(login, stream, config).await?;
-        Ok(Self { commands, socket: socket.boxed().fuse() })
-    }
-
-    /// Runs `work`, and moves its commands and their replies over the socket meanwhile.
-    pub async fn drive<F: Future>(&mut self, work: impl FnOnce(MultiplexedConnection) -> F) -> F::Output {
-        let mut work = pin!(work(self.commands.clone()));
-        std::future::poll_fn(|context| {
-            // Replies are read before the work looks for them, and its commands written right after.
-            let _ = self.socket.poll_unpin(context);
-            let output = work.as_mut().poll(context);
-            let _ = self.socket.poll_unpin(context);
-            output
-        })
-        .await
-    }
 }
 
 impl Connector {

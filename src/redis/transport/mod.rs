@@ -3,6 +3,7 @@
 mod breaker;
 pub(super) mod call;
 pub(super) mod connect;
+mod connection;
 pub(super) mod deadline;
 mod node;
 mod pipeline;

@@ -8,10 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
-use futures_util::future::Either;
-use futures_util::stream::{FuturesUnordered, StreamExt};
-use redis::aio::MultiplexedConnection;
-use redis::{Pipeline, RedisError, Value};
+use redis::{Pipeline, RedisError, RedisResult, Value};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::AbortHandle;
@@ -20,8 +17,9 @@ use tokio::time::{Instant, MissedTickBehavior, sleep};
 use super::breaker::Breaker;
 use super::call::{Call, Failure};
 use super::connect::Connector;
+use super::connection::Connection;
 use super::deadline::within;
-use super::pipeline::{Outcome, PIPELINE_CALLS, PIPELINES, Pipelines, Queued, is_forbidden};
+use super::pipeline::{Outcome, PIPELINE_CALLS, Pipelines, Queued, is_forbidden};
 use super::topology;
 use super::url::{Address, Layout};
 
@@ -128,7 +126,7 @@ impl Link {
         loop {
             let cause = match self.failing_calls(&mut queue, connector.connect(address, &connector.target.login)).await
             {
-                Ok(mut connection) => connection.drive(|commands| self.attend(commands, &mut queue, &mut pause)).await,
+                Ok(connection) => self.attend(connection, &mut queue, &mut pause).await,
                 Err(error) => connector.explain(&error),
             };
             self.breaker.open(&cause);
@@ -150,14 +148,14 @@ impl Link {
         }
     }
 
-    /// Serves whenever the connection answers a probe in time. Returns the cause once a probe fails.
-    async fn attend(&self, mut connection: MultiplexedConnection, queue: &mut Queue, pause: &mut Duration) -> String {
+    /// Serves whenever the connection answers a probe in time. Returns the cause once it is of no more use.
+    async fn attend(&self, mut connection: Connection, queue: &mut Queue, pause: &mut Duration) -> String {
         let (breaker, connector) = (&self.breaker, &self.breaker.connector);
         let mut probe = self.probe(true);
         loop {
             let (replies, timely) = self
                 .failing_calls(queue, async {
-                    let mut replies = pin!(connection.send_packed_commands(&probe, 0, probe.len()));
+                    let mut replies = pin!(connection.exchange(&probe));
                     match within(connector.deadline, replies.as_mut()).await {
                         Some(replies) => (replies, true),
                         None => (connector.patiently(replies).await, false),
@@ -175,7 +173,9 @@ impl Link {
             }
             breaker.close();
             *pause = FIRST_PAUSE;
-            self.serve(&Pipelines::new(breaker, connection.clone()), queue, &probe).await;
+            if let Err(error) = self.serve(Pipelines::new(breaker, &mut connection), queue, &probe).await {
+                return error.to_string();
+            }
         }
     }
 
@@ -222,34 +222,43 @@ impl Link {
             .map_or(Ok(()), |error| Err(connector.explain(&error)))
     }
 
-    /// Sends the queued calls until the breaker opens.
-    async fn serve(&self, pipelines: &Pipelines<'_>, queue: &mut Queue, probe: &Pipeline) {
+    /// Sends the queued calls until the breaker opens or the connection fails.
+    async fn serve(&self, mut pipelines: Pipelines<'_>, queue: &mut Queue, probe: &Pipeline) -> RedisResult<()> {
         let mut heartbeat = tokio::time::interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut in_flight, mut calls) = (FuturesUnordered::new(), Vec::new());
+        let mut calls = Vec::new();
         let (mut idle, mut crowded, mut halved) = (true, false, false);
         poll_fn(|context| {
             loop {
-                while let Poll::Ready(Some(())) = in_flight.poll_next_unpin(context) {}
+                while let Poll::Ready(replies) = pipelines.poll(context) {
+                    // The breaker opens before the calls in flight fail, so that their callers send no more.
+                    let replies = replies.inspect_err(|error| self.breaker.open(error))?;
+                    self.judge(replies).unwrap_or_else(|cause| self.breaker.open(&cause));
+                }
                 if self.breaker.is_open() {
-                    return Poll::Ready(());
+                    calls.clear();
+                    while let Poll::Ready(Some(_)) = queue.poll_recv(context) {
+                        self.pending.fetch_sub(1, Relaxed);
+                    }
+                    // An error in one pipeline is no reason to lose the replies of the others.
+                    return if pipelines.is_idle() { Poll::Ready(Ok(())) } else { Poll::Pending };
                 }
                 if heartbeat.poll_tick(context).is_ready() {
                     // It also ends the warning of a late reply, once replies are timely again.
                     if !pipelines.is_stalled() {
                         self.breaker.close();
                     }
-                    if std::mem::replace(&mut idle, true) && in_flight.is_empty() {
-                        in_flight.push(Either::Left(self.probe_idle(pipelines, probe)));
+                    if std::mem::replace(&mut idle, true) && pipelines.is_idle() {
+                        pipelines.probe(probe);
                     }
                     continue;
                 }
                 if std::mem::take(&mut halved) {
-                    // The first half is written to the socket before this task runs again.
+                    // The first half is on its way. Others may yet join the second.
                     context.waker().wake_by_ref();
                     return Poll::Pending;
                 }
-                if in_flight.len() >= PIPELINES || pipelines.is_stalled() {
+                if !pipelines.has_room() {
                     return Poll::Pending;
                 }
                 let (gathered, room) = (!calls.is_empty(), PIPELINE_CALLS - calls.len());
@@ -259,7 +268,7 @@ impl Link {
                 if calls.is_empty() {
                     return Poll::Pending;
                 }
-                if !gathered && calls.len() < PIPELINE_CALLS && (crowded || !in_flight.is_empty()) {
+                if !gathered && calls.len() < PIPELINE_CALLS && (crowded || !pipelines.is_idle()) {
                     // Lets the callers that are ready to run add their calls. The first one's wakes
                     // this task ahead of them all, and would otherwise take a pipeline for itself.
                     context.waker().wake_by_ref();
@@ -269,21 +278,12 @@ impl Link {
                 self.shed_overdue(&mut calls);
                 // Callers that all share one pipeline wait while Redis works, and Redis waits while they
                 // do. In two halves they take turns.
-                halved = in_flight.is_empty() && calls.len() >= WORTH_HALVING;
+                halved = pipelines.is_idle() && calls.len() >= WORTH_HALVING;
                 let later = if halved { calls.split_off(calls.len() / 2) } else { Vec::new() };
-                in_flight.push(Either::Right(pipelines.send(std::mem::replace(&mut calls, later))));
+                pipelines.send(std::mem::replace(&mut calls, later));
             }
         })
-        .await;
-        drop(calls);
-        // An error in one pipeline is no reason to lose the replies of the others.
-        self.failing_calls(queue, in_flight.count()).await;
-    }
-
-    async fn probe_idle(&self, pipelines: &Pipelines<'_>, probe: &Pipeline) {
-        if let Some(Err(cause)) = pipelines.exchange(probe, &mut Vec::new()).await.map(|replies| self.judge(replies)) {
-            self.breaker.open(&cause);
-        }
+        .await
     }
 
     /// Fails the calls that have waited too long for their turn.

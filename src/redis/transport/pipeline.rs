@@ -6,22 +6,22 @@
 //! - The breaker opens on an error, when a reply is missing for two deadlines, or when more replies
 //!   in a row are late than one stall explains.
 
-use std::pin::pin;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
-use redis::aio::MultiplexedConnection;
-use redis::{Cmd, Pipeline, RedisError, Value};
+use redis::{Cmd, RedisError, RedisResult, Value};
 use tokio::sync::oneshot;
-use tokio::time::Instant;
+use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::breaker::Breaker;
-use super::call::{Call, Reply, Script};
-use super::deadline::within;
+use super::call::{Call, Reply};
+use super::connection::{Connection, as_string};
+use super::deadline::{SLICES, TICK};
 use super::url::{Address, Layout};
 
 /// Pipelines that may await their replies at once. Calls that arrive meanwhile join the next one.
-pub(super) const PIPELINES: usize = 4;
+const PIPELINES: usize = 4;
 /// Calls in one pipeline.
 pub(super) const PIPELINE_CALLS: usize = 128;
 /// Calls in one run of the script, which blocks the server for a few microseconds a call.
@@ -49,115 +49,223 @@ pub(super) struct Queued {
     pub caller: oneshot::Sender<Outcome>,
 }
 
-/// The pipelines of one connection. One task runs them all, so the counts can be Relaxed.
+/// Commands that were sent together, and still lack replies.
+struct Pipeline {
+    /// The calls that wait for those replies.
+    calls: VecDeque<Queued>,
+    purpose: Purpose,
+    replies: usize,
+    is_past_asking: bool,
+    sent: Instant,
+    due: Instant,
+    /// How many deadlines it has missed. At [`GIVEN_UP`] nobody waits for it.
+    missed: u8,
+}
+
+const GIVEN_UP: u8 = 2;
+
+enum Purpose {
+    /// Runs the script by its digest, and gathers the calls that found the server without it.
+    Run(Vec<Queued>),
+    /// Runs it from its source. Only a call that the server says it did not run is sent a second time.
+    Rerun,
+    Probe(Vec<Value>),
+}
+
+/// The pipelines of one connection, oldest first.
 pub(super) struct Pipelines<'a> {
     breaker: &'a Breaker,
-    connection: MultiplexedConnection,
-    /// Pipelines that are past their deadline and still without a reply.
-    overdue: AtomicUsize,
-    late_in_a_row: AtomicUsize,
+    connection: &'a mut Connection,
+    in_flight: VecDeque<Pipeline>,
+    late_in_a_row: usize,
+    /// One timer keeps all the deadlines, and is left running when a reply comes. To set a timer
+    /// for each pipeline would cost a system call.
+    alarm: Pin<Box<Sleep>>,
+    is_armed: bool,
+}
+
+impl Drop for Pipelines<'_> {
+    fn drop(&mut self) {
+        self.connection.abandoned += self.in_flight.iter().map(|pipeline| pipeline.replies).sum::<usize>();
+    }
 }
 
 impl<'a> Pipelines<'a> {
-    pub fn new(breaker: &'a Breaker, connection: MultiplexedConnection) -> Self {
-        Self { breaker, connection, overdue: 0.into(), late_in_a_row: 0.into() }
+    pub fn new(breaker: &'a Breaker, connection: &'a mut Connection) -> Self {
+        let alarm = Box::pin(sleep_until(Instant::now()));
+        Self { breaker, connection, in_flight: VecDeque::new(), late_in_a_row: 0, alarm, is_armed: false }
+    }
+
+    /// Whether no reply is waited for.
+    pub fn is_idle(&self) -> bool {
+        self.in_flight.iter().all(|pipeline| pipeline.missed == GIVEN_UP)
     }
 
     pub fn is_stalled(&self) -> bool {
-        self.overdue.load(Relaxed) > 0
+        self.in_flight.iter().any(|pipeline| pipeline.missed > 0)
     }
 
-    /// Sends a pipeline and waits for its replies. If it misses its deadline, `calls` are dropped.
-    pub async fn exchange(&self, pipeline: &Pipeline, calls: &mut Vec<Queued>) -> Option<Vec<Value>> {
-        let (breaker, mut connection) = (self.breaker, self.connection.clone());
-        let mut exchange = pin!(connection.send_packed_commands(pipeline, 0, pipeline.len()));
-        let mut replies = within(breaker.connector.deadline, exchange.as_mut()).await;
-        if replies.is_some() {
-            self.late_in_a_row.store(0, Relaxed);
-        } else {
-            if self.overdue.fetch_add(1, Relaxed) == 0 && !calls.is_empty() {
-                breaker.report(&breaker.too_slow());
-                calls.clear();
-            }
-            if self.late_in_a_row.fetch_add(1, Relaxed) < PIPELINES {
-                replies = within(breaker.connector.deadline, exchange).await;
-            }
-            self.overdue.fetch_sub(1, Relaxed);
-        }
-        match replies {
-            Some(Ok(values)) => return Some(values),
-            Some(Err(error)) => breaker.open(&error),
-            None => breaker.open(&breaker.too_slow()),
-        }
-        None
+    pub fn has_room(&self) -> bool {
+        self.in_flight.len() < PIPELINES && !self.is_stalled()
     }
 
-    /// Sends calls as one pipeline and hands out the replies. Only a call that the server says it
-    /// did not run, for want of the script, is sent a second time.
-    pub async fn send(&self, mut calls: Vec<Queued>) {
-        let connector = &self.breaker.connector;
-        // The keys of one script must share a slot.
-        let per_script = if connector.target.layout.is_sharded() { 1 } else { SCRIPT_CALLS };
-        for (verb, script) in [("EVALSHA", &*connector.script.digest), ("EVAL", connector.script.source)] {
-            calls.retain(|queued| !(queued.call.sheddable && queued.caller.is_closed()));
-            if calls.is_empty() {
-                return;
+    pub fn probe(&mut self, probe: &redis::Pipeline) {
+        probe.cmd_iter().for_each(|command| self.connection.queue(command));
+        self.await_replies(probe.len(), Vec::new(), Purpose::Probe(Vec::new()));
+    }
+
+    pub fn send(&mut self, calls: Vec<Queued>) {
+        self.run(calls, Purpose::Run(Vec::new()));
+    }
+
+    fn run(&mut self, mut calls: Vec<Queued>, purpose: Purpose) {
+        let script = self.breaker.connector.script;
+        let (verb, script) = if let Purpose::Rerun = purpose { ("EVAL", script.source) } else { ("EVALSHA", &*script.digest) };
+        calls.retain(|queued| !(queued.call.sheddable && queued.caller.is_closed()));
+        let mut replies = 0;
+        for calls in calls.chunks(per_script(self.breaker)) {
+            if calls[0].asking {
+                self.connection.queue(&redis::cmd("ASKING"));
             }
-            let mut pipeline = redis::pipe();
-            for calls in calls.chunks(per_script) {
-                if calls[0].asking {
-                    pipeline.cmd("ASKING");
+            self.connection.queue(&command(verb, script, calls));
+            replies += 1 + usize::from(calls[0].asking);
+        }
+        if replies > 0 {
+            self.await_replies(replies, calls, purpose);
+        }
+    }
+
+    fn await_replies(&mut self, replies: usize, calls: Vec<Queued>, purpose: Purpose) {
+        let (sent, deadline) = (Instant::now(), self.breaker.connector.deadline);
+        let (calls, due) = (calls.into(), sent + deadline);
+        self.in_flight.push_back(Pipeline { calls, purpose, replies, is_past_asking: false, sent, due, missed: 0 });
+        if !std::mem::replace(&mut self.is_armed, true) {
+            self.alarm.as_mut().reset(sent + deadline / SLICES);
+        }
+    }
+
+    /// Writes what was sent, hands out the replies that have come, and keeps the deadlines. It is
+    /// ready with the replies to a probe, or with an error that ends the connection.
+    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<RedisResult<Vec<Value>>> {
+        while let Poll::Ready(reply) = self.connection.poll_reply(context)? {
+            let Some(mut pipeline) = self.in_flight.pop_front() else {
+                return Poll::Ready(Err(std::io::Error::other("a reply came to no command").into()));
+            };
+            pipeline.receive(self.breaker, reply)?;
+            if pipeline.replies > 0 {
+                self.in_flight.push_front(pipeline);
+                continue;
+            }
+            if pipeline.missed == 0 {
+                self.late_in_a_row = 0;
+            }
+            match pipeline.purpose {
+                Purpose::Run(unknown) if !unknown.is_empty() => self.run(unknown, Purpose::Rerun),
+                Purpose::Probe(replies) => return Poll::Ready(Ok(replies)),
+                Purpose::Run(_) | Purpose::Rerun => {}
+            }
+        }
+        while self.is_armed && self.alarm.as_mut().poll(context).is_ready() {
+            self.keep_deadlines();
+        }
+        Poll::Pending
+    }
+
+    /// The alarm rings several times in a deadline. The time by which it is late is this process's
+    /// own delay, and is not held against Redis.
+    fn keep_deadlines(&mut self) {
+        let (breaker, now, deadline) = (self.breaker, Instant::now(), self.breaker.connector.deadline);
+        let (mut is_held_up, mut next) = (false, now + deadline / SLICES);
+        for pipeline in self.in_flight.iter_mut().filter(|pipeline| pipeline.missed < GIVEN_UP) {
+            pipeline.due += now.saturating_duration_since(pipeline.sent.max(self.alarm.deadline() + TICK));
+            if pipeline.due <= now {
+                (pipeline.missed, pipeline.due) = (pipeline.missed + 1, now + deadline);
+                self.late_in_a_row += usize::from(pipeline.missed == 1);
+                if pipeline.missed == GIVEN_UP || self.late_in_a_row > PIPELINES {
+                    breaker.open(&breaker.too_slow());
+                    pipeline.missed = GIVEN_UP;
+                    pipeline.fail_calls();
+                } else if !is_held_up && !pipeline.calls.is_empty() {
+                    breaker.report(&breaker.too_slow());
+                    pipeline.fail_calls();
                 }
-                pipeline.add_command(command(verb, script, calls));
             }
-            let Some(values) = self.exchange(&pipeline, &mut calls).await else { return };
+            (is_held_up, next) = (is_held_up || pipeline.missed > 0, next.min(pipeline.due));
+        }
+        self.is_armed = !self.is_idle();
+        if self.is_armed {
+            self.alarm.as_mut().reset(next);
+        }
+    }
+}
 
-            let (mut values, mut sent) = (values.into_iter(), std::mem::take(&mut calls).into_iter());
-            while let Some(first) = sent.as_slice().first() {
-                let value = values.nth(first.asking.into()).unwrap_or(Value::Nil);
-                let batch = sent.by_ref().take(per_script);
-                match value.extract_error() {
-                    Ok(value) => self.deliver(connector.script, &value, batch),
-                    Err(error) if error.code() == Some("NOSCRIPT") => calls.extend(batch),
-                    Err(error) => batch.for_each(|queued| self.fail(&error, queued)),
-                }
-            }
+impl Pipeline {
+    fn fail_calls(&mut self) {
+        self.calls.clear();
+        if let Purpose::Run(unknown) = &mut self.purpose {
+            unknown.clear();
         }
     }
 
-    fn deliver(&self, script: &Script, value: &Value, calls: impl Iterator<Item = Queued>) {
-        let mut rest = match value {
-            Value::BulkString(bytes) => &bytes[..],
-            _ => &[],
-        };
-        for Queued { call, caller, .. } in calls {
-            match rest.split_off(..call.keys.len() * script.reply_size) {
-                Some(own) => drop(caller.send(Outcome::Done(Reply::from_slice(own)))),
-                None => self.breaker.open(&"the reply is not the script's"),
-            }
+    /// Takes the reply to its next command.
+    fn receive(&mut self, breaker: &Breaker, reply: &[u8]) -> RedisResult<()> {
+        self.replies -= 1;
+        if let Purpose::Probe(replies) = &mut self.purpose {
+            return redis::parse_redis_value(reply).map(|reply| replies.push(reply));
         }
-        self.breaker.set_forbidden(false);
+        let Some(first) = self.calls.front() else { return Ok(()) };
+        // The reply to ASKING comes before that of its call.
+        self.is_past_asking = first.asking && !self.is_past_asking;
+        if self.is_past_asking {
+            return Ok(());
+        }
+        let calls = self.calls.drain(..per_script(breaker).min(self.calls.len()));
+        if let Some(records) = as_string(reply) {
+            deliver(breaker, records, calls);
+            return Ok(());
+        }
+        match (redis::parse_redis_value(reply)?.extract_error(), &mut self.purpose) {
+            (Ok(_), _) => deliver(breaker, &[], calls),
+            (Err(error), Purpose::Run(unknown)) if error.code() == Some("NOSCRIPT") => unknown.extend(calls),
+            (Err(error), _) => calls.for_each(|queued| fail(breaker, &error, queued)),
+        }
+        Ok(())
     }
+}
 
-    fn fail(&self, error: &RedisError, Queued { call, caller, .. }: Queued) {
-        let Breaker { connector, address, .. } = self.breaker;
-        let redirect = error.redirect_node().filter(|_| matches!(connector.target.layout, Layout::Cluster));
-        let redirect = redirect.and_then(|(node, slot)| {
-            let (host, port) = node.rsplit_once(':')?;
-            Some((address.peer(host, port.parse().ok()?), slot))
-        });
-        match redirect {
-            Some((address, slot)) => {
-                let asking = error.code() == Some("ASK");
-                let _ = caller.send(Outcome::Elsewhere { address, slot, asking, call });
-            }
-            None if is_forbidden(error) => {
-                // The calls that need no such permission go on being decided.
-                self.breaker.set_forbidden(true);
-                self.breaker.report(error);
-            }
-            None => self.breaker.open(&connector.explain(error)),
+/// How many calls share a run of the script, whose keys must share a slot.
+fn per_script(breaker: &Breaker) -> usize {
+    if breaker.connector.target.layout.is_sharded() { 1 } else { SCRIPT_CALLS }
+}
+
+fn deliver(breaker: &Breaker, mut records: &[u8], calls: impl Iterator<Item = Queued>) {
+    for Queued { call, caller, .. } in calls {
+        match records.split_off(..call.keys.len() * breaker.connector.script.reply_size) {
+            Some(own) => drop(caller.send(Outcome::Done(Reply::from_slice(own)))),
+            None => breaker.open(&"the reply is not the script's"),
         }
+    }
+    breaker.set_forbidden(false);
+}
+
+fn fail(breaker: &Breaker, error: &RedisError, Queued { call, caller, .. }: Queued) {
+    let Breaker { connector, address, .. } = breaker;
+    let redirect = error.redirect_node().filter(|_| matches!(connector.target.layout, Layout::Cluster));
+    let redirect = redirect.and_then(|(node, slot)| {
+        let (host, port) = node.rsplit_once(':')?;
+        Some((address.peer(host, port.parse().ok()?), slot))
+    });
+    match redirect {
+        Some((address, slot)) => {
+            let asking = error.code() == Some("ASK");
+            let _ = caller.send(Outcome::Elsewhere { address, slot, asking, call });
+        }
+        None if is_forbidden(error) => {
+            // The calls that need no such permission go on being decided.
+            breaker.set_forbidden(true);
+            breaker.report(error);
+        }
+        None => breaker.open(&connector.explain(error)),
     }
 }
 

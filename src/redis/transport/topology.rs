@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 
 use redis::{Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult, Value};
 
-use super::connect::{Connection, Connector};
+use super::connect::Connector;
+use super::connection::Connection;
 use super::url::{Address, Layout};
 
 pub(in crate::redis) const SLOTS: u16 = 16384;
@@ -118,7 +119,8 @@ impl TopologyPoller {
 }
 
 async fn query<T: FromRedisValue>(connector: &Connector, connection: &mut Connection, command: &Cmd) -> RedisResult<T> {
-    connector.patiently(connection.drive(|mut commands| async move { command.query_async(&mut commands).await })).await
+    let reply = connector.patiently(connection.exchange(redis::pipe().add_command(command.clone()))).await?.pop();
+    Ok(redis::from_redis_value(reply.unwrap_or(Value::Nil).extract_error()?)?)
 }
 
 /// The `hostname` in a member's metadata, which follows its address, port and id.
