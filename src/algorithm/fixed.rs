@@ -7,6 +7,7 @@
 //! - In an adjustable limiter the step is above every count. A state then holds only a window and
 //!   the use of it, and means the same under any count.
 
+use super::height::Height;
 use super::{CLOCK_END, CLOSE_BITS, KeyLimit, MAX_STATE, Meter, Receipt, Settings, Standing, WORDS, Windows};
 use crate::{Error, Quota, quota::TEN_YEARS};
 
@@ -59,6 +60,44 @@ impl Fixed {
     #[inline(always)]
     fn step_after(&self, now: u64) -> u64 {
         self.step + if self.window(now) == 0 { self.extra } else { 0 }
+    }
+
+    /// `state` as of `now`. Once its window has ended, an overdraft is a plain height again.
+    #[cold]
+    #[inline(never)]
+    fn height(self, state: u64, now: u64) -> Height {
+        match Height::unpack(state, self.floor(now)) {
+            Height { top, allowed: Some(_) } if top <= self.base => Height::plain(top),
+            Height { top, allowed: Some(allowed) } if self.window(now) > 0 => Height::plain(self.lifted(top, allowed)),
+            height => height,
+        }
+    }
+
+    /// The plain height that carries the same overdraft out of window 0.
+    fn lifted(&self, top: u64, allowed: u64) -> u64 {
+        top.saturating_add((self.step + self.extra).saturating_sub(allowed.max(self.count))).min(MAX_STATE)
+    }
+
+    /// The state of a key at `top`, whose use beyond `allowed` units is an overdraft.
+    fn state(&self, top: u64, allowed: Option<u64>, now: u64) -> u64 {
+        let floor = self.floor(now);
+        let is_lowered = |allowed: &u64| self.step == self.count && *allowed < self.step_after(now);
+        let allowed = allowed.map(|allowed| allowed.max(self.count)).filter(is_lowered);
+        let Some(allowed) = allowed.filter(|allowed| top.saturating_sub(floor) > *allowed) else {
+            return Height::pack(top, floor);
+        };
+        // Where there is no room for a record, the overdraft is still right, but the use reads too high.
+        Height::record(top, allowed)
+            .or_else(|| Height::record(top, 0).filter(|_| allowed == self.count))
+            .unwrap_or_else(|| Height::pack(self.lifted(top, allowed), floor))
+    }
+
+    /// The units in use at `now`, and how many of them the end of that window clears.
+    #[inline(always)]
+    fn used(&self, state: u64, now: u64) -> (u64, u64) {
+        let height = if Height::may_be_record(state) { self.height(state, now) } else { Height::plain(state) };
+        let cleared = height.allowed.map_or(u64::MAX, |allowed| allowed.max(self.count)).min(self.step_after(now));
+        (height.top.saturating_sub(self.floor(now)), cleared)
     }
 }
 
@@ -132,13 +171,12 @@ impl Meter for Fixed {
 
     #[inline(always)]
     fn take(&self, state: u64, now: u64, cost: u64) -> Option<u64> {
-        let floor = self.floor(now);
-        let used = state.saturating_sub(floor);
-        (used <= self.count.checked_sub(cost)?).then(|| floor + used + cost)
+        let used = self.used(state, now).0;
+        (used <= self.count.checked_sub(cost)?).then(|| self.floor(now) + used + cost)
     }
 
     fn charge(&self, state: u64, now: u64, cost: u64) -> u64 {
-        let floor = self.floor(now);
+        let (floor, Height { top: state, allowed }) = (self.floor(now), self.height(state, now));
         let most = if self.step == self.count {
             MAX_STATE
         } else {
@@ -146,20 +184,23 @@ impl Meter for Fixed {
             let top = floor + self.step_after(now);
             (top + state.saturating_sub(top).next_multiple_of(self.step.max(1))).min(MAX_STATE)
         };
-        state.max(floor).saturating_add(cost).min(most)
+        // What the key has used so far was within the count of its time.
+        let allowed = allowed.or(Some(state.saturating_sub(floor)));
+        self.state(state.max(floor).saturating_add(cost).min(most), allowed, now)
     }
 
     fn refund(&self, state: u64, now: u64, cost: u64) -> u64 {
-        state - cost.min(state.saturating_sub(self.floor(now)))
+        let Height { top, allowed } = self.height(state, now);
+        self.state(top - cost.min(top.saturating_sub(self.floor(now))), allowed, now)
     }
 
     fn settle(&self, state: u64, now: u64, cost: u64, mark: u64) -> u64 {
-        self.refund(state, now, cost.min(mark.saturating_sub(self.floor(now))))
+        self.refund(state, now, cost.min(self.used(mark, now).0))
     }
 
     fn undo(&self, state: u64, now: u64, receipt: &Receipt) -> u64 {
         let floor = self.floor(now);
-        if receipt.reserved || state.saturating_sub(floor) > self.count {
+        if receipt.reserved || self.used(state, now).0 > self.count {
             receipt.leave_queue(state)
         } else if floor <= receipt.floor {
             self.refund(state, now, receipt.cost)
@@ -170,10 +211,11 @@ impl Meter for Fixed {
 
     #[inline(always)]
     fn standing(&self, _found: u64, state: u64, now: u64) -> Standing {
+        let (used, first_step) = self.used(state, now);
         Standing::Fixed(Stair {
-            used: state.saturating_sub(self.floor(now)),
+            used,
             count: self.count,
-            first_step: self.step_after(now),
+            first_step,
             step: self.step,
             now: now.max(self.windows.start),
             period: self.windows.period,
@@ -207,6 +249,20 @@ impl Meter for Fixed {
             && extra <= crate::quota::MAX_CAPACITY
             && Self::new(quota, start).is_ok_and(|same| Self { base, extra, ..same }.to_words() == self.to_words())
     }
+
+    fn rank(&self, state: u64, now: u64) -> u64 {
+        self.used(state, now).0
+    }
+
+    const HAS_RECORDS: bool = true;
+
+    #[inline(always)]
+    fn restated(&self, state: u64, now: u64) -> u64 {
+        match Height::may_be_record(state).then(|| self.height(state, now)) {
+            Some(Height { top, allowed: None }) => top,
+            _ => state,
+        }
+    }
 }
 
 /// One key's window at one moment.
@@ -224,9 +280,9 @@ pub(crate) struct Stair {
 
 impl Stair {
     #[cfg(feature = "redis")]
-    pub(super) fn new(quota: &Quota, used: u64, now: u64, carries: bool) -> Self {
-        let step = if carries { quota.count() } else { used.max(quota.count()) + 1 };
-        Self { used, count: quota.count(), first_step: step, step, now, period: Windows::period_of(quota) }
+    pub(super) fn new(quota: &Quota, used: u64, overdraft: u64, now: u64) -> Self {
+        let (count, period) = (quota.count(), Windows::period_of(quota));
+        Self { used, count, first_step: used.saturating_sub(overdraft).max(count), step: count, now, period }
     }
 
     #[inline]

@@ -5,6 +5,7 @@
 
 mod bucket;
 mod fixed;
+mod height;
 mod sliding;
 mod standing;
 #[cfg(test)]
@@ -154,6 +155,14 @@ pub(crate) trait Meter: Settings {
 
     /// Orders the states above the floor: the lowest is evicted first. Zero is no debt after all.
     fn rank(&self, state: u64, _now: u64) -> u64 {
+        state
+    }
+
+    /// Whether a state can stay above the floor once its debt is paid, until it is [restated](Self::restated).
+    const HAS_RECORDS: bool = false;
+
+    /// A state that means the same from `now` on, and that the floor will overtake if it can.
+    fn restated(&self, state: u64, _now: u64) -> u64 {
         state
     }
 }

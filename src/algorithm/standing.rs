@@ -33,10 +33,10 @@ pub(crate) struct Figures {
 
 impl Standing {
     /// A key that has `used` units of the fixed window or month that holds the Unix time `now`.
-    /// If it `carries`, use beyond the count falls into the following windows.
+    /// Its `overdraft` falls into the following windows.
     #[cfg(feature = "redis")]
-    pub(crate) fn fixed(quota: &crate::Quota, used: u64, now: u64, carries: bool) -> Self {
-        Self::Fixed(Stair::new(quota, used, now, carries))
+    pub(crate) fn fixed(quota: &crate::Quota, used: u64, overdraft: u64, now: u64) -> Self {
+        Self::Fixed(Stair::new(quota, used, overdraft, now))
     }
 
     /// A key of a sliding window or a limit on concurrency, with its use of the window that holds

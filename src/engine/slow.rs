@@ -91,6 +91,7 @@ impl Engine {
         }
         let victim = match probe.room_in_overflow(victim, change.floor) {
             Room::Free(victim) => victim,
+            Room::Full(_) if M::HAS_RECORDS && probe.restate(|state| meter.restated(state, time)) => return None,
             Room::Full(lowest) => {
                 // This thread may have been paused since it read the time, while a slot refilled.
                 let now = if let When::At(_) = when { table.watermark.time() } else { self.timeline.now() }.max(time);

@@ -1,4 +1,4 @@
-//! Which slot a new key takes over. Nothing here writes, and a poor choice costs room but never exactness.
+//! Which slot a new key takes over. A poor choice costs room but never exactness.
 //!
 //! A slot is *free* if it is vacant or its key has refilled, and otherwise *busy*. A key takes a free home
 //! slot if there is one, and else a free slot in the less busy of its two groups. Among free slots it
@@ -39,6 +39,15 @@ impl Probe<'_, '_> {
         }
         let best = lower(lower(home, first), second);
         if best.is_free(floor) { Room::Free(best) } else { Room::Full(best) }
+    }
+
+    /// Replaces the candidates' states by ones that mean the same. Returns whether any has changed.
+    pub(crate) fn restate(&self, same: impl Fn(u64) -> u64) -> bool {
+        (0..CANDIDATES).map(Position).any(|position| {
+            let value = self.slot(position).load_racy();
+            let next = if value < PENDING { same(value) } else { value };
+            next != value && self.confirm(Victim { position, value }).is_some_and(|slot| slot.set(next))
+        })
     }
 
     /// The candidate slot whose state has the lowest `rank`. Slots that are not live come last.

@@ -130,6 +130,39 @@ fn a_month_turns_on_the_first_in_a_leap_year_too() {
 }
 
 #[test]
+fn an_overdraft_counts_from_a_lowered_count() {
+    for scale in [1, 1_000_000_000] {
+        let [(lowered, clock), (always, other)] =
+            [5_000, 1_000].map(|count| limiter_of(&format!("{}/month", count * scale), Algorithm::FixedWindow));
+        lowered.set_quota(Quota::per_month(1_000 * scale)).unwrap();
+        let standing = |limiter: &Limiter<u64>| limiter.peek(&0, 0).map(|it| (it.overdrawn(), it.reset_after()));
+        for limiter in [&lowered, &always] {
+            limiter.charge(&0, 4_500 * scale).unwrap();
+            limiter.refund(&0, 1_000 * scale);
+            assert_eq!(limiter.check(&0).unwrap_err().retry_after(), Some((31 + 28 + 31) * 24 * HOUR));
+        }
+        for day in (0..140).step_by(10) {
+            [&clock, &other].iter().for_each(|clock| clock.set(day * 24 * HOUR));
+            assert_eq!((standing(&lowered), lowered.keys_in_debt()), (standing(&always), always.keys_in_debt()));
+        }
+    }
+}
+
+#[test]
+fn the_slots_of_paid_overdrafts_are_used_again() {
+    let clock = ManualClock::new();
+    let builder = Limiter::<u64>::builder(Quota::per_month(50)).max_keys(1).when_full(weirgate::WhenFull::Deny);
+    let limiter = builder.clock(clock.clone()).build().unwrap();
+    limiter.set_quota(Quota::per_month(10)).unwrap();
+    let fill = |keys: std::ops::Range<u64>| keys.filter(|key| limiter.charge(key, 15).is_ok()).count();
+    let slots = fill(0..500);
+    clock.set(40 * 24 * HOUR);
+    assert_eq!(fill(500..1_000), 0);
+    clock.set(70 * 24 * HOUR);
+    assert_eq!((fill(1_000..1_500), limiter.stats().evictions), (slots, 0));
+}
+
+#[test]
 fn an_estimate_is_settled_up_or_down() {
     let (limiter, _) = bucket("10000/hour");
     let (_, receipt) = limiter.check_with_receipt(&0, 1_500).unwrap();

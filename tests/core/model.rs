@@ -19,6 +19,8 @@ pub struct Ledger {
     previous: u64,
     /// Fixed window: the highest count that was in force in this window.
     highest: u64,
+    /// Fixed window: the use at which a late charge passed a lowered count, and so began an overdraft.
+    overdrawn_at: Option<u64>,
     /// Sliding log: times and costs.
     log: Vec<(u64, u64)>,
 }
@@ -47,7 +49,7 @@ impl Ledger {
         match quota.algorithm() {
             Algorithm::FixedWindow if windows > 0 => {
                 let cleared = (windows - 1).saturating_mul(quota.count()).saturating_add(self.step(quota));
-                (next.current, next.highest) = (self.current.saturating_sub(cleared), 0);
+                (next.current, next.highest, next.overdrawn_at) = (self.current.saturating_sub(cleared), 0, None);
             }
             Algorithm::SlidingWindow if windows > 0 => {
                 (next.current, next.previous) = (0, if windows == 1 { self.current } else { 0 });
@@ -62,13 +64,23 @@ impl Ledger {
     }
 
     fn step(&self, quota: &Quota) -> u64 {
-        self.highest.max(quota.count())
+        self.overdrawn_at.unwrap_or(self.highest).max(quota.count())
+    }
+
+    fn overdraw(&mut self, quota: &Quota, from: Option<u64>) {
+        let from = from.map(|from| from.max(quota.count()));
+        self.overdrawn_at = from.filter(|from| *from < self.current.min(self.highest));
+    }
+
+    /// Whether it was last charged beyond a lowered count, in a window that has ended.
+    pub fn carries_lowered(&self, quota: &Quota, now: u64) -> bool {
+        self.overdrawn_at.is_some() && self.at(quota, now).overdrawn_at.is_none()
     }
 
     /// Brings the ledger up to the moment at which `old` is replaced.
     pub fn leave(&mut self, old: &Quota, now: u64) {
         *self = self.at(old, now);
-        self.highest = self.step(old);
+        self.highest = self.highest.max(old.count());
     }
 
     pub fn fits(&self, quota: &Quota, time: u64, cost: u64) -> bool {
@@ -113,7 +125,13 @@ impl Ledger {
             Algorithm::FixedWindow => {
                 let windows = turn / period(quota) - now / period(quota);
                 let passed = windows.checked_sub(1).map_or(0, |more| self.step(quota) + more * quota.count());
+                let (before, unused) = (self.current, self.highest.saturating_sub(self.step(quota)));
                 self.current = self.current.max(passed) + cost;
+                if windows == 0 {
+                    self.overdraw(quota, self.overdrawn_at.or(Some(before)));
+                } else {
+                    (self.current, self.overdrawn_at) = (self.current + unused, None);
+                }
             }
             Algorithm::SlidingWindow => {
                 *self = self.at(quota, turn);
@@ -134,6 +152,7 @@ impl Ledger {
             (*units, left) = (*units - taken, left - taken);
         }
         self.log.retain(|(_, units)| *units > 0);
+        self.overdraw(quota, self.overdrawn_at);
         if self.current == 0 && self.previous == 0 {
             self.at = now;
         }

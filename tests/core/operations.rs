@@ -195,7 +195,8 @@ impl Run {
 
     fn charge(&mut self, key: usize, cost: u64) {
         // Far more debt than this would saturate a sliding window's counter.
-        if self.ledgers[key].wait_for(&self.quota, self.now, 1).is_none_or(|wait| wait > 0) {
+        let is_spent = self.ledgers[key].wait_for(&self.quota, self.now, 1).is_none_or(|wait| wait > 0);
+        if is_spent && self.quota.algorithm() != Algorithm::FixedWindow {
             return;
         }
         let answer = self.limiter.charge(&key, cost);
@@ -226,6 +227,12 @@ impl Run {
     }
 
     fn change(&mut self, quota: Quota) {
+        // Such an overdraft outlasts a further change only if its key has been written to.
+        for key in 0..KEYS {
+            if self.ledgers[key].carries_lowered(&self.quota, self.now) {
+                self.refund(key, 0);
+            }
+        }
         // Only a sliding window's counters are narrow enough to refuse one of these.
         if self.limiter.set_quota(quota).is_ok() {
             self.ledgers.iter_mut().for_each(|ledger| ledger.leave(&self.quota, self.now));

@@ -123,9 +123,7 @@ impl KeyState {
         let now = self.time.saturating_mul(1_000);
         match limit.kind {
             Kind::Bucket | Kind::Leaky | Kind::Lockout | Kind::Log | Kind::Permits => None,
-            // Use beyond the count that is no overdraft is from before the limit was lowered.
-            Kind::Fixed if self.carry == 0 => Some(Standing::fixed(&limit.window(), self.used, now, false)),
-            Kind::Fixed => Some(Standing::fixed(&limit.window(), limit.count + self.carry, now, true)),
+            Kind::Fixed => Some(Standing::fixed(&limit.window(), self.used, self.carry, now)),
             Kind::Sliding | Kind::Concurrent => Some(Standing::sliding(&limit.window(), self.used, self.carry, now)),
         }
     }
