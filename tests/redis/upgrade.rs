@@ -142,7 +142,8 @@ async fn overdrafts_across_changes_of_a_limit_are_those_of_a_local_limiter() {
         }
         let shared = under(story[2].0).unwrap();
         for step in 0..8 {
-            let figures = |it: weirgate::Allowed| (it.remaining(), it.overdrawn(), it.reset_after().as_secs_f64().round());
+            let figures =
+                |it: weirgate::Allowed| (it.remaining(), it.overdrawn(), it.reset_after().as_secs_f64().round());
             let [expected, found] = [local.peek(&(), 0), shared.peek("k", 0).await.result()].map(|it| it.map(figures));
             assert_eq!(found, expected, "{:?} after {story:?}, step {step}", local.quota());
             clock.advance(local.quota().period() * 5 / 8);

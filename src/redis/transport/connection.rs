@@ -136,7 +136,8 @@ pub(super) fn as_string(reply: &[u8]) -> Option<&[u8]> {
 
 #[test]
 fn a_reply_has_a_length_only_once_it_is_whole() {
-    for reply in ["+OK\r\n", "-ERR 3\r\n", "$-1\r\n", "$4\r\n\r\n\r\n\r\n", "*3\r\n*0\r\n:5\r\n*2\r\n$0\r\n\r\n*-1\r\n"] {
+    for reply in ["+OK\r\n", "-ERR 3\r\n", "$-1\r\n", "$4\r\n\r\n\r\n\r\n", "*3\r\n*0\r\n:5\r\n*2\r\n$0\r\n\r\n*-1\r\n"]
+    {
         assert!((0..reply.len()).all(|end| reply_length(&reply.as_bytes()[..end]).is_none()), "{reply:?}");
         assert_eq!(reply_length(format!("{reply}+next").as_bytes()), Some(reply.len()), "{reply:?}");
     }

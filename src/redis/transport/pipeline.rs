@@ -120,7 +120,8 @@ impl<'a> Pipelines<'a> {
 
     fn run(&mut self, mut calls: Vec<Queued>, purpose: Purpose) {
         let script = self.breaker.connector.script;
-        let (verb, script) = if let Purpose::Rerun = purpose { ("EVAL", script.source) } else { ("EVALSHA", &*script.digest) };
+        let (verb, script) =
+            if let Purpose::Rerun = purpose { ("EVAL", script.source) } else { ("EVALSHA", &*script.digest) };
         calls.retain(|queued| !(queued.call.sheddable && queued.caller.is_closed()));
         let mut replies = 0;
         for calls in calls.chunks(per_script(self.breaker)) {
