@@ -146,6 +146,8 @@ impl StoreInner {
         let mut calls = SmallVec::<[StepCall; 1]>::new();
         for (index, part) in parts.iter_mut().enumerate() {
             let (Some(key), None) = (&part.shared, &part.answer) else { continue };
+            // The reply updates it.
+            part.fallback().into_iter().for_each(crate::Claim::prefetch);
             let goes_on = !refused && !part.barred;
             let (ask, pays) = (part.ask(), matches!(part.op, Op::Take) && part.cost > 0 && goes_on);
             let renewal = (pays && key.lease).then(|| self.renew(key, ask.cost, asked)).flatten();

@@ -17,6 +17,45 @@
 -- A call with no steps only loads the script.
 if ARGV[1] == '' then return '' end
 
+local clock = redis.call('TIME')
+local redis_now = clock[1] * 1000000 + clock[2]
+local keys, steps = KEYS, ARGV[1]
+-- The next step's number and its place in `steps`, and the records of those before it.
+local next_step, position, records = 1, 1, keys[2] and {}
+
+-- The short path, for a check of a plain bucket that is a group by itself. It does what `bucket` does,
+-- before any function is made. It stops at a step that is refused, or whose numbers would need `muldiv`.
+while true do
+  -- Only such a check begins with its length.
+  local length, now, count, period, capacity, cost = struct.unpack('<Bddddd', steps, position)
+  if length == 0 then break end
+  local key, slack = keys[next_step], 3600000000
+  if now < 0 then now, slack = redis_now, 0 end
+
+  -- The debt counts in tokens times the period.
+  local value, debt = redis.pcall('GET', key), 0
+  if value then
+    if #value ~= 24 then break end
+    local time, used, rest = struct.unpack('<ddd', value)
+    if rest ~= 0 then rest = rest - 2 ^ 51 end
+    if not (time >= 0 and time <= now and used >= 0 and used * period < 2 ^ 52 and rest >= 0) then break end
+    if rest >= count or rest >= period then break end
+    debt = used * period - rest - (now - time) * count
+    if debt < 0 then debt = 0 end
+  end
+  local carry = -debt % period
+  local used, rest = (debt + carry) / period, carry % count
+  local time, life = now - (carry - rest) / count, (debt + cost * period) / count + slack
+  if used + cost > capacity or time < 0 or life > 2e12 then break end
+  value = struct.pack('<ddd', time, used + cost, rest > 0 and rest + 2 ^ 51 or 0)
+  redis.call('SET', key, value, 'PX', string.format('%d', life / 1000 + 2))
+
+  local record = struct.pack('<ddddddd', cost, 0, now, used, carry, 0, 0)
+  if not records then return record end
+  records[next_step], next_step, position = record, next_step + 1, position + length
+  if not keys[next_step] then return table.concat(records) end
+end
+
 -- The step in hand. Its keys live `slack` longer than their states.
 local key, now, slack, count, period, capacity, cost
 -- Whether its key holds something that this script did not write.
@@ -354,20 +393,17 @@ end
 -- What a record holds in place of the units that were granted.
 local REFUSED, TOO_LATE, FOREIGN, REPEAT = -1, -2, -3, -4
 
-local clock = redis.call('TIME')
-local redis_now = clock[1] * 1000000 + clock[2]
-local steps, position, keys = ARGV[1], 1, KEYS
-local kinds, records = {}, nil
+local kinds = {}
 -- A group's charges wait in `writes` until its last step shows whether all of them fit.
 local writes, refused = nil, false
 -- What the group's ticket has shown.
 local is_repeat, was_reset = false, false
 
-for i = 1, #keys do
+for i = next_step, #keys do
   -- `extra` is what a lease would like on top of the cost, and `patience` the longest wait in a queue.
   local op, name, adjustable, shadow, last, extra, patience, charge, ticket
-  op, name, adjustable, shadow, last, now, count, period, capacity, cost, extra, patience, position =
-    struct.unpack('<ssBBBddddddd', steps, position)
+  now, count, period, capacity, cost, extra, patience, op, name, adjustable, shadow, last, position =
+    struct.unpack('<xdddddddssBBB', steps, position)
   if op == 'settle' or op == 'leave' then
     -- The state that the charge left.
     charge = { queued = op == 'leave' }
@@ -448,8 +484,7 @@ for i = 1, #keys do
   end
 
   local record = struct.pack('<ddddddd', granted, time - now, time, used, carry, newest or 0, frees or 0)
-  if #keys == 1 then return record end
-  records = records or {}
+  if not records then return record end
   records[i] = record
 end
 

@@ -124,16 +124,24 @@ impl Step {
             ScriptOp::Mark { always } => ("mark", of(1), always.into(), Some([0; 3])),
         };
         let patience = (kind == Kind::Leaky && ask.max_delay < u64::MAX).then_some(ask.max_delay / 1_000);
+        // A cost alone can be too large to be exact, and then it is far above any capacity.
+        let numbers = [self.now, Some(count), Some(period), Some(capacity), Some(ask.cost), Some(extra), patience];
+        let double = |number: Option<u64>| number.map_or(-1.0, |number| number as f64).to_le_bytes();
+        let start = bytes.len();
+        bytes.push(0);
+        bytes.extend_from_slice(numbers.map(double).as_flattened());
         for name in [op_name, kind_name] {
             bytes.extend_from_slice(name.as_bytes());
             bytes.push(0);
         }
-        bytes.extend_from_slice(&[adjustable.into(), ask.shadow.into(), last.into()]);
-        // A cost alone can be too large to be exact, and then it is far above any capacity.
-        let numbers = [self.now, Some(count), Some(period), Some(capacity), Some(ask.cost), Some(extra), patience];
-        let charge = charge.into_iter().flatten().map(Some);
-        for number in numbers.into_iter().chain(charge) {
-            bytes.extend_from_slice(&number.map_or(-1.0, |number| number as f64).to_le_bytes());
+        bytes.extend([adjustable, ask.shadow, last].map(u8::from));
+        if let Some(charge) = charge {
+            bytes.extend_from_slice(charge.map(Some).map(double).as_flattened());
+        }
+        let is_plain = op_name == "take" && kind_name == "bucket" && !adjustable && extra == 0 && patience.is_none();
+        if is_plain && start == 0 && last && ask.cost > 0 && count > 0 {
+            // It asks for the script's short path.
+            bytes[start] = bytes.len() as u8;
         }
     }
 }
