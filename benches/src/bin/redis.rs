@@ -45,6 +45,9 @@ struct Options {
     /// The length of a turn
     #[arg(long, default_value_t = 200)]
     millis: u64,
+    /// Only the rows with this many checks in flight
+    #[arg(long)]
+    callers: Option<usize>,
     /// Only the rows whose name holds this
     #[arg(default_value = "")]
     filter: String,
@@ -64,13 +67,8 @@ fn rows() -> Vec<Row> {
     let roomy = Quota::per_hour(10).burst(1_000_000);
     let mut rows = Vec::from([1, 16, 64, 256].map(|callers| row("exact, token-bucket", roomy, false, 10_000, callers)));
     for algorithm in [Algorithm::FixedWindow, Algorithm::SlidingWindow, Algorithm::SlidingLog] {
-        rows.push(row(
-            &format!("exact, {algorithm}"),
-            Quota::per_hour(100_000).with_algorithm(algorithm),
-            false,
-            10_000,
-            256,
-        ));
+        let quota = Quota::per_hour(100_000).with_algorithm(algorithm);
+        rows.extend([1, 256].map(|callers| row(&format!("exact, {algorithm}"), quota, false, 10_000, callers)));
     }
     for keys in [1, 100] {
         rows.push(row("leases", Quota::per_second(100_000_000), true, keys, 256));
@@ -157,7 +155,8 @@ async fn compare(options: &Options, url: &str) -> Result<(), Box<dyn std::error:
 
     println!("| Work | Keys | Callers | Admitted | Textbook, checks/s | weirgate, checks/s | Ratio |");
     println!("|---|---|---|---|---|---|---|");
-    for (index, row) in rows().into_iter().enumerate().filter(|(_, row)| row.name.contains(&options.filter)) {
+    let chosen = |row: &Row| row.name.contains(&options.filter) && options.callers.is_none_or(|n| n == row.callers);
+    for (index, row) in rows().into_iter().filter(chosen).enumerate() {
         redis::cmd("FLUSHALL").exec_async(&mut connection).await?;
         let keys: Arc<[String]> = (0..row.keys).map(|key| format!("user:{key:08}")).collect();
         let textbook = Side::Textbook(connection.clone(), Arc::new(Script::new(TEXTBOOK)), row.quota);
