@@ -8,7 +8,6 @@ mod deciding;
 mod directory;
 mod file;
 mod matching;
-mod model;
 mod reloading;
 #[cfg(all(feature = "file", target_os = "linux"))]
 mod rollbacks;

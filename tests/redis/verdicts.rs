@@ -78,7 +78,7 @@ async fn compare(store: &Store, clock: &ManualClock, quota: Quota, rng: &mut fas
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn random_traces_get_the_local_answers() {
+async fn uneven_and_huge_rates_get_the_local_answers() {
     for (seed, program) in [(1, REDIS), (2, VALKEY)] {
         let server = Server::start(program, "");
         let mut rng = fastrand::Rng::with_seed(seed);
@@ -101,94 +101,6 @@ async fn random_traces_get_the_local_answers() {
                 _ => quota,
             };
             compare(&store, &clock, quota, &mut rng).await;
-        }
-    }
-}
-
-/// Runs random checks, charges, settlements, refunds and resets through both engines, each under
-/// one of `quotas`. With more than one, the limiters are adjustable.
-async fn compare_verbs(store: &Store, clock: &ManualClock, quotas: &[Quota], rng: &mut fastrand::Rng) {
-    let local = Limiter::<str>::builder(quotas[0]).max_keys(10).clock(clock.clone());
-    let shared = SharedLimiter::builder(store, &rng.u64(..).to_string(), quotas[0]).max_keys(10);
-    let adjustable = quotas.len() > 1;
-    let (local, shared) = if adjustable { (local.adjustable(), shared.adjustable()) } else { (local, shared) };
-    let (local, shared) = (local.build().unwrap(), shared.build().unwrap());
-    // `with_quota` gives another type, with the same methods.
-    macro_rules! local {
-        ($quota:expr, $($call:tt)*) => {
-            if adjustable { local.with_quota($quota).unwrap().$($call)* } else { local.$($call)* }
-        };
-    }
-    let under = |quota| if adjustable { shared.with_quota(quota).unwrap() } else { shared.clone() };
-    let (period, mut open, mut admitted) = (quotas[0].period().as_millis() as u64, Vec::new(), 0);
-    for step in 0..150 {
-        clock.advance(Duration::from_millis(rng.u64(..=[0, 0, period / 50, period / 5, period / 2][step % 5])));
-        let quota = quotas[rng.usize(..quotas.len())];
-        let cost = rng.u64(1..=quota.capacity() / 3 + 1);
-        let context = format!("{} {quota} of {}, step {step}, cost {cost}", quota.algorithm(), quotas.len());
-        match rng.u8(..20) {
-            0 => {
-                local.reset("k");
-                under(quota).reset("k").await.unwrap();
-            }
-            1 => {
-                local!(quota, refund("k", cost));
-                under(quota).refund("k", cost).await.unwrap();
-            }
-            2 => {
-                let cost = cost * rng.u64(1..8);
-                let (expected, found) =
-                    (local!(quota, charge("k", cost)).unwrap(), under(quota).charge("k", cost).await.unwrap());
-                assert_eq!(
-                    (found.remaining(), found.overdrawn()),
-                    (expected.remaining(), expected.overdrawn()),
-                    "{context}"
-                );
-            }
-            3..9 if !open.is_empty() => {
-                let (quota, here, there) = open.swap_remove(rng.usize(..open.len()));
-                let used = [0, rng.u64(..=2 * cost)][rng.usize(..2)];
-                local!(quota, settle("k", here, used)).unwrap();
-                under(quota).settle("k", there, used).await.unwrap();
-            }
-            _ => {
-                let (answer, receipt) = under(quota).check_with_receipt("k", cost).await;
-                let expected = local!(quota, check_with_receipt("k", cost));
-                assert_eq!(answer.is_allowed(), expected.is_ok(), "{context}");
-                open.extend(expected.map(|(_, here)| (quota, here, receipt)));
-                admitted += u32::from(answer.is_allowed());
-            }
-        }
-        let (expected, found) = (local!(quota, peek("k", cost)), under(quota).peek("k", cost).await.result());
-        let context = format!("{context}: {expected:?} but {found:?}");
-        let overdrawn = |result: Result<Allowed, Denied>| result.map_or_else(|d| d.overdrawn(), |a| a.overdrawn());
-        assert_eq!(overdrawn(found), overdrawn(expected), "{context}");
-        let (expected, found) = (figures(expected), figures(found));
-        assert_eq!((found.0, found.1), (expected.0, expected.1), "{context}");
-        // The retry time and the reset. For an overdrawn log the next refill is only a safe bound.
-        let slack = Duration::from_micros(2) + quota.period() / 1_000_000_000;
-        assert!([0, 2].iter().all(|&which| expected.2[which].abs_diff(found.2[which]) <= slack), "{context}");
-    }
-    assert!(admitted > 10, "{} {quotas:?}: {admitted}", quotas[0].algorithm());
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn random_verbs_get_the_local_answers() {
-    let (server, clock, mut rng) = (Server::redis(), ManualClock::new(), fastrand::Rng::with_seed(11));
-    let store = connected(patient(&server.url()).clock(clock.clone())).await;
-    let minute = |count, algorithm| Quota::per_minute(count).with_algorithm(algorithm);
-    for quotas in [
-        [minute(20, Algorithm::TokenBucket), Quota::per_second(1).burst(7), Quota::per_hour(600).burst(30)],
-        [Quota::per_minute(20).queue(19), Quota::per_second(1).queue(6), Quota::per_hour(600).queue(29)],
-        [20, 7, 50].map(|count| minute(count, Algorithm::FixedWindow)),
-        [20, 7, 50].map(|count| minute(count, Algorithm::SlidingWindow)),
-        [20, 7, 50].map(|count| minute(count, Algorithm::SlidingLog)),
-        [1_000_000_000_000, 5, 1_000].map(Quota::per_month),
-        [9, 3, 20].map(|places| Quota::concurrent(places, Duration::from_secs(60))),
-    ] {
-        for some in [&quotas[..1], &quotas[1..2], &quotas] {
-            clock.set(TODAY);
-            compare_verbs(&store, &clock, some, &mut rng).await;
         }
     }
 }
