@@ -156,6 +156,10 @@ weirgate_status weirgate_get_stats(const struct weirgate_limiter *limiter, struc
 // Gives WEIRGATE_ERROR_STORAGE if the file was removed or replaced, so that new processes get another limit.
 weirgate_status weirgate_verify_file(const struct weirgate_limiter *limiter);
 
+// Gives WEIRGATE_ERROR_STORAGE if opening the file made it forget all usage, as after a power cut during a change of
+// its limit. The limiter works all the same, so call this once after opening and log `weirgate_last_error`.
+weirgate_status weirgate_verify_usage(const struct weirgate_limiter *limiter);
+
 // Frees a handle that no thread uses any more. A file keeps its state. Null is allowed.
 void weirgate_close(struct weirgate_limiter *limiter);
 

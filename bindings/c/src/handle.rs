@@ -208,6 +208,15 @@ pub extern "C" fn weirgate_verify_file(limiter: Option<&Handle>) -> Status {
     guard(|| Ok(required("limiter", limiter)?.limiter.verify_file().map(|()| WEIRGATE_OK)?))
 }
 
+/// Gives WEIRGATE_ERROR_STORAGE if opening the file made it forget all usage, as after a power cut during a change of
+/// its limit. The limiter works all the same, so call this once after opening and log `weirgate_last_error`.
+#[unsafe(no_mangle)]
+pub extern "C" fn weirgate_verify_usage(limiter: Option<&Handle>) -> Status {
+    guard(|| {
+        required("limiter", limiter)?.limiter.state_warning().map_or(Ok(WEIRGATE_OK), |why| Err(Failure::storage(why)))
+    })
+}
+
 /// Frees a handle that no thread uses any more. A file keeps its state. Null is allowed.
 #[unsafe(no_mangle)]
 pub extern "C" fn weirgate_close(limiter: Option<Box<Handle>>) {

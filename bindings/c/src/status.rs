@@ -36,6 +36,10 @@ impl Failure {
         Self(WEIRGATE_ERROR_ARGUMENT, format!("`{name}` {fault}"))
     }
 
+    pub(crate) fn storage(why: String) -> Self {
+        Self(WEIRGATE_ERROR_STORAGE, why)
+    }
+
     #[cold]
     fn report(self) -> Status {
         let message = CString::new(self.1.replace('\0', " ")).unwrap_or_default();

@@ -105,6 +105,19 @@ static void a_fork_shares_the_file(void) {
     weirgate_close(limiter);
 }
 
+static void a_file_that_forgot_its_usage_says_so(void) {
+    assert(weirgate_open("1/day", &(weirgate_options){.path = "torn", .max_keys = 10}, &limiter) == WEIRGATE_OK);
+    assert(weirgate_verify_usage(limiter) == WEIRGATE_OK);
+    weirgate_close(limiter);
+    // Another boot, and a change of the limit that is unfinished.
+    FILE *file = fopen("torn", "r+b");
+    assert(file && fseek(file, 256, SEEK_SET) == 0 && fputs("reboot", file) >= 0);
+    assert(fseek(file, 288, SEEK_SET) == 0 && fputc(1, file) == 1 && fclose(file) == 0);
+    assert(weirgate_open("1/day", &(weirgate_options){.path = "torn", .max_keys = 10}, &limiter) == WEIRGATE_OK);
+    FAILS(weirgate_verify_usage(limiter), WEIRGATE_ERROR_STORAGE, "forgotten all usage");
+    weirgate_close(limiter);
+}
+
 static void wrong_opens(void) {
 #define OPEN(limit, ...) weirgate_open(limit, &(weirgate_options){__VA_ARGS__}, &limiter)
     FAILS(weirgate_open(NULL, NULL, &limiter), WEIRGATE_ERROR_ARGUMENT, "`limit` is null");
@@ -156,6 +169,7 @@ static void wrong_calls(void) {
         weirgate_get_stats(NULL, &stats),
         weirgate_get_stats(limiter, NULL),
         weirgate_verify_file(NULL),
+        weirgate_verify_usage(NULL),
     };
     for (size_t i = 0; i < sizeof statuses / sizeof *statuses; i++) assert(statuses[i] == WEIRGATE_ERROR_ARGUMENT);
     assert(weirgate_check(limiter, "k", 1, 1, NULL) == WEIRGATE_OK);
@@ -174,6 +188,7 @@ int main(void) {
         tests[i]((weirgate_options){.max_keys = 100, .path = path});
     }
     a_fork_shares_the_file();
+    a_file_that_forgot_its_usage_says_so();
     wrong_opens();
     wrong_calls();
     puts("passed");
