@@ -10,7 +10,6 @@ mod sliding;
 mod standing;
 #[cfg(test)]
 mod tests;
-#[allow(dead_code)]
 mod usage;
 mod windows;
 
@@ -126,7 +125,12 @@ pub(crate) trait Meter: Settings {
 
     /// `state`, changed to hold `usage`, or as much of it as fits.
     fn holding(&self, state: u64, now: u64, usage: Usage) -> u64 {
-        self.charge(self.refund(state, now, u64::MAX), now, usage.units)
+        let used = self.standing(0, state, now).usage().units;
+        if usage.units > used {
+            self.charge(state, now, usage.units - used)
+        } else {
+            self.refund(state, now, used - usage.units)
+        }
     }
 
     /// Where a key in `state` stands. A leaky bucket's delay is that of a request which found `found`.

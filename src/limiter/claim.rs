@@ -141,7 +141,7 @@ impl<'a> Claim<'a> {
     }
 
     /// A claim on the same key for another cost.
-    #[cfg(feature = "redis")]
+    #[cfg(feature = "policy")]
     pub(crate) fn costing(&self, cost: u64) -> Self {
         Self { asked: cost, cost, is_condition: false, ..*self }
     }

@@ -2,7 +2,6 @@
 
 mod builder;
 #[cfg(feature = "policy")]
-#[allow(dead_code)]
 mod carry;
 mod claim;
 mod hold;

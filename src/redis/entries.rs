@@ -10,8 +10,11 @@ use super::script::key::{Identity, SharedKey};
 use super::script::quota::ScriptQuota;
 use super::store::StoreInner;
 use crate::Quota;
+use crate::policy::Request;
+use crate::policy::runtime::carry::Family;
 use crate::policy::runtime::entries::Entries;
 use crate::policy::runtime::entry::{Entry, Op, Role};
+use crate::policy::runtime::rules::Rules;
 use crate::policy::runtime::{judge, record};
 
 /// A call's list of entries. It lies in a future, so it holds few without allocating.
@@ -20,7 +23,7 @@ pub(super) type SharedEntries<'a> = Entries<'a, 4>;
 type Parts<'a> = SmallVec<[Part<'a>; 4]>;
 
 impl StoreInner {
-    pub async fn check_entries(self: &Arc<Self>, entries: &mut SharedEntries<'_>) {
+    pub async fn check_entries(self: &Arc<Self>, entries: &mut SharedEntries<'_>, request: &Request<'_>) {
         let Entries { rules, ref mut list, max_delay, has_tickets, .. } = *entries;
         if has_tickets {
             record::number(list);
@@ -28,8 +31,17 @@ impl StoreInner {
         }
         let mut parts = Parts::new();
         parts.extend(list.iter().map(|entry| self.part(entry, max_delay)));
-        self.check(&mut parts).await;
-        list.iter_mut().zip(&parts).for_each(|(entry, part)| part.report(entry));
+        // A local rule is raised before it answers. A shared one is only if Redis is asked at all.
+        let families = Vec::from_iter(list.iter().take_while(|_| rules.has_relatives).map(Family::raise));
+        if !self.begin(&mut parts) || self.has_nothing_to_carry(list) {
+            self.check(&mut parts).await;
+            list.iter_mut().zip(&parts).for_each(|(entry, part)| part.report(entry));
+        } else {
+            Box::pin(self.check_with_relatives(rules, request, list, &mut parts)).await;
+        }
+        if !families.is_empty() && !judge::is_refused(list) {
+            families.iter().zip(&*list).for_each(|(family, entry)| family.mirror(entry, false));
+        }
         if list.iter().any(|entry| entry.denied().is_some()) {
             Box::pin(self.start_lockouts(list)).await;
         }
@@ -38,16 +50,51 @@ impl StoreInner {
         }
     }
 
-    pub async fn peek_entries(self: &Arc<Self>, entries: &mut SharedEntries<'_>) {
+    #[inline]
+    fn has_nothing_to_carry(&self, entries: &[Entry<'_>]) -> bool {
+        let now = self.clock.read();
+        entries.iter().all(|entry| !entry.rule().is_shared || entry.rule().shapes.is_quiet(now))
+    }
+
+    async fn check_with_relatives<'r: 'a, 'a>(
+        self: &'a Arc<Self>,
+        rules: &Rules,
+        request: &Request<'_>,
+        list: &mut [Entry<'r>],
+        parts: &mut Parts<'a>,
+    ) {
+        let mut mirrors = self.carry(rules, request, list, parts).await;
+        let (places, deciding): (Vec<_>, Vec<_>) = mirrors.deciding.drain(..).unzip();
+        parts.extend(deciding);
+        self.check(parts).await;
+        list.iter_mut().zip(&*parts).for_each(|(entry, part)| part.report(entry));
+        for (place, mirror) in places.into_iter().zip(&parts[list.len()..]) {
+            if let (None, Some(Err(denied))) = (list[place].denied(), mirror.answer.map(|answer| answer.result())) {
+                list[place].claim.answer = Some(Err(denied));
+            }
+        }
+        if !judge::is_refused(list) {
+            self.mirror(mirrors, list).await;
+        }
+    }
+
+    pub async fn peek_entries(self: &Arc<Self>, entries: &mut SharedEntries<'_>, request: &Request<'_>) {
         let mut parts: Parts<'_> = entries.list.iter().map(|entry| self.part(entry, entries.max_delay)).collect();
+        entries.list.iter().for_each(Family::raise_to_peek);
+        if !self.has_nothing_to_carry(&entries.list) {
+            Box::pin(self.carry(entries.rules, request, &entries.list, &mut parts)).await;
+        }
         self.peek(&mut parts).await;
         entries.list.iter_mut().zip(&parts).for_each(|(entry, part)| part.report(entry));
     }
 
     /// Applies a settlement, a refund or a reset. What Redis does not confirm goes to the tables for outages.
-    pub async fn change_entries(self: &Arc<Self>, entries: &mut SharedEntries<'_>) {
+    pub async fn change_entries(self: &Arc<Self>, entries: &mut SharedEntries<'_>, request: &Request<'_>) {
         let Entries { rules, ref mut list, .. } = *entries;
         let mut parts: Parts<'_> = list.iter().map(|entry| self.part(entry, u64::MAX)).collect();
+        if !self.has_nothing_to_carry(list) {
+            Box::pin(self.carry(rules, request, list, &mut parts)).await;
+        }
         self.update(&mut parts).await;
         list.iter_mut().zip(&parts).for_each(|(entry, part)| part.report(entry));
         for of_rule in list.chunk_by_mut(Entry::same_rule) {
@@ -67,9 +114,23 @@ impl StoreInner {
             let mut part = self.part(entry, u64::MAX);
             // Redis has just failed to answer, and is not waited for again.
             part.shared.take_if(|_| entry.outage);
+            self.begin(std::slice::from_mut(&mut part));
             self.decide(std::slice::from_mut(&mut part)).await;
             part.report(entry);
         }
+    }
+
+    #[inline]
+    pub fn key_of_rule<'a>(
+        &self,
+        name: &'a str,
+        limit: ScriptQuota,
+        lease: bool,
+        role: Role,
+        digest: u128,
+    ) -> SharedKey<'a> {
+        let identity = if role == Role::Failures { Identity::Failures(digest) } else { Identity::Digest(digest) };
+        SharedKey { name, limit, lease, identity, id: self.seed.hash_one((self.salt(name, limit, lease), identity)) }
     }
 
     fn part<'a>(&self, entry: &Entry<'a>, max_delay: u64) -> Part<'a> {
@@ -81,15 +142,7 @@ impl StoreInner {
                 Some(duration) => (ScriptQuota::lockout(duration), digests.of_lockout),
                 None => (ScriptQuota::of(&quota, rule.adjustable), entry.key.issuer().digest),
             };
-            let identity = if role == Role::Failures { Identity::Failures(digest) } else { Identity::Digest(digest) };
-            let (name, lease) = (rule.name.as_str(), rule.lease);
-            SharedKey {
-                name,
-                limit,
-                lease,
-                identity,
-                id: self.seed.hash_one((self.salt(name, limit, lease), identity)),
-            }
+            self.key_of_rule(rule.name.as_str(), limit, rule.lease, role, digest)
         });
         let (op, on_outage) = ((entry.op, entry.claim.cost()), rule.on_outage.unwrap_or(self.on_outage));
         let mut part = Part::new(shared, Some(entry.claim.again()), quota, op, on_outage);

@@ -58,23 +58,23 @@ impl SharedPolicy {
         let snapshot = self.local.snapshot();
         let mut entries = SharedEntries::new(snapshot.rules());
         entries.peek(request)?;
-        self.store.0.peek_entries(&mut entries).await;
+        self.store.0.peek_entries(&mut entries, request).await;
         Ok(entries.ruling::<false>(false).decision())
     }
 
     /// [`Policy::settle`], in Redis. With a permit, it is safe to try again after an error, on any server.
     pub async fn settle(&self, request: &Request<'_>, settlement: &Settlement<'_>) -> Result<(), Error> {
-        self.change(|entries| entries.settle(request, settlement)).await
+        self.change(request, |entries| entries.settle(request, settlement)).await
     }
 
     /// [`Policy::reset`], in Redis. Other servers follow within the second that they cache a denial.
     pub async fn reset(&self, request: &Request<'_>) -> Result<(), Error> {
-        self.change(|entries| entries.reset(request)).await
+        self.change(request, |entries| entries.reset(request)).await
     }
 
     /// [`Policy::refund`], in Redis.
     pub async fn refund(&self, request: &Request<'_>) -> Result<(), Error> {
-        self.change(|entries| entries.refund(request)).await
+        self.change(request, |entries| entries.refund(request)).await
     }
 
     /// Charges `request`, and lends the ruling to `then`.
@@ -88,16 +88,20 @@ impl SharedPolicy {
         consume_budget().await;
         let mut entries = SharedEntries::new(snapshot.rules());
         entries.check(request)?;
-        self.store.0.check_entries(&mut entries).await;
+        self.store.0.check_entries(&mut entries, request).await;
         Ok(then(&entries.ruling::<true>(false)))
     }
 
-    async fn change(&self, list: impl FnOnce(&mut SharedEntries<'_>) -> Result<(), Error>) -> Result<(), Error> {
+    async fn change(
+        &self,
+        request: &Request<'_>,
+        list: impl FnOnce(&mut SharedEntries<'_>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         consume_budget().await;
         let snapshot = self.local.snapshot();
         let mut entries = SharedEntries::new(snapshot.rules());
         list(&mut entries)?;
-        self.store.0.change_entries(&mut entries).await;
+        self.store.0.change_entries(&mut entries, request).await;
         entries.stored()
     }
 
@@ -110,6 +114,12 @@ impl SharedPolicy {
     /// As for [`new`](Self::new). The old rules then stay in force.
     pub fn reload(&self, config: Config) -> Result<Reload, Error> {
         self.local.reload(config)
+    }
+
+    /// A sentence for each rule that starts fresh, because Redis has its usage only for another `by` or algorithm.
+    /// Call it before the first check. It gives none if Redis does not answer.
+    pub async fn state_warnings(&self) -> Vec<String> {
+        self.store.0.fresh_rules(self.local.snapshot().rules()).await
     }
 
     /// This server's counts for each rule. The figures on tables are those of its own: a shared

@@ -179,7 +179,6 @@ fn a_rule_whose_states_change_their_meaning_gets_a_file_of_its_own() {
     assert_eq!(run(&old, [user("al"); 4]), "AAAA");
     for (text, left) in [
         (by_user("r", "10/day", "algorithm = 'fixed-window'"), 10),
-        (by_user("r", "10/day", "adjustable = true"), 10),
         (rule("r", "'user', 'endpoint'", "10/day", ""), 10),
         (by_user("r", "1000000000/s", ""), 1_000_000_000),
     ] {
@@ -215,7 +214,7 @@ fn workers_with_one_limit_count_in_one_file_whatever_a_canary_does() {
     // A limit that nobody has yet stays in the worker's own file, and the canary follows it there.
     let next = stable().replace("10/day", "12/day");
     assert_eq!((reloaded(&worker, &next), remaining(&worker, user("al"))), (Change::Kept, vec![8]));
-    assert!(matches!(reloaded(&tried, &next), Change::Restored));
+    assert_eq!(reloaded(&tried, &next), Change::Kept);
     assert_eq!(remaining(&tried, user("al")), [8]);
 }
 
@@ -240,13 +239,15 @@ fn the_file_of_a_canary_that_was_rolled_back_does_not_take_over() {
 }
 
 #[test]
-fn a_failed_reload_leaves_no_file_and_one_that_finds_its_file_gone_says_so() {
+fn a_failed_reload_leaves_no_file_and_one_that_finds_its_file_gone_keeps_the_usage() {
     let machine = Machine::new();
     let policy = machine.open(&stable());
     let failing = canary() + &by_user("exact", "1/h", "algorithm = 'sliding-log'");
     eventually(|| policy.reload(failing.parse().unwrap()).is_err() && machine.tables() == ["r.1"]);
+    assert_eq!(run(&policy, [user("al"); 4]), "AAAA");
     fs::remove_file(file_of_r(&machine)).unwrap();
-    assert!(matches!(reloaded(&policy, &stable()), Change::Fresh(why) if why.contains("was removed")));
+    assert_eq!((reloaded(&policy, &stable()), remaining(&policy, user("al"))), (Change::Kept, vec![6]));
+    assert_eq!(remaining(&machine.open(&stable()), user("al")), [6]);
 }
 
 fn file_of_r(machine: &Machine) -> std::path::PathBuf {
@@ -261,7 +262,7 @@ fn adjustable_windows_with_another_period_get_a_file_of_their_own() {
         let text = |limit| by_user("r", limit, &format!("adjustable = true\nalgorithm = '{algorithm}'"));
         let [old, new] = [0; 2].map(|_| machine.open(&text("3/h")));
         assert_eq!(run(&old, [user("al"); 4]), "AAAD");
-        assert!(matches!(reloaded(&new, &text("2/min")), Change::Fresh(why) if why.contains("range")));
+        assert!(matches!(reloaded(&new, &text("2/min")), Change::Fresh(why) if why.contains("shorter period")));
         assert_eq!(run(&new, [user("al"); 3]), "AAD");
         machine.clock.advance(Duration::from_secs(180));
         assert_eq!([&old, &new].map(|policy| run(policy, [user("al")])), ["D", "A"]);
@@ -366,4 +367,19 @@ fn the_sample_of_format_1_has_its_usage() {
     let policy = machine.open(&text);
     assert_eq!([v4, v6].map(|request| remaining(&policy, request)), [[8, 8, 7, 0], [9, 9, 7, 0]]);
     assert_eq!(policy.check(&v4).denied().unwrap().reason(), weirgate::Reason::LockedOut);
+}
+
+#[tokio::test]
+async fn the_directory_of_the_last_release_has_its_usage_also_under_an_edited_policy() {
+    use scenarios::released::{SAMPLES, STORED_AT, assert_usage_is_whole, policy_text};
+    let text = Vec::from_iter(policy_text().lines().filter(|line| !line.contains("sliding-log")).map(str::to_owned))
+        .join("\n");
+    for text in [text.replace(", adjustable = true", ""), text.replace("max_keys = 4", "max_keys = 99"), text] {
+        let machine = Machine { clock: ManualClock::at(STORED_AT), ..Machine::new() };
+        for entry in fs::read_dir(format!("{SAMPLES}/state")).unwrap().map(Result::unwrap) {
+            fs::write(machine.directory.path().join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
+        }
+        let policies = [0; 2].map(|_| machine.open(&text));
+        assert_usage_is_whole(&Workers { policies, has_second: true.into(), _machine: machine }, 12).await;
+    }
 }

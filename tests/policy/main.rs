@@ -6,6 +6,8 @@ mod counting;
 mod deciding;
 #[cfg(all(feature = "file", target_os = "linux"))]
 mod directory;
+#[cfg(all(feature = "file", target_os = "linux"))]
+mod edits;
 mod file;
 mod matching;
 mod reloading;

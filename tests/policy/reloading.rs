@@ -45,7 +45,7 @@ fn a_rule_that_cannot_keep_its_state_starts_fresh_and_says_why() {
     let changes = [
         (rule("r", "'user', 'ip'", "1/day", ""), "`by` changed"),
         (rule("r", "'user'", "1/day", "algorithm = 'fixed-window'"), "from token-bucket to fixed-window"),
-        (rule("r", "'user'", "10_000_000_000/s", ""), "10000000000/s"),
+        (rule("r", "'user'", "10_000_000_000/s", ""), "shorter period"),
     ];
     for (text, why) in changes {
         let policy = frozen(&rule("r", "'user'", "1/day", ""));

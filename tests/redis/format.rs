@@ -83,6 +83,13 @@ async fn version_1_names_the_keys_of_a_policy() {
             "weirgate:v1:mix:tb:5978eb711a89a034dcdca6c6bd6943c2"
         ]
     );
+    // The digests of `plain token-bucket ip` and of `rule`.
+    let mut markers: Vec<String> = server.query("KEYS weirgate:v1:~shape:ip:lo:*");
+    markers.sort();
+    assert_eq!(
+        Vec::from_iter(markers.iter().map(|key| &key[25..])),
+        ["34bcfd66d460bc6354d0205fbfe849de", "7369949b47ef2c6ba26fbbee659cedc7"]
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]

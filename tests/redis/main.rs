@@ -9,6 +9,7 @@ mod scenarios;
 
 mod cases;
 mod connections;
+mod edits;
 mod fleet;
 mod floods;
 mod format;

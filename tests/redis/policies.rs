@@ -89,7 +89,8 @@ async fn a_whole_policy_is_one_call_and_a_local_rule_spares_even_that() {
     ]"#;
     let one = policy(&connected(patient(&server.url())).await, rules);
     assert_eq!(verdicts(&one, user("a"), 6).await, "AAADDD");
-    assert_eq!((server.calls("evalsha"), server.keys().len()), (3, 2));
+    // The first check also reads the markers of each shared rule.
+    assert_eq!((server.calls("evalsha"), server.keys().len()), (2 + 3, 2));
 
     // Another server has a first layer of its own, and the same shared rules.
     let other = policy(&connected(patient(&server.url())).await, rules);
@@ -195,7 +196,7 @@ async fn a_reload_calls_a_shared_rule_fresh_only_if_it_is_so_in_redis() {
     let store = connected(patient(&server.url()).clock(ManualClock::new())).await;
     let policy = policy(&store, &rules("1/day", "token-bucket"));
     let fresh = |algorithm| {
-        let report = policy.reload(rules("1000000000/day", algorithm).parse().unwrap()).unwrap();
+        let report = policy.reload(rules("1000000000/h", algorithm).parse().unwrap()).unwrap();
         Vec::from_iter(report.rules.iter().map(|(_, change)| matches!(change, Change::Fresh(_))))
     };
     assert_eq!(verdicts(&policy, Request::new(), 1).await, "A");

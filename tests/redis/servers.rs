@@ -77,8 +77,10 @@ impl Server {
         self.query::<()>(command);
     }
 
+    /// Without the markers of rules' shapes.
     pub fn keys(&self) -> Vec<String> {
         let mut keys: Vec<String> = self.query("KEYS *");
+        keys.retain(|key| !key.contains(":~shape:"));
         keys.sort();
         keys
     }

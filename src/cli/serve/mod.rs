@@ -97,8 +97,8 @@ async fn serve(args: Args, log: &Log) -> anyhow::Result<()> {
         tokio::spawn(async move { http::accept(listener, Site::Admin, &server, &connections).await });
     }
 
-    if let Some(store) = &store {
-        redis::await_connection(store).await;
+    if let Some(policy) = &server.shared {
+        redis::await_connection(policy).await;
     }
     let address = listener.local_addr()?;
     if !address.ip().is_loopback() && !server.snapshot().client().has_trusted_proxies() {

@@ -6,7 +6,7 @@ use anyhow::Context;
 use clap::error::ErrorKind;
 use jiff::SignedDuration;
 use tracing::{info, warn};
-use weirgate::redis::{OnOutage, Store};
+use weirgate::redis::{OnOutage, SharedPolicy, Store};
 
 /// How long a check waits for Redis by default.
 const DEADLINE: Duration = Duration::from_millis(50);
@@ -80,9 +80,12 @@ impl Args {
     }
 }
 
-pub async fn await_connection(store: &Store) {
-    match store.connected(CONNECT_LIMIT).await {
-        Ok(()) => info!("counting in Redis"),
+pub async fn await_connection(policy: &SharedPolicy) {
+    match policy.store().connected(CONNECT_LIMIT).await {
+        Ok(()) => {
+            info!("counting in Redis");
+            policy.state_warnings().await.iter().for_each(|warning| warn!("{warning}"));
+        }
         Err(error) => warn!("starting under --on-outage: {error}"),
     }
 }

@@ -13,7 +13,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use super::table::{Holds, Purpose};
 use crate::policy::matching::By;
 use crate::store::file::{self, Exclusive};
-use crate::{Builder, Clock, Error, ErrorKind, Limiter, Quota, StableHasher};
+use crate::{Builder, Clock, Error, ErrorKind, Limiter, Quota, StableHasher, WhenFull};
 
 /// A table that holds no key. It gives the directory its secret and its lock.
 const CONTROL_FILE: &str = "policy.table";
@@ -132,6 +132,14 @@ impl Directory {
         self.clock.iter().fold(builder, |builder, clock| builder.clock(clock.clone()))
     }
 
+    /// Opens a table whose first quota is `first`, never to change its quota, grow it or evict from it.
+    fn observe(&self, path: &Path, first: Quota) -> Result<FileLimiter, Error> {
+        let builder = self.on_clock(Limiter::builder(first).max_keys(1).when_full(WhenFull::Deny));
+        let limiter = if first.adjustable { builder.adjustable() } else { builder }.observe(path)?;
+        limiter.state_warning().inspect(|warning| tracing::warn!("{warning}"));
+        Ok(limiter)
+    }
+
     fn unusable(&self, why: impl std::fmt::Display) -> Error {
         Error::of(ErrorKind::Storage, format!("the state directory {:?} cannot be used: {why}", self.path))
     }
@@ -174,6 +182,34 @@ impl Visit<'_> {
         Ok((join(number)?, true))
     }
 
+    /// Observes the files of `rule` that are for one of `purposes` and are not its `own`, unless they have refilled and
+    /// nobody uses them. Each purpose comes with a quota that a file for it could have.
+    pub(super) fn others(
+        &self,
+        rule: &str,
+        own: &[&Path],
+        purposes: &[(Purpose, Quota)],
+    ) -> Result<Vec<(FileLimiter, Purpose)>, Error> {
+        let (start, mut found) = (label(&[rule]), Vec::new());
+        for (stem, numbers) in self.numbers.range(start.clone()..).take_while(|(stem, _)| stem.starts_with(&start)) {
+            let paths = numbers.iter().map(|number| self.directory.path_of(stem, *number));
+            for path in paths.filter(|path| !own.contains(&&**path)) {
+                // The period of adjustable windows is known only from the file. One that cannot be read gives its error below.
+                let first = file::first_quota(&path).ok();
+                let is_for = |(purpose, quota): &&(Purpose, Quota)| {
+                    let quota = first.as_ref().unwrap_or(quota);
+                    quota.algorithm() == purpose.algorithm && self.stem(purpose, quota) == *stem
+                };
+                let Some((purpose, quota)) = purposes.iter().find(is_for) else { continue };
+                let limiter = self.directory.observe(&path, first.unwrap_or(*quota))?;
+                if file::has_users(&path) || limiter.keys_in_debt() > 0 {
+                    found.push((limiter, purpose.clone()));
+                }
+            }
+        }
+        Ok(found)
+    }
+
     pub(super) fn keep(&mut self) {
         self.created.clear();
     }
@@ -187,13 +223,8 @@ impl Visit<'_> {
                 let Some(first) = (!own.contains(&*path)).then(|| file::first_quota(&path).ok()).flatten() else {
                     continue;
                 };
-                let builder =
-                    if first.adjustable { Limiter::builder(first).adjustable() } else { Limiter::builder(first) };
-                let has_refilled = |limiter: FileLimiter| {
-                    limiter.state_warning().inspect(|warning| tracing::warn!("{warning}"));
-                    limiter.keys_in_debt() == 0
-                };
-                if !file::has_users(&path) && self.directory.on_clock(builder).observe(&path).is_ok_and(has_refilled) {
+                let has_refilled = |limiter: FileLimiter| limiter.keys_in_debt() == 0;
+                if !file::has_users(&path) && self.directory.observe(&path, first).is_ok_and(has_refilled) {
                     let _ = file::remove_unused(&path);
                 } else {
                     left.extend(stem.rsplit_once('.').map(|(label, _)| label.to_owned()));

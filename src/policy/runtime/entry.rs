@@ -33,6 +33,8 @@ pub(crate) enum Charged {
     /// In the shared store. The words are the store's own, and any server can read them.
     Shared([u64; 2]),
     Local(Receipt),
+    /// In the [relative](super::carry) that has this id.
+    Retired(u64, Receipt),
 }
 
 /// Which of a rule's states an entry is about. A rule's entries lie together, with its `Count` first.
@@ -190,6 +192,7 @@ impl Op {
             Self::Probe => claim.peek(),
             Self::Charge => claim.charge(),
             Self::Refund(Some(Charged::Local(receipt))) => claim.refund(Some(receipt.mark())),
+            Self::Refund(Some(Charged::Retired(..))) => claim.costing(0).peek(),
             Self::Refund(_) => claim.refund(None),
             Self::Reset => claim.apply(crate::operation::Verb::Reset).0,
         }

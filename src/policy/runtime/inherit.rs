@@ -74,9 +74,11 @@ impl<'a> Inheritance<'a> {
                 _ if was.algorithm != is.algorithm => {
                     format!("the algorithm changed from {} to {}", was.algorithm, is.algorithm)
                 }
-                _ if was.holds != is.holds => "its `adjustable` changed".into(),
-                _ if !is.is_fallback && before.table.id != plan.table.id => {
-                    format!("{} is out of the range of its table, or its file was removed", plan.limit.quota)
+                _ if !is.is_fallback
+                    && before.table.id != plan.table.id
+                    && !before.table.carries_to(&plan.limit.quota) =>
+                {
+                    format!("{} needs another table, and has a shorter period", plan.limit.quota)
                 }
                 _ => {
                     let settings = plan.table.settings;

@@ -280,7 +280,9 @@ impl<'a> Ruling<'a> {
             let (table, cost, receipt) = match entry.charged.unwrap_or(Charged::Local(entry.claim.receipt())) {
                 Charged::Shared(receipt) => (SHARED_STORE, entry.claim.cost(), receipt),
                 // If nothing was paid, settling charges all that was used.
-                Charged::Local(receipt) => (key.plan.table.id, receipt.cost(), receipt.to_words()),
+                Charged::Local(receipt) | Charged::Retired(_, receipt) => {
+                    (key.plan.table.id, receipt.cost(), receipt.to_words())
+                }
             };
             let ticket = Ticket { issuer: key.digests.map(|_| key.issuer()), ..ticket };
             let limit = (!std::ptr::eq(&*key.limit, &key.plan.limit)).then(|| key.limit.quota);

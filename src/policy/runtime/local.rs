@@ -1,5 +1,8 @@
 //! The store that answers entries from this process's tables, in memory or in files.
 
+use smallvec::SmallVec;
+
+use super::carry::Family;
 use super::entries::Entries;
 use super::entry::{Entry, Op, limit_delay};
 use super::judge::{self, Ruling};
@@ -37,6 +40,7 @@ impl Rules {
     pub(crate) fn peek<T>(&self, request: &Request<'_>, then: impl FnOnce(&Ruling<'_>) -> T) -> Result<T, Error> {
         let mut entries = LocalEntries::new(self);
         entries.peek(request)?;
+        entries.list.iter().for_each(Family::raise_to_peek);
         peek(&mut entries.list, entries.max_delay);
         Ok(then(&entries.ruling::<false>(false)))
     }
@@ -61,7 +65,7 @@ impl Rules {
             (_, Op::Reset) => self.mark_reset(count),
             _ => {}
         }
-        apply(std::slice::from_mut(count));
+        count.claim.answer = Some(Family::raise(count).change(count));
         if count.denied().is_some() {
             return self.hand_back(count);
         }
@@ -83,6 +87,7 @@ impl LocalEntries<'_> {
             rules.read_marks(entries);
         }
         let fit = match entries {
+            _ if rules.has_relatives => charge_with_relatives(entries, max_delay),
             // Alone, and with no receipt to keep, a cost takes the limiter's own fast path.
             [entry] if !entry.rule().settles && max_delay == u64::MAX => {
                 return Ok(entry.claim.answer.insert(entry.claim.check()).is_ok());
@@ -122,6 +127,24 @@ fn charge_with_shadows(entries: &mut [Entry<'_>], max_delay: u64) -> bool {
     let (enforced, shadows) = entries.split_at_mut(entries.partition_point(|entry| !entry.rule().shadow));
     let shadows = shadows.chunk_by_mut(Entry::same_rule);
     charge_together(enforced, max_delay) && shadows.fold(true, |fit, rule| charge_together(rule, max_delay) & fit)
+}
+
+/// As [`charge_with_shadows`], with each key raised first and each charge mirrored.
+#[cold]
+fn charge_with_relatives(entries: &mut [Entry<'_>], max_delay: u64) -> bool {
+    let families: SmallVec<[_; 4]> = entries.iter().map(Family::raise).collect();
+    let (enforced, shadows) = entries.split_at_mut(entries.partition_point(|entry| !entry.rule().shadow));
+    if !charge_together(enforced, max_delay) {
+        return false;
+    }
+    if let Err((place, denied)) = Family::mirror_together(&families, enforced) {
+        undo(enforced);
+        enforced[place].claim.answer = Some(Err(denied));
+        return false;
+    }
+    let fit = charge_with_shadows(shadows, max_delay);
+    families.iter().zip(&*entries).for_each(|(family, entry)| family.mirror(entry, true));
+    fit
 }
 
 /// Charges all of `entries` or none, and tells which.

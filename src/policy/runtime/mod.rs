@@ -6,8 +6,10 @@
 //! 4. `judge` says which lockouts start, which the store then starts.
 //! 5. `judge` turns the answers into the verdict, the counts and the permit.
 //!
-//! Only steps 2, 4 and 5 know what a rule means. `record` is the local store's record of permits.
+//! Only steps 2, 4 and 5 know what a rule means. `record` is the local store's record of permits, and `carry`
+//! brings a key's usage over from the tables that an edit has left behind.
 
+pub(crate) mod carry;
 pub(super) mod change;
 #[cfg(feature = "file")]
 pub(super) mod directory;
@@ -18,14 +20,14 @@ mod inherit;
 pub(crate) mod judge;
 mod local;
 pub(crate) mod record;
+mod relatives;
 pub(super) mod reload;
-#[allow(dead_code)]
 mod retired;
-pub(super) mod rules;
+pub(crate) mod rules;
 mod select;
 mod settle;
 #[cfg(feature = "redis")]
-mod shared;
+pub(crate) mod shared;
 pub(super) mod stats;
 pub(super) mod table;
 mod tidy;

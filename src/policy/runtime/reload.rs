@@ -61,9 +61,21 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
     let record = record.transpose().map_err(|why| error_of(&why, format!("the record of permits: {why}")))?;
     let in_force: HashSet<_> =
         rules.iter().flat_map(ActiveRule::all_tables).chain(&record).map(|table| table.id).collect();
-    // A file needs no keeping here: it stays in its directory.
-    let retired = earlier.values().flatten().filter(|table| !table.is_file && !in_force.contains(&table.id));
-    let retired = retired.map(|table| Arc::new(Retired::new(table))).collect();
+    let mut retired = Vec::new();
+    for rule in &mut rules {
+        let earlier = earlier_of(&rule.name);
+        #[cfg(feature = "file")]
+        let files = tables.visit.as_ref().map(|visit| rule.related_files(visit, earlier)).transpose();
+        #[cfg(feature = "file")]
+        let files = files.map_err(|why| blame(&rule.name, &why))?;
+        #[cfg(feature = "file")]
+        let earlier = files.as_deref().unwrap_or(earlier);
+        rule.retire(earlier, &in_force, &mut retired);
+    }
+    let names: HashSet<_> = wanted.iter().map(|rule| rule.name.as_str()).collect();
+    let of_removed = earlier.iter().filter(|(name, _)| !names.contains(name.as_str())).flat_map(|(_, tables)| tables);
+    let of_removed = of_removed.filter(|table| !table.is_file && !in_force.contains(&table.id));
+    retired.extend(of_removed.map(|table| Arc::new(Retired::new(table))));
 
     // Only now is a table that other versions share given its new quota.
     let mut put_in_force = || apply_limits(&mut rules, &wanted);
@@ -87,6 +99,7 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
         by_name: rules.iter().map(|rule| (rule.name.as_str().into(), rule.index)).collect(),
         units: rules.iter().filter_map(|rule| rule.unit.clone()).collect(),
         unit_bits: 0,
+        has_relatives: any(|rule| !rule.relatives.is_empty()),
         has_queue: any(|rule| rule.plans.iter().any(|plan| plan.limit.quota.algorithm() == Algorithm::LeakyBucket)),
         needs: Needs {
             address_for_lists: has_networks(&scope.deny) || has_networks(&scope.exempt),
@@ -206,6 +219,9 @@ fn activate(
         lease: source.lease,
         on_outage: source.on_outage,
         tally: heir.old.map_or_else(Tally::new, |old| old.tally.clone()),
+        relatives: Vec::new(),
+        #[cfg(feature = "redis")]
+        shapes: Arc::default(),
         past,
     })
 }

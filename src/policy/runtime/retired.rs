@@ -56,7 +56,9 @@ impl Retired {
     pub(crate) fn tend(&self) {
         let Some(table) = self.table.load_full() else { return };
         #[cfg(feature = "file")]
-        if self.has_processes.load(Relaxed) && !crate::store::file::has_users(&table.limiter.file().path) {
+        if self.has_processes.load(Relaxed)
+            && (table.limiter.verify_file().is_err() || !crate::store::file::has_users(&table.limiter.file().path))
+        {
             self.has_processes.store(false, Relaxed);
         }
         if self.is_in_use() {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::carry::Relative;
 use super::retired::Retired;
 use super::table::{Shortages, Storage, Table};
 use crate::algorithm::KeyLimit;
@@ -26,6 +27,8 @@ pub(crate) struct Rules {
     /// The units as a permit holds them.
     pub(crate) unit_bits: u64,
     pub(crate) has_queue: bool,
+    /// Whether some rule has [relatives](super::carry).
+    pub(crate) has_relatives: bool,
     pub(crate) needs: Needs,
     /// Counts the requests to which no rule applied.
     pub(crate) unmatched: Tally,
@@ -88,6 +91,11 @@ pub(crate) struct ActiveRule {
     pub(crate) lease: bool,
     pub(crate) on_outage: Option<OnOutage>,
     pub(crate) tally: Tally,
+    /// The tables of earlier versions that may hold some of its usage.
+    pub(crate) relatives: Vec<Relative>,
+    /// What is known of the same in a shared store.
+    #[cfg(feature = "redis")]
+    pub(crate) shapes: Arc<super::shared::Shapes>,
     /// What was counted by the tables that reloads have dropped.
     pub(crate) past: Shortages,
 }

@@ -94,10 +94,15 @@ impl RuleKey<'_> {
     /// How to give back a part of the charge in `stub`. Nothing goes back if the rule has started fresh, or
     /// if the charge is in another server's table.
     fn refund_of(&self, stub: &Stub) -> Option<Op> {
+        let digests = self.digests.unwrap_or_default();
+        let is_related = |issuer: Issuer| issuer == digests.bucket(self.limit.quota.algorithm(), issuer.adjustable);
         let charged = match stub.table {
             table if table == self.plan.table.id => Charged::Local(Receipt::from_words(stub.receipt)),
-            SHARED_STORE if self.rule.is_shared && stub.issuer().is_none_or(|issuer| issuer == self.issuer()) => {
+            SHARED_STORE if self.rule.is_shared && stub.issuer().is_none_or(is_related) => {
                 Charged::Shared(stub.receipt)
+            }
+            table if self.rule.relatives.iter().any(|relative| relative.id == table) => {
+                Charged::Retired(table, Receipt::from_words(stub.receipt))
             }
             _ => return None,
         };

@@ -41,7 +41,10 @@ impl Rules {
             tracing::warn!("rule {rule:?} {}", super::change::Change::Removed);
         }
         for rule in &self.rules {
-            if rule.tables().any(|table| table.is_new && left.contains(&label(&table.purpose.label_parts()))) {
+            let is_fresh = |(place, table): (usize, &super::table::Table)| {
+                table.is_new && !rule.carries_into(place) && left.contains(&label(&table.purpose.label_parts()))
+            };
+            if rule.tables().enumerate().any(is_fresh) {
                 self.warnings.push(format!(
                     "rule {:?} starts fresh: its stored usage is for another `by`, another algorithm or a longer period, \
                      and is kept until it has refilled",

@@ -53,17 +53,16 @@ fn bar_denied_rules(parts: &mut [Part<'_>]) {
 }
 
 impl StoreInner {
-    /// Decides a request's parts, and counts who answered it.
+    /// Decides the parts of a check that has [begun](Self::begin), and counts who answered it.
     pub async fn check<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>]) {
         let Consulted { redis, outage, overloaded } = self.decide(parts).await;
         let counts = [(REDIS_CHECKS, redis), (OUTAGE_ANSWERS, outage), (OVERLOAD_ANSWERS, outage && overloaded)];
         counts.into_iter().filter(|&(_, happened)| happened).for_each(|(which, _)| self.counters.add(which));
     }
 
-    /// If any enforced part refuses, none stays charged.
-    pub async fn decide<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>]) -> Consulted {
-        let mut consulted = Consulted::default();
-        // 1. What this server can answer, and room in its own buckets for as long as Redis takes.
+    /// Step 1 of a check: what this server can answer, and room in its own buckets for as long as Redis takes.
+    /// Returns whether Redis has to be asked.
+    pub fn begin<'a>(&'a self, parts: &mut [Part<'a>]) -> bool {
         self.decide_here(parts);
         let needs_redis = parts.iter().any(|part| part.answer.is_none());
         for index in 0..parts.len() {
@@ -71,6 +70,12 @@ impl StoreInner {
                 parts[index].set_aside(&self.holds, needs_redis);
             }
         }
+        is_open(parts)
+    }
+
+    /// The other steps. If any enforced part refuses, none stays charged.
+    pub async fn decide<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>]) -> Consulted {
+        let mut consulted = Consulted::default();
         // 2. The rest, from Redis or by the outage setting.
         while is_open(parts) {
             self.ask_redis(parts, &mut consulted).await;
@@ -140,6 +145,9 @@ impl StoreInner {
 
     /// Asks about the parts that have no answer, in one round trip.
     async fn ask_redis(self: &Arc<Self>, parts: &mut [Part<'_>], consulted: &mut Consulted) {
+        if let Some(failure) = parts[0].failure {
+            return consulted.overloaded |= failure == Failure::Overloaded;
+        }
         let (asked, refused) = (self.clock.read(), refused(parts));
         // Shards charge apart from each other, so a queue is only peeked at until it is asked alone.
         let apart = self.router.is_sharded() && parts.iter().filter(|part| part.answer.is_none()).count() > 1;

@@ -2,11 +2,13 @@
 //! from Redis, or by the outage setting.
 
 mod call;
+pub(super) mod carry;
 mod check;
 mod fallback;
 pub(super) mod holds;
 pub(super) mod part;
 mod place;
+mod shapes;
 mod ticket;
 mod update;
 

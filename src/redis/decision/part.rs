@@ -13,6 +13,7 @@ use crate::redis::cache::table::EntryRef;
 use crate::redis::script::key::SharedKey;
 use crate::redis::script::state::KeyState;
 use crate::redis::script::wire::Ask;
+use crate::redis::transport::call::Failure;
 use crate::{Algorithm, Allowed, Claim, Denied, Quota};
 
 pub(in crate::redis) struct Part<'a> {
@@ -37,6 +38,11 @@ pub(in crate::redis) struct Part<'a> {
     pub marks_always: bool,
     /// The ticket's age in nanoseconds, if it had been handed in before.
     pub repeat: Option<u64>,
+    /// The keys in the rule's other shape that a change also goes to, and whether it goes only to those.
+    pub(super) relatives: Vec<SharedKey<'a>>,
+    pub(super) spares_own: bool,
+    /// Why the key could not be raised to its relatives, so that Redis must not decide it.
+    pub(super) failure: Option<Failure>,
     /// Stays `None` if another limit denies the request before this one is asked.
     pub answer: Option<Answer>,
     /// The answer is that of a peek, and the charge is still to be made.
@@ -82,6 +88,9 @@ impl<'a> Part<'a> {
             guard: 0,
             marks_always: false,
             repeat: None,
+            relatives: Vec::new(),
+            spares_own: false,
+            failure: None,
             barred: false,
             answer: None,
             peeked: false,

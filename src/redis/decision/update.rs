@@ -8,17 +8,15 @@ use super::part::Part;
 use crate::policy::runtime::entry::{Charged, Op, Role};
 use crate::redis::answer::{Answer, Source};
 use crate::redis::script::state::KeyState;
-use crate::redis::script::wire::{Ask, Record, ScriptOp};
+use crate::redis::script::wire::{LOOK, Record, ScriptOp};
 use crate::redis::store::{FAILED_UPDATES, StoreInner};
-
-/// Reads where a key stands.
-const LOOK: ScriptOp = ScriptOp::Peek(Ask { cost: 0, shadow: false, max_delay: u64::MAX });
 
 impl StoreInner {
     /// Decides each part's cost in Redis, never in the cache, and changes nothing.
     pub async fn peek(self: &Arc<Self>, parts: &mut [Part<'_>]) {
         let call = |(index, part): (usize, &Part<'_>)| {
-            let step = self.step_for(part.shared.as_ref()?, ScriptOp::Peek(part.ask()));
+            let step =
+                self.step_for(part.shared.as_ref().filter(|_| part.failure.is_none())?, ScriptOp::Peek(part.ask()));
             Some(StepCall { part: Some(index), ..step.into() })
         };
         let calls: Vec<_> = parts.iter().enumerate().filter_map(call).collect();
@@ -47,7 +45,10 @@ impl StoreInner {
             for (index, part) in (first..).zip(of_rule).filter(|(_, part)| !is_apart(part)) {
                 self.add_update(index, part, &mut calls);
             }
-            if self.router.is_sharded() && matches!(&calls[start..], [ticket, next, ..] if !ticket.shares_slot(next)) {
+            if let [ticket @ StepCall { of_ticket: true, part: Some(_), .. }, rest @ ..] = &calls[start..]
+                && self.router.is_sharded()
+                && !rest.iter().all(|call| ticket.shares_slot(call))
+            {
                 early.push((calls.remove(start), calls.split_off(start)));
             }
             calls.get_mut(start).into_iter().for_each(|call| call.starts_group = true);
@@ -94,8 +95,16 @@ impl StoreInner {
             }
             Op::Refund(_) => (Some(ScriptOp::Refund { units }), LOOK),
         };
+        // A refund or a reset goes to the relatives first, or they would raise the key again.
+        let to_relatives = part.relatives.iter().map(move |relative| {
+            self.forget(relative, true);
+            self.step_for(relative, change.unwrap_or(answered)).into()
+        });
+        let (change, answered) = if part.spares_own { (None, LOOK) } else { (change, answered) };
+        let start = calls.len();
         calls.extend(change.map(|op| self.step_for(key, op).into()));
         calls.push(StepCall { part: Some(index), ..self.step_for(key, answered).into() });
+        calls.splice(start..start, to_relatives);
     }
 
     /// Returns whether Redis answered them all.

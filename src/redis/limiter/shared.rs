@@ -196,6 +196,7 @@ impl SharedLimiter {
     async fn take(&self, key: SharedKey<'_>, cost: u64, max_delay: u64) -> (Answer, Option<Charged>) {
         let mut part = self.part(key, Op::Take, cost);
         part.max_delay = max_delay;
+        self.inner.store.0.begin(std::slice::from_mut(&mut part));
         self.inner.store.0.check(std::slice::from_mut(&mut part)).await;
         (part.answer.expect(ANSWERED), part.charged())
     }

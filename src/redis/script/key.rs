@@ -33,6 +33,8 @@ pub(in crate::redis) enum Identity<'a> {
     /// What is kept beside the bucket of this digest, in its slot: its settled failures, or its record of permits.
     Failures(u128),
     Permits(u128),
+    /// Not a key of the limit, but the marker of the shape that has this name.
+    Shape(&'a str),
 }
 
 /// What every key of a store begins with.
@@ -58,14 +60,19 @@ pub(in crate::redis) fn check_length(what: &str, text: &str) -> Result<(), Error
 /// API keys out of Redis, and a client's braces out of Cluster's routing.
 pub(in crate::redis) fn key(stem: &str, &SharedKey { name, limit, identity, .. }: &SharedKey<'_>) -> Vec<u8> {
     let mut key = Vec::with_capacity(stem.len() + name.len() + 4 + 2 * DIGEST_BYTES);
+    let digest_of = |bytes| *digest(&SHA256, bytes).as_ref().first_chunk().expect("it has 32 bytes");
     let (beside, digest) = match identity {
-        Identity::Bytes(bytes) => (None, *digest(&SHA256, bytes).as_ref().first_chunk().expect("it has 32 bytes")),
+        Identity::Bytes(bytes) => (None, digest_of(bytes)),
+        Identity::Shape(name) => (None, digest_of(name.as_bytes())),
         Identity::Digest(digest) => (None, digest.to_be_bytes()),
         Identity::Failures(digest) => (Some("failures:{"), digest.to_be_bytes()),
         Identity::Permits(digest) => (Some("permits:{"), digest.to_be_bytes()),
     };
     beside.into_iter().for_each(|what| key.extend([stem, what].concat().bytes()));
     key.extend_from_slice(stem.as_bytes());
+    if let Identity::Shape(_) = identity {
+        key.extend_from_slice(b"~shape:");
+    }
     for text in utf8_percent_encode(name, ESCAPED) {
         key.extend_from_slice(text.as_bytes());
     }

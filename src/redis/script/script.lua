@@ -404,8 +404,8 @@ for i = next_step, #keys do
   local op, name, adjustable, shadow, last, extra, patience, charge, ticket
   now, count, period, capacity, cost, extra, patience, op, name, adjustable, shadow, last, position =
     struct.unpack('<xdddddddssBBB', steps, position)
-  if op == 'settle' or op == 'leave' then
-    -- The state that the charge left.
+  if op == 'settle' or op == 'leave' or op == 'raise' then
+    -- The state that the charge left, or that the key is raised to.
     charge = { queued = op == 'leave' }
     charge.time, charge.used, charge.carry, position = struct.unpack('<ddd', steps, position)
   elseif name == 'permits' then
@@ -440,6 +440,18 @@ for i = next_step, #keys do
   elseif op == 'charge' then
     -- Use saturates, so that sums stay exact.
     granted = math.max(math.min(cost, 2 ^ 51 - used), 0)
+  elseif op == 'raise' then
+    local from, value, life, expired = charge.time > 0 and charge.time or time
+    if name == 'bucket' then
+      local ends = from + kind.lifetime(from, charge.used, charge.carry)
+      if ends > time + kind.lifetime(time, used, carry) then value, life = kind.write(from, charge.used, charge.carry, 0) end
+    elseif name == 'log' then
+      from = math.max(from, newest or 0)
+      if charge.used > used and from + period > time then value, life, expired = kind.write(from, 0, 0, charge.used - used) end
+    elseif time < from + kind.lifetime(from, 0, 0) and (charge.used > used or charge.carry > carry) then
+      from, value, life = time, kind.write(time, math.max(used, charge.used), math.max(carry, charge.carry), 0)
+    end
+    if value then save(key, value, expiry(from + life), expired) end
   elseif op == 'refund' or charge then
     local left, left_carry
     if used > 0 or carry > 0 then left, left_carry = kind.give_back(time, used, carry, charge) end

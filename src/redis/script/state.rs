@@ -2,7 +2,7 @@
 //! are worked out here, where integers are wide and the work is not Redis's.
 
 use super::quota::{Kind, ScriptQuota};
-use crate::algorithm::{Figures, Standing};
+use crate::algorithm::{Figures, Standing, Usage};
 use crate::{Allowed, Denied, calendar};
 
 /// One key's state at one moment. Times are in Unix microseconds.
@@ -45,6 +45,35 @@ impl KeyState {
             self.carry = (self.carry + units).min(self.used.saturating_sub(limit.count));
         }
         self
+    }
+
+    pub fn usage(&self, limit: &ScriptQuota) -> Usage {
+        let usage = Usage::of_units(self.used);
+        match limit.kind {
+            Kind::Bucket | Kind::Leaky if self.carry > 0 => {
+                let fraction = ((wide(limit.period.saturating_sub(self.carry)) << 64) / wide(limit.period)) as u64;
+                Usage { fraction, ..Usage::of_units(self.used.saturating_sub(1)) }
+            }
+            Kind::Sliding | Kind::Concurrent => Usage { earlier: self.carry, ..usage },
+            Kind::Log if self.used > 0 => {
+                Usage { lasts: (self.newest + limit.period).saturating_sub(self.time) * 1_000, ..usage }
+            }
+            _ => usage,
+        }
+    }
+
+    /// The state that has `usage` at `time`. An adjustable bucket has none at a rate of zero.
+    pub fn holding(usage: Usage, limit: &ScriptQuota, time: u64) -> Option<Self> {
+        let state = Self { time, used: usage.units.min(1 << 51), carry: usage.earlier.min(1 << 51), ..Self::default() };
+        Some(match limit.kind {
+            Kind::Bucket | Kind::Leaky if limit.adjustable && limit.count == 0 => return None,
+            Kind::Bucket | Kind::Leaky if usage.fraction > 0 => {
+                let owed = (wide(usage.fraction) * wide(limit.period)).div_ceil(1 << 64) as u64;
+                Self { used: state.used + 1, carry: limit.period - owed, ..state }
+            }
+            Kind::Log => Self { time: (time + usage.lasts / 1_000).saturating_sub(limit.period).max(1), ..state },
+            _ => state,
+        })
     }
 
     /// The state that the same charge would have left, had it been `units` smaller.

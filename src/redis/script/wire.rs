@@ -61,6 +61,8 @@ pub(in crate::redis) enum ScriptOp {
         after: KeyState,
     },
     Reset,
+    /// Makes the key hold at least this state, unless its window has ended. A time of zero is now.
+    Raise(KeyState),
     /// Adds a ticket to a record of permits, if that has room and the group is charged.
     Issue(Ticket),
     Withdraw(Ticket),
@@ -72,6 +74,9 @@ pub(in crate::redis) enum ScriptOp {
         always: bool,
     },
 }
+
+/// Reads where a key stands.
+pub(in crate::redis) const LOOK: ScriptOp = ScriptOp::Peek(Ask { cost: 0, shadow: false, max_delay: u64::MAX });
 
 /// One operation on one key.
 pub(in crate::redis) struct Step {
@@ -117,6 +122,7 @@ impl Step {
             ScriptOp::Settle { units, after } | ScriptOp::Undo { units, after } => {
                 ("settle", of(units), 0, Some(of_charge(after)))
             }
+            ScriptOp::Raise(state) => ("raise", of(1), 0, Some(of_charge(state))),
             ScriptOp::Reset => ("reset", of(0), 0, None),
             ScriptOp::Issue(ticket) => ("take", Ask { shadow: true, ..of(1) }, 0, Some(of_ticket(ticket))),
             ScriptOp::Withdraw(ticket) => ("withdraw", of(1), 0, Some(of_ticket(ticket))),
@@ -152,7 +158,8 @@ pub(in crate::redis) fn group(steps: impl IntoIterator<Item = Step>) -> Call {
     while let Some(step) = steps.next() {
         step.pack(steps.peek().is_none(), &mut call.argument);
         // The other operations correct what a key has used.
-        call.sheddable &= matches!(step.op, ScriptOp::Take { .. } | ScriptOp::Condition(_) | ScriptOp::Peek(_));
+        call.sheddable &=
+            matches!(step.op, ScriptOp::Take { .. } | ScriptOp::Condition(_) | ScriptOp::Peek(_) | ScriptOp::Raise(_));
         call.keys.push(step.key);
     }
     call

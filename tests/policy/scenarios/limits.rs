@@ -58,13 +58,3 @@ pub async fn a_month_turns_on_the_first<S: Subject>() {
         assert_eq!(rig.denial(&user("al")).await.1, 31 * DAY);
     }
 }
-
-pub async fn a_reload_keeps_usage_unless_adjustable_changes<S: Subject>() {
-    let rig = Rig::<S>::new(&[MONTHLY]).await;
-    assert_eq!(rig.admitted(&user("al"), 9).await, 3);
-    assert_eq!(rig.reload(&[&format!("{MONTHLY}, overrides.al = '5/month'")]), "1 rule is kept with its state");
-    assert_eq!(rig.admitted(&user("al"), 9).await, 2);
-    let report = rig.reload(&[&MONTHLY.replace("true", "false")]);
-    assert!(report.ends_with("starts fresh: its `adjustable` changed"), "{report}");
-    assert_eq!(rig.admitted(&user("al"), 9).await, 3);
-}

@@ -3,10 +3,12 @@
 
 pub mod concurrency;
 pub mod costs;
+pub mod edits;
 pub mod limits;
 pub mod logins;
 pub mod lookups;
 pub mod permits;
+pub mod released;
 
 use std::time::Duration;
 
@@ -72,7 +74,12 @@ macro_rules! test_scenarios {
             limits::a_raised_limit_counts_what_was_used
             limits::a_cut_limit_locks_out_for_one_period_at_most
             limits::a_month_turns_on_the_first
-            limits::a_reload_keeps_usage_unless_adjustable_changes
+            edits::usage_outlasts_the_first_override_and_the_last
+            edits::plans_are_summed_once_however_often_the_shape_changes
+            edits::carried_usage_refills_as_if_nothing_had_been_edited
+            edits::a_permit_from_before_the_edit_settles
+            edits::places_from_before_the_edit_stay_taken_and_come_back
+            edits::a_limit_beyond_the_range_of_its_table_keeps_the_usage
             concurrency::five_places_admit_five
             concurrency::a_place_needs_its_permit
             concurrency::places_that_are_never_given_back_expire

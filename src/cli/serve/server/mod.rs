@@ -46,6 +46,8 @@ pub struct Settings {
 
 pub struct Server {
     limits: Limits,
+    /// The same policy, if it is counted in Redis.
+    pub shared: Option<SharedPolicy>,
     ready: watch::Sender<bool>,
     /// Since the last reload. It orders nothing, so Relaxed is enough.
     warned_of_skip: AtomicBool,
@@ -59,13 +61,15 @@ impl Server {
         let Settings { max_connections, ref state, log_denials, ref dropped_log_lines } = *settings;
         log_warnings(&config);
         let mut registry = Registry::default();
-        let limits = match (store, state) {
-            (Some(store), _) => measured(SharedPolicy::new(store, config)?, &mut registry),
+        let shared = store.map(|store| SharedPolicy::new(store, config.clone())).transpose()?;
+        let limits = match (&shared, state) {
+            (Some(policy), _) => measured(policy.clone(), &mut registry),
             (None, Some(directory)) => measured(Policy::open(config, directory)?, &mut registry),
             (None, None) => measured(Policy::new(config)?, &mut registry),
         };
         Ok(Self {
             limits,
+            shared,
             ready: watch::Sender::new(false),
             warned_of_skip: AtomicBool::new(false),
             telemetry: Telemetry::new(registry, max_connections, dropped_log_lines),
