@@ -74,6 +74,10 @@ impl StableKey for IpAddr {
     }
 }
 
+/// The most bytes that rapidhash takes in one step.
+#[cfg(feature = "policy")]
+pub(crate) const SHORT_PART: usize = 16;
+
 /// Hashes a [`StableKey`] with version 3 of rapidhash, which is frozen, and 512 secret bits.
 ///
 /// A limiter on a path has the secret of its file. The default is a new random secret.
@@ -98,6 +102,14 @@ impl StableHasher {
     #[inline(always)]
     #[cfg(feature = "policy")]
     pub(crate) fn chain(&self, so_far: u64, part: &[u8]) -> u64 {
+        // Only a long part needs all the secrets copied beside the seed.
+        #[inline(never)]
+        fn long(secrets: &RapidSecrets, seed: u64, part: &[u8]) -> u64 {
+            rapidhash_v3_inline::<true, false, false>(part, &RapidSecrets { seed, ..*secrets })
+        }
+        if part.len() > SHORT_PART {
+            return long(&self.0, so_far, part);
+        }
         rapidhash_v3_inline::<true, false, false>(part, &RapidSecrets { seed: so_far, ..self.0 })
     }
 }

@@ -36,16 +36,26 @@ impl Engine {
     /// Takes `cost` now. A token bucket's fast path is inlined into the caller, for the TSC and the coarse clock.
     #[inline(always)]
     pub(crate) fn check(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
-        let answer = match &self.inline_clock {
+        if let Some(answer) = self.check_inline(hash, cost, limit) {
+            return answer;
+        }
+        cold_path();
+        self.check_out_of_line(hash, cost, limit)
+    }
+
+    /// The first part of [`check`](Self::check). If it gives no answer, it has charged nothing.
+    #[inline(always)]
+    pub(crate) fn check_inline(&self, hash: u64, cost: u64, limit: KeyLimit) -> Option<Answer> {
+        match &self.inline_clock {
             #[cfg(target_arch = "x86_64")]
             Some(InlineClock::Tsc(tsc)) => self.take_at_home::<Bucket<false>>(hash, cost, limit, || tsc.try_read()),
             Some(InlineClock::Coarse) => self.take_at_home::<Bucket<false>>(hash, cost, limit, || Some(coarse())),
             None => None,
-        };
-        if let Some(answer) = answer {
-            return answer;
         }
-        cold_path();
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_out_of_line(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
         (self.rest_of_check)(self, hash, cost, limit)
     }
 

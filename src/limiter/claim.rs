@@ -135,7 +135,8 @@ impl<'a> Claim<'a> {
     }
 
     /// The same claim once more.
-    #[cfg(feature = "redis")]
+    #[cfg(feature = "policy")]
+    #[inline(always)]
     pub(crate) fn again(&self) -> Self {
         Self { ..*self }
     }
@@ -159,6 +160,26 @@ impl<'a> Claim<'a> {
         self.engine.check(self.hash, self.asked, self.limit)
     }
 
+    /// As [`check`](Self::check), leaving the answer in the claim. Returns whether it was charged.
+    #[cfg(feature = "policy")]
+    #[inline(always)]
+    pub(crate) fn check_alone(&mut self) -> bool {
+        let usual =
+            if self.limit.is_given() { None } else { self.engine.check_inline(self.hash, self.asked, KeyLimit::NONE) };
+        match usual {
+            Some(answer) => self.answer.insert(answer).is_ok(),
+            None => self.check_alone_anyhow(),
+        }
+    }
+
+    #[cfg(feature = "policy")]
+    #[inline(never)]
+    fn check_alone_anyhow(&mut self) -> bool {
+        let Self { engine, hash, asked, limit, .. } = *self;
+        let answer = if limit.is_given() { self.check() } else { engine.check_out_of_line(hash, asked, limit) };
+        self.answer.insert(answer).is_ok()
+    }
+
     /// Starts to load the key's line.
     #[inline(always)]
     pub(crate) fn prefetch(&self) {
@@ -172,26 +193,30 @@ impl<'a> Claim<'a> {
     }
 
     /// Whether the claim fits and one CAS can charge it, or it is a condition that is met.
-    ///
-    /// Inlined into a loop, the search of the key's line would be compiled to branches that no
-    /// processor can predict.
-    #[inline(never)]
-    pub(super) fn prepare(&mut self) -> bool {
-        let Self { engine, hash, cost, now, .. } = *self;
-        self.slot = None;
+    #[inline(always)]
+    pub(super) fn prepare(&mut self, now: u64) -> bool {
+        let Self { engine, hash, cost, .. } = *self;
+        self.now = now;
         if !self.is_condition
             && !self.limit.is_given()
-            && let Some(ready) =
-                engine.prepare_usual(hash, cost, now, |slot, allowed, receipt| self.keep(slot, allowed, receipt))
+            && engine.prepare_usual(hash, cost, now, |slot, allowed, receipt| self.keep(slot, allowed, receipt))
+                == Some(true)
         {
-            return ready;
+            return true;
         }
         self.prepare_any()
+    }
+
+    /// Charges a claim that [`prepare`](Self::prepare) has found ready, unless its key has changed since.
+    #[inline(always)]
+    pub(super) fn commit(&self) -> bool {
+        self.slot.map_or(self.is_condition, |slot| slot.commit(&self.receipt))
     }
 
     #[inline(never)]
     fn prepare_any(&mut self) -> bool {
         let Self { engine, hash, cost, now, limit, .. } = *self;
+        self.slot = None;
         if self.is_condition {
             return self.take().is_ok();
         }

@@ -4,7 +4,7 @@
 //! all fit, or all but one that then goes first, are they charged, one after the other. If another
 //! thread gets in between and one of them no longer fits, the earlier ones are undone.
 
-use std::{borrow::BorrowMut, fmt, sync::Arc, time::Duration};
+use std::{borrow::BorrowMut, cmp::Reverse, fmt, sync::Arc, time::Duration};
 
 use super::claim::{Claim, Links};
 use crate::{
@@ -45,8 +45,10 @@ pub struct Refusal {
 pub fn check_all(claims: &mut [Claim<'_>]) -> Result<Allowed, Refusal> {
     claims.iter().for_each(Claim::prefetch);
     merge_repeats(claims);
-    read_clocks(claims);
-    charge(claims)?;
+    if let Err(index) = read_clocks_and_charge(claims) {
+        let denied = claims[index].answer.and_then(Result::err).expect("the claim that is refused has its denial");
+        return Err(Refusal { index, denied });
+    }
     let answers = claims.iter().filter_map(Claim::allowed).copied();
     let delay = answers.clone().map(|allowed| allowed.standing.delay()).max().unwrap_or(0);
     let unlimited = crate::algorithm::Figures { remaining: u64::MAX, capacity: u64::MAX, ..Default::default() };
@@ -56,15 +58,19 @@ pub fn check_all(claims: &mut [Claim<'_>]) -> Result<Allowed, Refusal> {
 /// As [`check_all`], for claims that share a clock, or are all on files, and differ in limiter or key. The answers stay in the claims.
 #[cfg(feature = "policy")]
 #[inline(always)]
-pub(crate) fn check_distinct<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) -> Result<(), Refusal> {
-    let Some(clock) = claims.first().map(|claim| &claim.borrow().engine.timeline.clock) else { return Ok(()) };
+pub(crate) fn check_distinct<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) -> bool {
+    let Some(clock) = claims.first().map(|claim| &claim.borrow().engine.timeline.clock) else { return true };
     if clock.is_of_file() {
-        read_clocks(claims);
-    } else {
-        let reading = clock.read();
-        each(claims).for_each(|claim| claim.now = claim.engine.timeline.at(reading));
+        return read_clocks_and_charge(claims).is_ok();
     }
-    charge(claims)
+    let reading = clock.read();
+    charge(claims, move |claim| claim.engine.timeline.at(reading)).is_ok()
+}
+
+#[inline(never)]
+fn read_clocks_and_charge<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) -> Result<(), usize> {
+    read_clocks(claims);
+    charge(claims, |claim| claim.now)
 }
 
 #[inline(always)]
@@ -72,13 +78,39 @@ fn each<'c, 'a: 'c>(claims: &'c mut [impl BorrowMut<Claim<'a>>]) -> impl Iterato
     claims.iter_mut().map(BorrowMut::borrow_mut)
 }
 
-/// Charges all or none of `claims`, which are distinct and know their time.
+/// Charges all or none of `claims`, which are distinct. A refusal is the place of the claim that must wait longest.
 #[inline(always)]
-fn charge<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) -> Result<(), Refusal> {
-    let (mut unready, mut early) = (0, None);
-    for (index, claim) in each(claims).enumerate() {
-        if !claim.prepare() {
-            (unready, early) = (unready + 1, Some(index));
+fn charge<'a>(claims: &mut [impl BorrowMut<Claim<'a>>], time: impl Fn(&Claim<'_>) -> u64) -> Result<(), usize> {
+    // Usually every claim is ready and every CAS succeeds. Counting the rest, and not each step, spares registers.
+    let (count, mut rest) = (claims.len(), claims.iter_mut());
+    while let Some(claim) = rest.next() {
+        let claim: &mut Claim<'a> = claim.borrow_mut();
+        if !claim.prepare(time(claim)) {
+            let first = count - rest.len() - 1;
+            return charge_in_doubt(claims, first, time);
+        }
+    }
+    let mut rest = claims.iter();
+    match rest.all(|claim| claim.borrow().commit()) {
+        true => Ok(()),
+        false => {
+            let lost = count - rest.len() - 1;
+            commit(claims, lost, None)
+        }
+    }
+}
+
+/// The rest of [`charge`], after the claim at `first` has proved not to be ready.
+#[inline(never)]
+fn charge_in_doubt<'a>(
+    claims: &mut [impl BorrowMut<Claim<'a>>],
+    first: usize,
+    time: impl Fn(&Claim<'_>) -> u64,
+) -> Result<(), usize> {
+    let (mut unready, mut early) = (1, first);
+    for (index, claim) in each(claims).enumerate().skip(first + 1) {
+        if !claim.prepare(time(claim)) {
+            (unready, early) = (unready + 1, index);
         }
     }
     if unready > 1
@@ -87,31 +119,33 @@ fn charge<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) -> Result<(), Refusal> {
         return Err(refusal);
     }
     // A claim that is the only one in doubt needs no look before it is charged, if it goes first.
-    if let Some(index) = early {
-        claims[index].borrow_mut().take().map_err(|denied| Refusal { index, denied })?;
-    }
-    for index in 0..claims.len() {
+    claims[early].borrow_mut().take().map_err(|_| early)?;
+    commit(claims, 0, Some(early))
+}
+
+/// Charges the claims from `start` on, but for the `early` one, which has been. If one no longer fits, none stays.
+#[inline(never)]
+fn commit<'a>(claims: &mut [impl BorrowMut<Claim<'a>>], start: usize, early: Option<usize>) -> Result<(), usize> {
+    for index in start..claims.len() {
         let claim: &mut Claim<'a> = claims[index].borrow_mut();
-        if !claim.slot.map_or(claim.is_condition, |slot| slot.commit(&claim.receipt))
-            && Some(index) != early
-            && let Err(denied) = claim.take()
-        {
+        if Some(index) != early && !claim.commit() && claim.take().is_err() {
             undo(&claims[..index]);
             undo(early.filter(|&early| early > index).map_or(&[], |early| &claims[early..=early]));
-            return Err(Refusal { index, denied });
+            return Err(index);
         }
     }
     Ok(())
 }
 
-/// Decides the claims that have no slot, and charges nothing.
+/// Decides the claims that have no slot, and charges nothing. Of equal waits, the first is the refusal.
 #[inline(never)]
-fn longest_refusal<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) -> Option<Refusal> {
+fn longest_refusal<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) -> Option<usize> {
     for claim in each(claims).filter(|claim| claim.slot.is_none() && !claim.is_condition) {
         claim.answer = Some(claim.engine.peek(claim.hash, claim.cost, When::Since(claim.now), claim.limit));
     }
-    let refusal = |(index, claim): (usize, &mut Claim<'_>)| Some(Refusal { index, denied: claim.answer?.err()? });
-    each(claims).enumerate().filter_map(refusal).reduce(Refusal::longer)
+    let wait = |claim: &Claim<'_>| Some(claim.answer?.err()?.retry_nanos().unwrap_or(u64::MAX));
+    let waits = each(claims).enumerate().filter_map(|(index, claim)| Some((Reverse(wait(claim)?), index)));
+    waits.min().map(|(_, index)| index)
 }
 
 /// Reserves every claim for the earliest time at which all of them fit, or none.
@@ -218,12 +252,6 @@ impl Refusal {
     /// That claim's answer.
     pub fn denied(&self) -> Denied {
         self.denied
-    }
-
-    /// The one with the longer wait, or `self` on a tie.
-    fn longer(self, other: Self) -> Self {
-        let wait = |refusal: &Self| refusal.denied.retry_nanos().unwrap_or(u64::MAX);
-        if wait(&other) > wait(&self) { other } else { self }
     }
 }
 

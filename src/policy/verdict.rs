@@ -59,16 +59,24 @@ impl fmt::Debug for Name {
 ///
 /// The deciding rule of a denial is the one with the longest wait. That of an admission is
 /// the one with room for the fewest further such requests. A shadow rule never decides.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use = "the request may have been denied"]
 pub struct Verdict {
-    pub(super) decider: Option<Decider>,
+    pub(super) is_allowed: bool,
+    /// The deciding rule's answer, without which the next three mean nothing. Nested in an `Option`, they would be
+    /// copied twice.
+    pub(super) answer: Option<Result<Allowed, Denied>>,
+    pub(super) name: Name,
+    /// The rule's place in the version of the policy that decided.
+    pub(super) index: usize,
+    pub(super) quota: Quota,
     pub(super) notes: Notes,
     pub(super) permit: Option<Permit>,
 }
 
 /// What a verdict says besides the deciding rule's answer.
 #[derive(Clone, Copy, Debug)]
+#[repr(align(8))] // Copied as one word.
 pub(crate) struct Notes {
     /// Why the request was denied before any rule was asked.
     pub(super) refused: Option<Reason>,
@@ -83,27 +91,23 @@ impl Notes {
         Self { refused: None, exempt: false, shadow_denied: false, outage: false, skipped: false };
 }
 
-/// The deciding rule and its answer.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Decider {
-    pub(super) name: Name,
-    /// The rule's place in the version of the policy that decided.
-    pub(super) index: usize,
-    pub(super) quota: Quota,
-    pub(super) answer: Result<Allowed, Denied>,
-}
-
 impl Verdict {
+    /// The verdict in which no rule decides.
+    pub(super) fn undecided(notes: Notes) -> Self {
+        let (name, quota) = (Name { bytes: [0; Name::LONGEST], length: 0 }, Quota::per_second(0));
+        Self { is_allowed: notes.refused.is_none(), answer: None, name, index: 0, quota, notes, permit: None }
+    }
+
     /// The verdict on a request that names what the policy does not have.
     #[cold]
     pub(crate) fn invalid(_: Error) -> Self {
-        Self { decider: None, notes: Notes { refused: Some(Reason::Invalid), ..Notes::NONE }, permit: None }
+        Self::undecided(Notes { refused: Some(Reason::Invalid), ..Notes::NONE })
     }
 
     /// Whether the request may go ahead, after its [`delay`](Self::delay).
     #[inline]
     pub fn is_allowed(&self) -> bool {
-        self.decider.as_ref().map_or(self.notes.refused.is_none(), |decider| decider.answer.is_ok())
+        self.is_allowed
     }
 
     /// Whether `[deny]` refused the request. No rule decides then, and waiting does not help.
@@ -122,10 +126,7 @@ impl Verdict {
     /// if the request was exempt or no enforced rule applied.
     #[inline]
     pub fn answer(&self) -> Option<Result<Allowed, Denied>> {
-        match &self.decider {
-            Some(decider) => Some(decider.answer),
-            None => self.notes.refused.map(|reason| Err(Denied::refused(reason))),
-        }
+        self.answer.or_else(|| self.notes.refused.map(|reason| Err(Denied::refused(reason))))
     }
 
     /// The denial, if the request was denied.
@@ -137,13 +138,13 @@ impl Verdict {
     /// The deciding rule's name: 1 to 64 printable ASCII characters, none of them `"` or `\`.
     #[inline]
     pub fn rule(&self) -> Option<&str> {
-        self.decider.as_ref().map(|decider| decider.name.as_str())
+        self.answer.is_some().then(|| self.name.as_str())
     }
 
     /// The deciding rule's quota for this request.
     #[inline]
     pub fn quota(&self) -> Option<Quota> {
-        self.decider.as_ref().map(|decider| decider.quota)
+        self.answer.is_some().then_some(self.quota)
     }
 
     /// How long to hold an admitted request: the longest delay of its leaky-bucket rules.
@@ -178,5 +179,13 @@ impl Verdict {
     #[inline]
     pub fn skipped_rules(&self) -> bool {
         self.notes.skipped
+    }
+}
+
+impl fmt::Debug for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Verdict");
+        fields.field("rule", &self.rule()).field("answer", &self.answer()).field("notes", &self.notes);
+        fields.field("permit", &self.permit.is_some()).finish()
     }
 }

@@ -92,10 +92,19 @@ impl Client {
 
     /// [`group`](Self::group), as a number.
     #[inline(always)]
-    pub(crate) fn address(&self, ip: &IpAddr) -> Address {
+    fn address(&self, ip: &IpAddr) -> Address {
         match ip {
             IpAddr::V4(ip) => Address::V4(ip.to_bits() & self.ipv4_mask),
             IpAddr::V6(ip) => self.ipv6_address(ip),
+        }
+    }
+
+    /// The same, written where it is to lie, so that an IPv4 address takes one store.
+    #[inline(always)]
+    pub(crate) fn write_address(&self, ip: &IpAddr, place: &mut Option<Address>) {
+        match ip {
+            IpAddr::V4(_) => *place = Some(self.address(ip)),
+            IpAddr::V6(ip) => *place = Some(self.ipv6_address(ip)),
         }
     }
 

@@ -2,9 +2,9 @@
 
 use super::by::By;
 use super::client::Address;
-use super::scope::Methods;
+use super::scope::{Method, Methods};
 use crate::policy::request::Request;
-use crate::stable_hash::StableHasher;
+use crate::stable_hash::{SHORT_PART, StableHasher};
 
 /// The parts that a rule's keys have: its `by`, in a form that is quick to test.
 #[derive(Clone, Debug)]
@@ -50,8 +50,7 @@ impl KeyParts {
 pub(crate) struct KeySource<'a> {
     pub(crate) request: &'a Request<'a>,
     pub(crate) address: Option<Address>,
-    /// In upper case.
-    pub(crate) method: &'a [u8],
+    pub(crate) method: Method<'a>,
 }
 
 /// A request's key under one rule.
@@ -86,8 +85,9 @@ impl Key<'_> {
             visit(Part::filled(self.source.request.user)?);
         }
         if kinds & ENDPOINT != 0 {
-            let KeySource { method, request, .. } = *self.source;
-            visit(Part::Text(self.parts.methods.counted_as(method, request).unwrap_or(method)));
+            let (KeySource { method, request, .. }, listed) = (self.source, &self.parts.methods);
+            let other = if listed.surely_catch(method) { None } else { listed.counted_as(method, request) };
+            visit(Part::Text(other.unwrap_or(method.text)));
             visit(Part::filled(self.endpoint)?);
         }
         if kinds & HEADERS != 0 {
@@ -102,19 +102,24 @@ impl Key<'_> {
     /// keys, so they must never change.
     #[inline(always)]
     pub(crate) fn hash(&self, seed: &StableHasher) -> Option<u64> {
+        self.quick_hash(seed).or_else(|| self.hash_in_full(seed))
+    }
+
+    /// The hash, if it takes a few instructions and no call.
+    #[inline(always)]
+    pub(crate) fn quick_hash(&self, seed: &StableHasher) -> Option<u64> {
         // The limiter hashes its keys, so one that fits needs no hash of its own.
         match (self.parts.kinds, &self.source.address) {
             (IP, Some(Address::V4(bits))) => Some((*bits).into()),
-            (USER, _) => self.hash_parts(USER, seed),
-            _ => Key::hash_any(self.parts, self.source, self.endpoint, seed),
+            (USER, _) if self.source.request.user.len() <= SHORT_PART => self.hash_parts(USER, seed),
+            _ => None,
         }
     }
 
-    /// Inlined into the loop over rules, the parts of this would be worked out ahead for every request.
-    /// It takes the fields one by one, so that they stay in registers.
-    #[inline(never)]
-    fn hash_any(parts: &KeyParts, source: &KeySource<'_>, endpoint: &[u8], seed: &StableHasher) -> Option<u64> {
-        Key { parts, source, endpoint }.hash_parts(parts.kinds, seed)
+    /// The hash of a key that has no [quick](Self::quick_hash) one.
+    #[inline(always)]
+    pub(crate) fn hash_in_full(&self, seed: &StableHasher) -> Option<u64> {
+        self.hash_parts(self.parts.kinds, seed)
     }
 
     #[inline(always)]
@@ -160,7 +165,11 @@ mod tests {
         let request = Request::new().user("al").headers(&[("K", "v")]);
         let key = Key {
             parts: &KeyParts::new(&[By::Ip, By::User, By::Endpoint, By::Header("k".into())]),
-            source: &KeySource { request: &request, address: Some(Address::V4(0xc000_0201)), method: b"GET" },
+            source: &KeySource {
+                request: &request,
+                address: Some(Address::V4(0xc000_0201)),
+                method: Method::new(b"GET", &mut Default::default()),
+            },
             endpoint: b"/{}",
         };
         let mut bytes = Vec::new();

@@ -18,4 +18,4 @@ pub(super) use self::networks::Networks;
 pub(super) use self::path::Buffer;
 pub(super) use self::paths::{Hits, Paths};
 pub(super) use self::pattern::Pattern;
-pub(super) use self::scope::{Clients, Methods};
+pub(super) use self::scope::{Clients, Method, Methods};

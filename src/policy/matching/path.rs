@@ -164,17 +164,55 @@ pub(super) fn plain<const SIMPLE: bool>(target: &[u8]) -> Option<&[u8]> {
     };
 
     let classes = const { &classes(SIMPLE) };
-    let mut forbidden = STOP;
-    let end = target.iter().position(|&byte| {
+    // From the last usual byte on, since that says what may follow it.
+    let (start, mut forbidden) = (usual_length(target).saturating_sub(1), STOP);
+    let end = target[start..].iter().position(|&byte| {
         let stop = classes[usize::from(byte)] & forbidden != 0;
         forbidden = FORBIDS[usize::from(byte)];
         stop
     });
-    let (path, rest) = target.split_at(end.unwrap_or(target.len()));
+    let (path, rest) = target.split_at(end.map_or(target.len(), |end| start + end));
     match (path, rest) {
         ([b'/', .., b'/'], _) => None,
         ([b'/', ..], [] | [b'?', ..]) => Some(path),
         _ => None,
+    }
+}
+
+/// How many bytes at the start of `target` are seen at a glance to be lower-case letters, digits, `-`, `_` and
+/// single slashes. It may say too few.
+#[inline(always)]
+fn usual_length(target: &[u8]) -> usize {
+    /// Whether the `N` bytes after `at` are usual. The compiler tests them side by side.
+    #[inline(always)]
+    fn are_usual<const N: usize>(target: &[u8], at: usize) -> bool {
+        let (Some(before), Some(bytes)) = (target[at..].first_chunk::<N>(), target[at + 1..].first_chunk::<N>()) else {
+            return false;
+        };
+        let is_odd = |before: u8, byte: u8| {
+            let is_usual = byte.is_ascii_lowercase() | (b'/'..=b'9').contains(&byte) | (byte == b'-') | (byte == b'_');
+            !is_usual | (before == b'/') & (byte == b'/')
+        };
+        !(0..N).fold(false, |odd, at| odd | is_odd(before[at], bytes[at]))
+    }
+
+    /// The last step overlaps the one before it.
+    #[inline(always)]
+    fn in_steps<const N: usize>(target: &[u8]) -> usize {
+        let (mut at, last) = (0, target.len() - 1 - N);
+        while are_usual::<N>(target, at.min(last)) {
+            if at >= last {
+                return target.len();
+            }
+            at += N;
+        }
+        at
+    }
+
+    match target.len() {
+        17.. => in_steps::<16>(target),
+        9.. => in_steps::<8>(target),
+        _ => 0,
     }
 }
 

@@ -1,7 +1,7 @@
 //! Sets of clients and of methods, as `[deny]`, `[exempt]` and rules list them.
 
 use super::networks::Networks;
-use super::text::{Digest, Text};
+use super::path::Buffer;
 use crate::policy::request::Request;
 
 /// Clients by address or by name.
@@ -34,43 +34,97 @@ impl Clients {
 /// The header in which a `POST` names the method that it stands for.
 const METHOD_OVERRIDE: &str = "x-http-method-override";
 
+/// A request's method.
+#[derive(Clone, Copy)]
+pub(crate) struct Method<'a> {
+    /// In upper case.
+    pub(super) text: &'a [u8],
+    /// One of the usual methods has a bit of its own, and the rest share [`OTHER`].
+    bit: u8,
+}
+
+const HEAD: u8 = 1 << 6;
+const OTHER: u8 = 1 << 7;
+
+impl<'a> Method<'a> {
+    pub(crate) const NONE: Self = Self { text: &[], bit: OTHER };
+
+    #[inline(always)]
+    pub(crate) fn new(text: &'a [u8], buffer: &'a mut Buffer) -> Self {
+        match Self::bit(text) {
+            OTHER => Self::in_upper_case(text, buffer),
+            bit => Self { text, bit },
+        }
+    }
+
+    #[inline(never)]
+    fn in_upper_case(text: &[u8], buffer: &'a mut Buffer) -> Self {
+        buffer.extend(text.iter().map(u8::to_ascii_uppercase));
+        Self { text: buffer, bit: Self::bit(buffer) }
+    }
+
+    #[inline(always)]
+    fn bit(text: &[u8]) -> u8 {
+        let usual: [&[u8]; 7] = [b"GET", b"POST", b"PUT", b"DELETE", b"PATCH", b"OPTIONS", b"HEAD"];
+        usual.iter().position(|usual| *usual == text).map_or(OTHER, |place| 1 << place)
+    }
+}
+
 /// Methods, in upper case.
 #[derive(Clone, Debug)]
-pub(crate) struct Methods(Vec<Text>);
+pub(crate) struct Methods {
+    listed: Vec<Box<[u8]>>,
+    /// The bits of the usual ones.
+    bits: u8,
+    /// The bits of the methods to which a rule with this list applies, and which count as themselves there.
+    plain: u8,
+}
 
 impl Methods {
-    pub(super) const ALL: Self = Self(Vec::new());
+    pub(super) const ALL: Self = Self { listed: Vec::new(), bits: 0, plain: u8::MAX };
 
     pub(crate) fn new(methods: Vec<String>) -> Self {
-        Self(methods.into_iter().map(|method| Text::new(method.into_bytes().into())).collect())
+        let bits = methods.iter().fold(0, |bits, method| bits | Method::bit(method.as_bytes())) & !OTHER;
+        let plain = if methods.is_empty() { u8::MAX } else { bits & !HEAD };
+        Self { listed: methods.into_iter().map(|method| method.into_bytes().into()).collect(), bits, plain }
     }
 
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.listed.is_empty()
     }
 
     #[inline(always)]
-    pub(crate) fn contains(&self, method: &[u8]) -> bool {
-        self.0.iter().any(|listed| listed.is(Digest::of(method), method))
+    pub(crate) fn contains(&self, method: &Method<'_>) -> bool {
+        self.bits & method.bit != 0 || method.bit == OTHER && self.lists(method.text)
     }
 
-    /// Whether a rule with these methods applies to `request`, whose method is `method` in upper case.
-    #[inline(always)]
-    pub(crate) fn catch(&self, method: &[u8], request: &Request<'_>) -> bool {
-        self.is_empty() || self.contains(method) || self.counted_as(method, request).is_some()
-    }
-
-    /// The listed method that the request counts as, in place of its own.
-    /// `HEAD` runs the handler of `GET`, and a `POST` can name
-    /// another method in a header, as Rails allows.
     #[inline(never)]
-    pub(super) fn counted_as(&self, method: &[u8], request: &Request<'_>) -> Option<&[u8]> {
-        let listed = |name: &[u8]| self.0.iter().map(|text| &*text.bytes).find(|own| own.eq_ignore_ascii_case(name));
+    fn lists(&self, method: &[u8]) -> bool {
+        self.listed.iter().any(|listed| **listed == *method)
+    }
+
+    /// Whether [`catch`](Self::catch) is true at a glance, and the method counts as itself.
+    #[inline(always)]
+    pub(crate) fn surely_catch(&self, method: &Method<'_>) -> bool {
+        self.plain & method.bit != 0
+    }
+
+    /// Whether a rule with these methods applies to `request`, whose method is `method`.
+    #[inline(always)]
+    pub(crate) fn catch(&self, method: &Method<'_>, request: &Request<'_>) -> bool {
+        self.surely_catch(method) || self.contains(method) || self.counted_as(method, request).is_some()
+    }
+
+    /// The listed method that the request counts as, in place of its own. `HEAD` runs the handler of `GET`, and a
+    /// `POST` can name another method in a header, as Rails allows.
+    #[inline(never)]
+    pub(super) fn counted_as(&self, method: &Method<'_>, request: &Request<'_>) -> Option<&[u8]> {
+        let listed = |name: &[u8]| self.listed.iter().map(|own| &**own).find(|own| own.eq_ignore_ascii_case(name));
         let handled =
             |name: &[u8]| listed(b"GET").filter(|_| name.eq_ignore_ascii_case(b"HEAD")).or_else(|| listed(name));
-        match method {
-            b"HEAD" => handled(method),
+        match method.text {
+            b"HEAD" => handled(method.text),
             b"POST" if !self.is_empty() && !self.contains(method) => handled(request.header(METHOD_OVERRIDE)),
             _ => None,
         }

@@ -1,4 +1,4 @@
-//! Short fixed texts, such as methods and path segments, compared without a call to `memcmp`.
+//! Short fixed texts, such as path segments, compared without a call to `memcmp`.
 
 use std::cmp::Ordering;
 

@@ -196,13 +196,14 @@ impl Family {
             claims.extend(family.mirrors(entry, |mirror| mirror == Mirror::Decides));
             places.resize(claims.len(), place);
         }
-        match check_distinct(&mut claims) {
-            Err(refusal) if refusal.denied().reason() == Reason::TooFast => {
-                return Err((places[refusal.index()], refusal.denied()));
+        if !check_distinct(&mut claims) {
+            let mut denials =
+                claims.iter().zip(places).filter_map(|(claim, place)| Some((place, claim.answer?.err()?)));
+            if let Some(denial) = denials.find(|(_, denied)| denied.reason() == Reason::TooFast) {
+                return Err(denial);
             }
             // A relative that has no room for a key denies nobody.
-            Err(_) => claims.iter().for_each(|claim| _ = claim.check()),
-            Ok(()) => {}
+            claims.iter().for_each(|claim| _ = claim.check());
         }
         Ok(())
     }

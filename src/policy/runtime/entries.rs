@@ -6,8 +6,9 @@ use smallvec::SmallVec;
 
 use super::entry::{Entry, Op, Role, RuleKey};
 use super::rules::{ActiveRule, Rules};
+use super::select::Facts;
 use crate::Reason;
-use crate::policy::counts::{Outcome, Tally};
+use crate::policy::counts::Outcome;
 use crate::policy::error::{Error, ErrorKind};
 use crate::policy::matching::Key;
 use crate::policy::permit::Ticket;
@@ -17,10 +18,11 @@ use crate::policy::verdict::Notes;
 /// What one call has a store do. It holds `N` entries without allocating.
 pub(crate) struct Entries<'a, const N: usize> {
     pub(crate) rules: &'a Rules,
-    /// In a check, those of shadow rules come last.
     pub(crate) list: SmallVec<[Entry<'a>; N]>,
     /// The longest that the caller can wait in a queue, in nanoseconds.
     pub(crate) max_delay: u64,
+    /// Whether every entry is of a [plain](ActiveRule::is_plain) rule.
+    pub(super) is_plain: bool,
     /// Whether an admission comes with a permit.
     pub(crate) has_tickets: bool,
     /// What is known of the verdict without any store.
@@ -31,17 +33,20 @@ impl<'a, const N: usize> Entries<'a, N> {
     /// An empty list. It is large, so it is filled where it lies.
     #[inline(always)]
     pub(crate) fn new(rules: &'a Rules) -> Self {
-        Self { rules, list: SmallVec::new(), max_delay: u64::MAX, has_tickets: false, notes: Notes::NONE }
+        Self {
+            rules,
+            list: SmallVec::new(),
+            max_delay: u64::MAX,
+            is_plain: true,
+            has_tickets: false,
+            notes: Notes::NONE,
+        }
     }
 
     /// Lists a check, and counts the outcomes that no entry will tell.
     #[inline(always)]
     pub(crate) fn check(&mut self, request: &Request<'_>) -> Result<(), Error> {
-        self.decision::<true>(request)?;
-        if self.rules.needs.shadow_names {
-            self.put_shadows_last();
-        }
-        Ok(())
+        self.decision::<true>(request)
     }
 
     /// Lists a peek: the entries of a check, which the store is only to decide.
@@ -55,67 +60,93 @@ impl<'a, const N: usize> Entries<'a, N> {
         if request.has_names() {
             rules.validate(request)?;
         }
-        let count = |tally: &Tally, outcome| {
-            if CHECK {
-                tally.add(outcome);
-            }
-        };
         if rules.blocks(request) {
-            count(&rules.unmatched, Outcome::Blocked);
+            if CHECK {
+                rules.unmatched.add(Outcome::Blocked);
+            }
             self.notes.refused = Some(Reason::Blocked);
             return Ok(());
         }
         self.max_delay = request.max_delay;
-        let mut applied = false;
         rules.with_facts(
             request,
             #[inline(always)]
-            |facts| {
-                self.notes.exempt = facts.exempt;
-                rules.select(
+            |facts| match facts.exempt {
+                true => self.exempt::<CHECK>(facts),
+                false => rules.candidates(
                     facts,
                     #[inline(always)]
-                    |rule, key, hash| {
-                        if facts.exempt {
-                            applied = true;
-                            count(&rule.tally, Outcome::Exempt);
-                        } else if rule.settles && rule.skips(request) {
-                            self.notes.skipped = true;
-                            count(&rule.tally, Outcome::Skipped);
-                        } else {
-                            applied = true;
-                            self.add_decision::<CHECK>(rule, request, key, hash);
-                        }
-                    },
-                );
+                    |rule, endpoint| self.add::<CHECK>(facts, rule, endpoint),
+                ),
             },
         );
-        if !applied {
-            count(&rules.unmatched, if self.notes.exempt { Outcome::Exempt } else { Outcome::Allowed });
-        }
         Ok(())
     }
 
-    /// Adds a rule's entries, and starts to fetch their keys from memory.
-    #[inline(always)]
-    fn add_decision<const CHECK: bool>(
-        &mut self,
-        rule: &'a ActiveRule,
-        request: &Request<'_>,
-        key: &Key<'_>,
-        hash: u64,
-    ) {
-        let (cost, charges) = rule.cost_of(request);
-        let entry = rule.key(request, hash).entry(Role::Count, if charges { Op::Take } else { Op::Probe }, cost);
-        entry.claim.prefetch();
-        self.list.push(entry);
-        if rule.has_extras {
-            self.add_extras(request, key, CHECK && request.can_settle);
+    #[inline(never)]
+    fn exempt<const CHECK: bool>(&mut self, facts: &Facts<'_>) {
+        self.notes.exempt = true;
+        if CHECK {
+            let mut unmatched = Some(&self.rules.unmatched);
+            self.rules.select(facts, |rule, _, _| (unmatched, ()) = (None, rule.tally.add(Outcome::Exempt)));
+            unmatched.into_iter().for_each(|tally| tally.add(Outcome::Exempt));
         }
     }
 
-    /// Completes the last entry, whose rule has more than a limit for each plan.
+    /// Adds a candidate's entries if it applies, and starts to fetch their keys from memory.
+    ///
+    /// Inlined into the loop over rules, all that any rule might need would be worked out ahead for every request.
+    /// It ends with its only call, so it saves no registers.
     #[inline(never)]
+    fn add<const CHECK: bool>(&mut self, facts: &Facts<'_>, rule: &'a ActiveRule, endpoint: &[u8]) {
+        if rule.has_extras || !facts.are_surely_for(rule) || self.list.spilled() || self.list.len() == N {
+            return self.add_any::<CHECK>(facts, rule, endpoint);
+        }
+        match facts.key(rule, endpoint).quick_hash(&self.rules.seed) {
+            Some(hash) => self.add_plain(facts, rule, hash),
+            None => self.hash_and_add(facts, rule, endpoint),
+        }
+    }
+
+    #[inline(never)]
+    fn hash_and_add(&mut self, facts: &Facts<'_>, rule: &'a ActiveRule, endpoint: &[u8]) {
+        if let Some(hash) = facts.key(rule, endpoint).hash_in_full(&self.rules.seed) {
+            self.add_plain(facts, rule, hash);
+        }
+    }
+
+    #[inline(always)]
+    fn add_plain(&mut self, facts: &Facts<'_>, rule: &'a ActiveRule, hash: u64) {
+        let request = facts.source.request;
+        self.push(rule.key(request, hash), Role::Count, Op::Take, request.cost.saturating_mul(rule.cost));
+    }
+
+    #[inline(always)]
+    fn push(&mut self, key: RuleKey<'a>, role: Role, op: Op, cost: u64) {
+        let entry = key.entry(role, op, cost);
+        let claim = entry.claim.again();
+        self.list.push(entry);
+        claim.prefetch();
+    }
+
+    #[inline(never)]
+    fn add_any<const CHECK: bool>(&mut self, facts: &Facts<'_>, rule: &'a ActiveRule, endpoint: &[u8]) {
+        let Some(hash) = self.rules.hash(facts, rule, endpoint) else { return };
+        let (request, key) = (facts.source.request, &facts.key(rule, endpoint));
+        if rule.settles && rule.skips(request) {
+            self.notes.skipped = true;
+            return if CHECK {
+                rule.tally.add(Outcome::Skipped)
+            };
+        }
+        self.is_plain &= rule.is_plain;
+        let (cost, charges) = rule.cost_of(request);
+        self.push(rule.key(request, hash), Role::Count, if charges { Op::Take } else { Op::Probe }, cost);
+        self.add_extras(request, key, CHECK && request.can_settle);
+    }
+
+    /// Completes the last entry, whose rule has more than a limit for each plan.
+    #[inline(always)]
     fn add_extras(&mut self, request: &Request<'_>, key: &Key<'_>, gives_permit: bool) {
         let Some(count) = self.list.last_mut() else { return };
         self.rules.complete(&mut count.key, request, key);
@@ -128,11 +159,6 @@ impl<'a, const N: usize> Entries<'a, N> {
             lockout.claim.prefetch();
             self.list.push(lockout);
         }
-    }
-
-    #[inline(never)]
-    fn put_shadows_last(&mut self) {
-        self.list.sort_by_key(|entry| entry.rule().shadow);
     }
 
     /// Lists a refund of the plain cost, under the rules that need no settling.
@@ -217,13 +243,10 @@ impl ActiveRule {
     /// it passes while anything remains.
     #[inline(always)]
     pub(super) fn cost_of(&self, request: &Request<'_>) -> (u64, bool) {
-        if !self.settles {
-            return (request.cost.saturating_mul(self.cost), true);
-        }
         match self.unit.as_deref().map(|unit| named(request.costs, unit)) {
             Some(None | Some(0)) => (1, false),
             Some(Some(cost)) => (cost.saturating_mul(self.cost), true),
-            None if self.is_concurrent() => (1, true),
+            None if self.settles && self.is_concurrent() => (1, true),
             None => (request.cost.saturating_mul(self.cost), true),
         }
     }

@@ -14,7 +14,7 @@ use crate::policy::counts::Outcome;
 use crate::policy::decision::{Decision, RuleAnswer};
 use crate::policy::error::{Error, ErrorKind};
 use crate::policy::permit::{Head, Permit, Place, SHARED_STORE, Stub, Ticket};
-use crate::policy::verdict::{Decider, Notes, Verdict};
+use crate::policy::verdict::{Notes, Verdict};
 use crate::{Algorithm, Allowed, Denied, Reason};
 
 /// The longest wait that a `concurrent` rule advises, in nanoseconds. A place can come back at any
@@ -83,48 +83,21 @@ impl<const N: usize> Entries<'_, N> {
     #[inline(always)]
     pub(crate) fn ruling<const CHECK: bool>(&mut self, fit: bool) -> Ruling<'_> {
         let (rules, mut notes, entries) = (self.rules, self.notes, &mut self.list[..]);
-        let denial = if fit { None } else { weigh_denials(entries, self.max_delay, &mut notes) };
-        let entries = &*entries;
-        let mut ruling = Ruling {
-            rules,
-            entries,
-            deciding: None,
-            is_peek: !CHECK,
-            is_allowed: false,
-            delay: 0,
-            has_permit: false,
-            notes,
-        };
-        if denial.is_some() || notes.refused.is_some() {
-            return Ruling { deciding: denial.map(|place| &entries[place]), ..ruling };
+        if !fit {
+            complete_answers(entries, self.max_delay, &mut notes);
         }
-
-        // The admission with room for the fewest further requests decides. That is what remains, divided by what
-        // one more takes there, and is kept as a fraction. A rule of weight zero has endless room.
-        let (stripe, mut least) = (Stripe::mine(), (1, 0));
-        for entry in entries.iter().filter(|entry| entry.role == Role::Count) {
-            let (rule, allowed) = (entry.rule(), entry.allowed());
-            if CHECK {
-                rule.tally.add_in(stripe, if allowed.is_some() { Outcome::Allowed } else { Outcome::ShadowDenied });
-            }
-            let Some(allowed) = allowed.filter(|_| !rule.shadow) else { continue };
-            if rules.has_queue {
-                ruling.delay = ruling.delay.max(allowed.standing.delay());
-            }
-            if let [_] = entries {
-                ruling.deciding = Some(entry);
-                break;
-            }
-            let room = (allowed.remaining(), if rule.unit.is_some() { entry.claim.cost() } else { rule.cost });
-            let is_less = u128::from(room.0) * u128::from(least.1) < u128::from(least.0) * u128::from(room.1);
-            if is_less || ruling.deciding.is_none() {
-                (ruling.deciding, least) = (Some(entry), if room.1 == 0 { (1, 0) } else { room });
-            }
+        let denial = if fit { None } else { longest_denial(entries) };
+        if denial.is_some() || notes.refused.is_some() {
+            return Ruling { is_peek: !CHECK, ..refuse(rules, entries, notes, denial) };
+        }
+        notes.shadow_denied = !fit && entries.iter().any(|entry| entry.role == Role::Count && entry.denied().is_some());
+        if CHECK && entries.is_empty() && !notes.exempt {
+            rules.unmatched.add(Outcome::Allowed);
         }
         if self.has_tickets {
             count_unrecorded(entries);
         }
-        Ruling { is_allowed: true, has_permit: self.has_tickets, ..ruling }
+        Ruling { has_permit: self.has_tickets, ..admit::<CHECK, false>(rules, entries, notes) }
     }
 
     /// Whether every change of a settlement, a refund or a reset was stored.
@@ -143,9 +116,62 @@ impl<const N: usize> Entries<'_, N> {
     }
 }
 
-/// Leaves each rule's whole answer in its `Count`. Returns the place of the denial that decides: the longest wait.
+/// The ruling on a check of [plain](ActiveRule::is_plain) rules in local tables, whose answers are whole as they are.
+#[inline(always)]
+pub(super) fn plain<'a>(rules: &'a Rules, entries: &'a [Entry<'a>], notes: Notes, fit: bool) -> Ruling<'a> {
+    if fit {
+        admit::<true, true>(rules, entries, notes)
+    } else {
+        refuse(rules, entries, notes, longest_denial(entries))
+    }
+}
+
+#[inline(always)]
+fn refuse<'a>(rules: &'a Rules, entries: &'a [Entry<'a>], notes: Notes, deciding: Option<&'a Entry<'a>>) -> Ruling<'a> {
+    Ruling { rules, entries, deciding, is_peek: false, is_allowed: false, delay: 0, has_permit: false, notes }
+}
+
+/// The ruling on entries that no enforced rule denies, which it counts if they are a `CHECK`'s. `PLAIN` says that
+/// all are of [plain](ActiveRule::is_plain) rules, which only spares the tests for the others.
+#[inline(always)]
+fn admit<'a, const CHECK: bool, const PLAIN: bool>(
+    rules: &'a Rules,
+    entries: &'a [Entry<'a>],
+    notes: Notes,
+) -> Ruling<'a> {
+    let (stripe, mut deciding, mut delay) = (Stripe::mine(), None, 0);
+    // The rule with room for the fewest further requests decides. That is what remains, divided by what one more
+    // request takes. A rule of weight zero has endless room.
+    let (mut least, mut its_weight) = (1, 0);
+    for entry in entries.iter().filter(|entry| PLAIN || entry.role == Role::Count) {
+        let rule = entry.rule();
+        if CHECK {
+            let outcome = if PLAIN || entry.allowed().is_some() { Outcome::Allowed } else { Outcome::ShadowDenied };
+            rule.tally.add_in(stripe, outcome);
+        }
+        if PLAIN && entries.len() == 1 {
+            deciding = Some(entry);
+        } else if let Some(allowed) = entry.allowed().filter(|_| PLAIN || !rule.shadow) {
+            let weight = if !PLAIN && rule.unit.is_some() { entry.claim.cost() } else { rule.cost };
+            let remaining = allowed.remaining();
+            let is_less = match weight == its_weight {
+                true => remaining < least && weight > 0,
+                false => u128::from(remaining) * u128::from(its_weight) < u128::from(least) * u128::from(weight),
+            };
+            if is_less || deciding.is_none() {
+                (deciding, least, its_weight) = (Some(entry), if weight == 0 { 1 } else { remaining }, weight);
+            }
+            if !PLAIN && rules.has_queue {
+                delay = delay.max(allowed.standing.delay());
+            }
+        }
+    }
+    Ruling { rules, entries, deciding, is_peek: !CHECK, is_allowed: true, delay, has_permit: false, notes }
+}
+
+/// Leaves each rule's whole answer in its `Count`.
 #[inline(never)]
-fn weigh_denials(entries: &mut [Entry<'_>], max_delay: u64, notes: &mut Notes) -> Option<usize> {
+fn complete_answers(entries: &mut [Entry<'_>], max_delay: u64, notes: &mut Notes) {
     for of_rule in entries.chunk_by_mut(Entry::same_rule) {
         notes.outage |= of_rule.iter().any(|entry| entry.outage);
         let [count, others @ ..] = of_rule else { continue };
@@ -156,13 +182,15 @@ fn weigh_denials(entries: &mut [Entry<'_>], max_delay: u64, notes: &mut Notes) -
             count.claim.answer = with_lockout(count, lockout);
         }
     }
-    let denies = |entry: &Entry<'_>| entry.role == Role::Count && entry.denied().is_some();
-    let mut denials = (0..entries.len()).filter(|&place| denies(&entries[place]) && !entries[place].rule().shadow);
-    let wait = |place: &usize| Reverse(entries[*place].denied().and_then(Denied::retry_nanos).unwrap_or(u64::MAX));
+}
+
+/// The denial that decides: that of the enforced rule with the longest wait.
+#[inline(always)]
+fn longest_denial<'e, 'a>(entries: &'e [Entry<'a>]) -> Option<&'e Entry<'a>> {
+    let denies = |entry: &&Entry<'_>| entry.role == Role::Count && entry.denied().is_some() && !entry.rule().shadow;
+    let wait = |entry: &&Entry<'_>| Reverse(entry.denied().and_then(Denied::retry_nanos).unwrap_or(u64::MAX));
     // A lone denial's wait is not worked out.
-    let longest = denials.next().map(|first| denials.fold(first, |best, next| std::cmp::min_by_key(best, next, wait)));
-    notes.shadow_denied = longest.is_none() && entries.iter().any(denies);
-    longest
+    entries.iter().filter(denies).reduce(|longest, next| std::cmp::min_by_key(longest, next, wait))
 }
 
 /// The answer of a rule, from that of its limit and that of its lockout.
@@ -232,20 +260,28 @@ impl<'a> Ruling<'a> {
 
     #[inline(always)]
     pub(crate) fn verdict(&self) -> Verdict {
-        match (self.deciding.and_then(|entry| Some((entry, entry.claim.answer.as_ref()?))), self.has_permit) {
+        match self.deciding {
             // The usual case is apart, so that each part of it is copied once, to where the caller wants it.
-            (Some((entry, answer)), false) if self.delay == 0 => {
-                Verdict { decider: Some(decider(entry, *answer)), notes: self.notes, permit: None }
-            }
-            _ => self.any_verdict(),
+            Some(entry) if !self.has_permit && self.delay == 0 => self.verdict_of(entry),
+            _ => { *self }.any_verdict(),
         }
+    }
+
+    #[inline(always)]
+    fn verdict_of(&self, deciding: &Entry<'_>) -> Verdict {
+        let (rule, Self { is_allowed, notes, .. }) = (deciding.rule(), *self);
+        let (quota, answer) = (&deciding.key.limit.quota, &deciding.claim.answer);
+        Verdict { is_allowed, answer: *answer, name: rule.name, index: rule.index, quota: *quota, notes, permit: None }
     }
 
     #[inline(never)]
     fn any_verdict(self) -> Verdict {
-        let delayed = |entry: &Entry<'_>| Some(entry.claim.answer?.map(|allowed| allowed.with_delay(self.delay)));
-        let decider = self.deciding.and_then(|entry| Some(decider(entry, delayed(entry)?)));
-        Verdict { decider, notes: self.notes, permit: self.permit() }
+        let mut verdict = self.deciding.map_or_else(|| Verdict::undecided(self.notes), |entry| self.verdict_of(entry));
+        if let Some(Ok(allowed)) = &mut verdict.answer {
+            *allowed = allowed.with_delay(self.delay);
+        }
+        verdict.permit = self.permit();
+        verdict
     }
 
     /// The verdict with each rule's own answer.
@@ -292,9 +328,4 @@ impl<'a> Ruling<'a> {
         }
         Some(permit)
     }
-}
-
-#[inline(always)]
-fn decider(entry: &Entry<'_>, answer: Answer) -> Decider {
-    Decider { name: entry.rule().name, index: entry.rule().index, quota: entry.key.limit.quota, answer }
 }

@@ -11,7 +11,7 @@ use super::rules::Rules;
 use crate::limiter::joint::{check_distinct, undo};
 use crate::policy::error::Error;
 use crate::policy::request::Request;
-use crate::policy::verdict::Verdict;
+use crate::policy::verdict::{Notes, Verdict};
 
 /// A call's list of entries, which holds this many without allocating.
 pub(crate) type LocalEntries<'a> = Entries<'a, 16>;
@@ -21,8 +21,8 @@ impl Rules {
     #[inline(always)]
     pub(crate) fn check<T>(&self, request: &Request<'_>, then: impl FnOnce(&Ruling<'_>) -> T) -> Result<T, Error> {
         let mut entries = LocalEntries::new(self);
-        let fit = entries.list_and_charge(request)?;
-        Ok(then(&entries.ruling::<true>(fit)))
+        entries.check(request)?;
+        Ok(entries.charge(then))
     }
 
     /// Charges `request`, and counts the outcome.
@@ -30,8 +30,11 @@ impl Rules {
     pub(crate) fn verdict(&self, request: &Request<'_>) -> Verdict {
         // Not through `check`, whose result would be copied once more.
         let mut entries = LocalEntries::new(self);
-        match entries.list_and_charge(request) {
-            Ok(fit) => entries.ruling::<true>(fit).counted().verdict(),
+        match entries.check(request) {
+            Ok(()) => entries.charge(
+                #[inline(always)]
+                |ruling| ruling.counted().verdict(),
+            ),
             Err(error) => Verdict::invalid(error),
         }
     }
@@ -77,23 +80,40 @@ impl Rules {
 }
 
 impl LocalEntries<'_> {
+    /// Answers the entries of a check, and lends the ruling to `then`.
+    #[inline(always)]
+    fn charge<T>(&mut self, then: impl FnOnce(&Ruling<'_>) -> T) -> T {
+        // Plain entries need only one step of `charge_any`, and the judge is compiled once more for them.
+        let rules = self.rules;
+        match (self.is_plain, &mut self.list[..]) {
+            (true, [only]) => charge_lone(only, rules, self.notes, then),
+            (true, entries @ [_, ..]) => charge_plain(entries, rules, self.notes, then),
+            _ => self.charge_and_weigh(then),
+        }
+    }
+
+    #[inline(never)]
+    fn charge_and_weigh<T>(&mut self, then: impl FnOnce(&Ruling<'_>) -> T) -> T {
+        let fit = self.charge_any();
+        then(&self.ruling::<true>(fit))
+    }
+
     /// Returns whether every entry fits.
     #[inline(never)]
-    fn list_and_charge(&mut self, request: &Request<'_>) -> Result<bool, Error> {
-        self.check(request)?;
+    fn charge_any(&mut self) -> bool {
         let (rules, entries) = (self.rules, &mut self.list[..]);
         let max_delay = if rules.has_queue { self.max_delay } else { u64::MAX };
         if self.has_tickets {
             rules.read_marks(entries);
         }
+        if rules.needs.shadow_names {
+            // Where they lie last already, as they mostly do, this moves nothing.
+            entries.sort_by_key(|entry| entry.rule().shadow);
+        }
         let fit = match entries {
             _ if rules.has_relatives => charge_with_relatives(entries, max_delay),
-            // Alone, and with no receipt to keep, a cost takes the limiter's own fast path.
-            [entry] if !entry.rule().settles && max_delay == u64::MAX => {
-                return Ok(entry.claim.answer.insert(entry.claim.check()).is_ok());
-            }
             [.., last] if last.rule().shadow => charge_with_shadows(entries, max_delay),
-            _ => charge_together(entries, max_delay),
+            _ => charge_in_time(entries, max_delay),
         };
         if !fit {
             start_lockouts(entries);
@@ -102,8 +122,21 @@ impl LocalEntries<'_> {
             super::record::number(entries);
             rules.issue(entries);
         }
-        Ok(fit)
+        fit
     }
+}
+
+/// Alone, a cost takes the limiter's own fast path.
+#[inline(never)]
+fn charge_lone<T>(only: &mut Entry<'_>, rules: &Rules, notes: Notes, then: impl FnOnce(&Ruling<'_>) -> T) -> T {
+    let fits = only.claim.check_alone();
+    then(&judge::plain(rules, std::slice::from_ref(only), notes, fits))
+}
+
+#[inline(never)]
+fn charge_plain<T>(entries: &mut [Entry<'_>], rules: &Rules, notes: Notes, then: impl FnOnce(&Ruling<'_>) -> T) -> T {
+    let fit = check_distinct(entries);
+    then(&judge::plain(rules, entries, notes, fit))
 }
 
 fn apply(entries: &mut [Entry<'_>]) {
@@ -126,7 +159,7 @@ fn peek(entries: &mut [Entry<'_>], max_delay: u64) -> bool {
 fn charge_with_shadows(entries: &mut [Entry<'_>], max_delay: u64) -> bool {
     let (enforced, shadows) = entries.split_at_mut(entries.partition_point(|entry| !entry.rule().shadow));
     let shadows = shadows.chunk_by_mut(Entry::same_rule);
-    charge_together(enforced, max_delay) && shadows.fold(true, |fit, rule| charge_together(rule, max_delay) & fit)
+    charge_in_time(enforced, max_delay) && shadows.fold(true, |fit, rule| charge_in_time(rule, max_delay) & fit)
 }
 
 /// As [`charge_with_shadows`], with each key raised first and each charge mirrored.
@@ -134,7 +167,7 @@ fn charge_with_shadows(entries: &mut [Entry<'_>], max_delay: u64) -> bool {
 fn charge_with_relatives(entries: &mut [Entry<'_>], max_delay: u64) -> bool {
     let families: SmallVec<[_; 4]> = entries.iter().map(Family::raise).collect();
     let (enforced, shadows) = entries.split_at_mut(entries.partition_point(|entry| !entry.rule().shadow));
-    if !charge_together(enforced, max_delay) {
+    if !charge_in_time(enforced, max_delay) {
         return false;
     }
     if let Err((place, denied)) = Family::mirror_together(&families, enforced) {
@@ -148,15 +181,16 @@ fn charge_with_relatives(entries: &mut [Entry<'_>], max_delay: u64) -> bool {
 }
 
 /// Charges all of `entries` or none, and tells which.
-#[inline(always)]
-fn charge_together(entries: &mut [Entry<'_>], max_delay: u64) -> bool {
-    if max_delay == u64::MAX { check_distinct(entries).is_ok() } else { charge_in_time(entries, max_delay) }
+#[inline(never)]
+fn charge_together(entries: &mut [Entry<'_>]) -> bool {
+    check_distinct(entries)
 }
 
-/// A turn in a queue is hard to give back, so the delays are looked at first.
-#[inline(never)]
+/// The same for a caller who can wait only so long in a queue. A turn is hard to give back, so it looks first.
 fn charge_in_time(entries: &mut [Entry<'_>], max_delay: u64) -> bool {
-    if !peek(entries, max_delay) || check_distinct(entries).is_err() {
+    if max_delay == u64::MAX {
+        return charge_together(entries);
+    } else if !peek(entries, max_delay) || !charge_together(entries) {
         return false;
     }
     // Another request may have lengthened a queue since.

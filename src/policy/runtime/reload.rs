@@ -100,6 +100,7 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
         units: rules.iter().filter_map(|rule| rule.unit.clone()).collect(),
         unit_bits: 0,
         has_relatives: any(|rule| !rule.relatives.is_empty()),
+        reads_head: true,
         has_queue: any(|rule| rule.plans.iter().any(|plan| plan.limit.quota.algorithm() == Algorithm::LeakyBucket)),
         needs: Needs {
             address_for_lists: has_networks(&scope.deny) || has_networks(&scope.exempt),
@@ -200,7 +201,8 @@ fn activate(
         id: 0,
         is_shared: false,
         settles: false,
-        has_extras: false,
+        is_plain: false,
+        has_extras: true,
         by: rule.by.clone(),
         key_parts: KeyParts::new(&rule.by).on(&rule.methods),
         methods: rule.methods.clone(),

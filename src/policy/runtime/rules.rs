@@ -29,6 +29,8 @@ pub(crate) struct Rules {
     pub(crate) has_queue: bool,
     /// Whether some rule has [relatives](super::carry).
     pub(crate) has_relatives: bool,
+    /// Whether a method or a path can matter.
+    pub(crate) reads_head: bool,
     pub(crate) needs: Needs,
     /// Counts the requests to which no rule applied.
     pub(crate) unmatched: Tally,
@@ -86,9 +88,13 @@ pub(crate) struct ActiveRule {
     pub(crate) is_shared: bool,
     /// [`needs_settling`](Self::needs_settling), worked out ahead.
     pub(crate) settles: bool,
-    /// Whether a check needs more than one entry under the plan's limit, in a local table.
+    /// Whether it is one enforced entry that only has to be charged: no lockout, ticket, delay or relative.
+    pub(crate) is_plain: bool,
+    /// Whether listing it takes more than a plain entry under the plan's limit, in a local table.
     pub(crate) has_extras: bool,
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     pub(crate) lease: bool,
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     pub(crate) on_outage: Option<OnOutage>,
     pub(crate) tally: Tally,
     /// The tables of earlier versions that may hold some of its usage.
@@ -137,12 +143,16 @@ impl Rules {
     /// Works out what does not depend on a request, once the rest is in place.
     pub(super) fn prepared(mut self) -> Self {
         self.unit_bits = self.units.iter().fold(0, |bits, unit| bits | unit_bits(unit));
+        self.reads_head = self.scope.reads_path || self.needs.method || !self.scope.exempt_methods.is_empty();
         for rule in &mut self.rules {
             let by = rule.by.iter().map(By::to_string).collect::<Vec<_>>().join(" ");
             rule.id =
                 fingerprint([rule.name.as_str(), &by, rule.unit.as_deref().unwrap_or_default()].join("\n").bytes());
             (rule.is_shared, rule.settles) = (self.storage.shares(rule.local), rule.needs_settling());
-            rule.has_extras = rule.is_shared || rule.settles || rule.adjustable || rule.lockout.is_some();
+            let is_queue = rule.plans.iter().any(|plan| plan.limit.quota.algorithm() == Algorithm::LeakyBucket);
+            rule.is_plain =
+                !(rule.settles || rule.shadow || is_queue || rule.lockout.is_some()) && rule.relatives.is_empty();
+            rule.has_extras = !rule.is_plain || rule.is_shared || rule.adjustable || rule.networks.is_some();
         }
         self
     }
@@ -154,9 +164,8 @@ impl Rules {
 
     /// The rule that decided `verdict`, which may come from another version of the policy.
     pub(crate) fn decider(&self, verdict: &Verdict) -> Option<&ActiveRule> {
-        let decider = verdict.decider.as_ref()?;
-        let same_place = self.rules.get(decider.index).filter(|rule| rule.name == decider.name);
-        same_place.or_else(|| self.named(decider.name.as_str()))
+        let same_place = self.rules.get(verdict.index).filter(|rule| rule.name == verdict.name);
+        same_place.or_else(|| self.named(verdict.rule()?))
     }
 
     pub(crate) fn named(&self, name: &str) -> Option<&ActiveRule> {

@@ -1,12 +1,12 @@
 //! Which rules apply to a request, and under which keys. Nothing is charged or counted here.
 
 use super::rules::{ActiveRule, Rules};
-use crate::policy::matching::{Buffer, By, Hits, Key, KeySource};
+use crate::policy::matching::{Buffer, By, Hits, Key, KeySource, Method};
 use crate::policy::request::Request;
 
 /// A request in the form that rules are matched against.
 pub(super) struct Facts<'a> {
-    source: KeySource<'a>,
+    pub(super) source: KeySource<'a>,
     pub(super) exempt: bool,
     clean_path: &'a [u8],
     hits: &'a [(u32, u32)],
@@ -14,7 +14,7 @@ pub(super) struct Facts<'a> {
 
 impl Facts<'_> {
     #[inline(always)]
-    fn key<'a>(&'a self, rule: &'a ActiveRule, endpoint: &'a [u8]) -> Key<'a> {
+    pub(super) fn key<'a>(&'a self, rule: &'a ActiveRule, endpoint: &'a [u8]) -> Key<'a> {
         Key { parts: &rule.key_parts, source: &self.source, endpoint }
     }
 
@@ -22,12 +22,27 @@ impl Facts<'_> {
     pub(super) fn key_under<'a>(&'a self, rule: &'a ActiveRule) -> Key<'a> {
         let endpoint = match self.hits.iter().find(|(hit, _)| *hit as usize == rule.index) {
             // A rule that lists methods has no bucket for a request without one.
-            _ if self.source.method.is_empty() && !rule.methods.is_empty() => &[],
+            _ if self.source.request.method.is_empty() && !rule.methods.is_empty() => &[],
             Some(&(_, pattern)) => &*rule.endpoints[pattern as usize],
             None if rule.endpoints.is_empty() => self.clean_path,
             None => &[],
         };
         self.key(rule, endpoint)
+    }
+
+    /// Whether [`are_for`](Self::are_for) is true at a glance, of a rule without networks.
+    #[inline(always)]
+    pub(super) fn are_surely_for(&self, rule: &ActiveRule) -> bool {
+        rule.methods.surely_catch(&self.source.method) && self.source.request.rules.is_none()
+    }
+
+    /// Whether `rule` is for this method and client, and among those that the request names.
+    #[inline(always)]
+    fn are_for(&self, rule: &ActiveRule) -> bool {
+        let KeySource { request, ref method, .. } = self.source;
+        (rule.methods.catch(method, request) || request.method.is_empty() && request.rules.is_some())
+            && request.selects(&rule.name)
+            && rule.networks.as_ref().is_none_or(|networks| networks.catches(&request.ip))
     }
 }
 
@@ -41,20 +56,24 @@ impl Rules {
     #[inline(always)]
     pub(super) fn with_facts<T>(&self, request: &Request<'_>, then: impl FnOnce(&Facts<'_>) -> T) -> T {
         let scope = &self.scope;
-        let (mut hits, mut buffer, mut upper) = (Hits::new(), Buffer::new(), Buffer::new());
-        let method = upper_case(request.method, &mut upper);
-        let mut exempt = scope.exempt.as_ref().is_some_and(|exempt| exempt.contains(request))
-            || scope.exempt_methods.contains(method);
-        let mut clean_path: &[u8] = &[];
-        if scope.reads_path && !request.path.is_empty() {
-            let (clean, is_exempt) = scope.paths.find(request.path, &mut buffer, &mut hits);
-            (clean_path, exempt) = (clean, exempt | is_exempt);
-        } else if let Some(names) = request.rules {
-            self.hit_named(names, &mut hits);
-        }
-        let mut facts = Facts { source: KeySource { request, address: None, method }, exempt, clean_path, hits: &hits };
+        let (mut hits, mut buffer, mut upper);
+        let source = KeySource { request, address: None, method: Method::NONE };
+        let exempt = scope.exempt.as_ref().is_some_and(|exempt| exempt.contains(request));
+        let mut facts = Facts { source, exempt, clean_path: &[], hits: &[] };
         if let Some(ip) = &request.ip {
-            facts.source.address = Some(scope.client.address(ip));
+            scope.client.write_address(ip, &mut facts.source.address);
+        }
+        if self.reads_head {
+            (hits, buffer, upper) = (Hits::new(), Buffer::new(), Buffer::new());
+            facts.source.method = Method::new(request.method, &mut upper);
+            facts.exempt |= scope.exempt_methods.contains(&facts.source.method);
+            if scope.reads_path && !request.path.is_empty() {
+                let (clean, is_exempt) = scope.paths.find(request.path, &mut buffer, &mut hits);
+                (facts.clean_path, facts.exempt) = (clean, facts.exempt | is_exempt);
+            } else if let Some(names) = request.rules {
+                self.hit_named(names, &mut hits);
+            }
+            facts.hits = &hits;
         }
         then(&facts)
     }
@@ -69,43 +88,29 @@ impl Rules {
         hits.dedup();
     }
 
-    /// Visits each rule that applies, exemptions aside, with its key and the key's hash.
+    /// Visits each rule whose paths match, with what stands for the endpoint in its keys.
     #[inline(always)]
-    pub(super) fn select<'a>(&'a self, facts: &Facts<'_>, mut visit: impl FnMut(&'a ActiveRule, &Key<'_>, u64)) {
+    pub(super) fn candidates<'a>(&'a self, facts: &Facts<'_>, mut visit: impl FnMut(&'a ActiveRule, &[u8])) {
         for &rule in &self.everywhere {
-            self.try_rule(&self.rules[rule], facts, facts.clean_path, &mut visit);
+            visit(&self.rules[rule], facts.clean_path);
         }
         for &(rule, pattern) in facts.hits {
             let rule = &self.rules[rule as usize];
-            self.try_rule(rule, facts, &rule.endpoints[pattern as usize], &mut visit);
+            visit(rule, &rule.endpoints[pattern as usize]);
         }
     }
 
+    /// The hash of the request's key under a candidate, if that applies, exemptions aside.
     #[inline(always)]
-    fn try_rule<'a>(
-        &self,
-        rule: &'a ActiveRule,
-        facts: &Facts<'_>,
-        endpoint: &[u8],
-        visit: &mut impl FnMut(&'a ActiveRule, &Key<'_>, u64),
-    ) {
-        let KeySource { request, method, .. } = facts.source;
-        if (rule.methods.catch(method, request) || method.is_empty() && request.rules.is_some())
-            && request.selects(&rule.name)
-            && rule.networks.as_ref().is_none_or(|networks| networks.catches(&request.ip))
-            && let key = facts.key(rule, endpoint)
-            && let Some(hash) = key.hash(&self.seed)
-        {
-            visit(rule, &key, hash);
-        }
+    pub(super) fn hash(&self, facts: &Facts<'_>, rule: &ActiveRule, endpoint: &[u8]) -> Option<u64> {
+        if facts.are_for(rule) { facts.key(rule, endpoint).hash(&self.seed) } else { None }
     }
-}
 
-#[inline]
-fn upper_case<'a>(text: &'a [u8], buffer: &'a mut Buffer) -> &'a [u8] {
-    if matches!(text, b"GET" | b"POST") || !text.iter().any(u8::is_ascii_lowercase) {
-        return text;
+    /// Visits each rule that applies, exemptions aside, with its key and the key's hash.
+    #[inline(never)]
+    pub(super) fn select<'a>(&'a self, facts: &Facts<'_>, mut visit: impl FnMut(&'a ActiveRule, &Key<'_>, u64)) {
+        self.candidates(facts, |rule, endpoint| {
+            self.hash(facts, rule, endpoint).into_iter().for_each(|hash| visit(rule, &facts.key(rule, endpoint), hash));
+        });
     }
-    buffer.extend(text.iter().map(u8::to_ascii_uppercase));
-    buffer
 }

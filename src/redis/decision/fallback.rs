@@ -2,7 +2,6 @@
 
 use super::part::Part;
 use crate::algorithm::KeyLimit;
-use crate::limiter::joint::check_distinct;
 use crate::policy::OnOutage;
 use crate::policy::runtime::entry::Role;
 use crate::redis::answer::{Answer, Source};
@@ -60,8 +59,7 @@ impl<'a> Part<'a> {
                 u64::try_from(share).unwrap_or(u64::MAX)
             };
             let excess = here.remaining().saturating_sub(share(remaining));
-            let taken = if excess > 0 { check_distinct(&mut [local.costing(excess)]) } else { Ok(()) };
-            if taken.is_err_and(|refusal| refusal.denied().reason() == Reason::TooFast) {
+            if excess > 0 && local.costing(excess).check().is_err_and(|denied| denied.reason() == Reason::TooFast) {
                 continue;
             }
             if overdrawn > 0 {
@@ -80,6 +78,6 @@ fn follow_lockout(local: &Claim<'_>, limit: &ScriptQuota, state: KeyState) {
             crate::Algorithm::TokenBucket,
         )
     {
-        let _ = check_distinct(&mut [local.costing(1).under(limit)]);
+        let _ = local.costing(1).under(limit).check();
     }
 }

@@ -206,7 +206,7 @@ pub(super) fn pay_locally<'p, 'a: 'p>(parts: impl IntoIterator<Item = &'p mut Pa
     // The holds go first, so that no other request finds this one counted twice.
     parts.iter_mut().for_each(|part| (part.hold, part.peeked) = (None, false));
     let mut claims: SmallVec<[_; 4]> = parts.iter_mut().filter_map(|part| part.local.take()).collect();
-    let paid = if check_distinct(&mut claims).is_ok() { Paid::Locally } else { Paid::Nothing };
+    let paid = if check_distinct(&mut claims) { Paid::Locally } else { Paid::Nothing };
     for (part, claim) in parts.into_iter().zip(claims) {
         if let (Some(result), Some(peek)) = (claim.answer(), part.answer) {
             part.answer = Some(Answer::new(limit_delay(result, part.max_delay), peek.source()));
