@@ -16,14 +16,30 @@ pub const BYTES: Quota = Quota::per_second(10_000).burst(65_536);
 /// The IPv4 and UDP headers. They count, or empty datagrams would be free.
 pub const HEADERS: u64 = 28;
 
-/// Echoes the next datagram, or drops it if its source is over the limit. Tells whether it was echoed.
-pub fn serve_one(socket: &UdpSocket, limiter: &Limiter<IpAddr>, buffer: &mut [u8]) -> io::Result<bool> {
-    let (length, source) = socket.recv_from(buffer)?;
-    let admitted = limiter.check_n(&source.ip(), HEADERS + length as u64).is_ok();
-    if admitted {
-        socket.send_to(&buffer[..length], source)?;
+/// The most datagrams that are checked together.
+pub const BATCH: usize = 32;
+
+/// Waits for a datagram, takes those that are queued behind it, and echoes each whose source is within the limit.
+/// Tells how many were echoed.
+pub fn serve_batch(socket: &UdpSocket, limiter: &Limiter<IpAddr>, buffers: &mut [[u8; 65_536]]) -> io::Result<usize> {
+    let mut datagrams = [None; BATCH];
+    socket.set_nonblocking(false)?;
+    datagrams[0] = Some(socket.recv_from(&mut buffers[0])?);
+    socket.set_nonblocking(true)?;
+    for (datagram, buffer) in datagrams.iter_mut().zip(buffers.iter_mut()).skip(1) {
+        let Ok(received) = socket.recv_from(buffer) else { break };
+        *datagram = Some(received);
     }
-    Ok(admitted)
+
+    let costs = datagrams.map(|datagram| datagram.map(|(length, source)| (source.ip(), HEADERS + length as u64)));
+    let mut echoed = 0;
+    limiter.check_batch_n(costs.iter().flatten().map(|(address, cost)| (address, *cost)), |at, answer| {
+        if let Some((length, source)) = datagrams[at].filter(|_| answer.is_ok()) {
+            // One source that cannot be answered must not stop the others.
+            echoed += usize::from(socket.send_to(&buffers[at][..length], source).is_ok());
+        }
+    });
+    Ok(echoed)
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -31,10 +47,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Sources can be forged. A flood of them fills these 38 MB and no more.
     let limiter = Limiter::builder(BYTES).max_keys(1_000_000).build()?;
     println!("echoing on {}", socket.local_addr()?);
-    let mut buffer = [0; 65_536];
+    let mut buffers = vec![[0; 65_536]; BATCH];
     loop {
-        // One source that cannot be answered must not stop the server.
-        if let Err(error) = serve_one(&socket, &limiter, &mut buffer) {
+        if let Err(error) = serve_batch(&socket, &limiter, &mut buffers) {
             eprintln!("{error}");
         }
     }

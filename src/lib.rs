@@ -65,7 +65,9 @@ pub use clock::{Clock, ManualClock};
 pub use engine::Stats;
 pub use error::{Error, ErrorKind};
 pub use hasher::{HashKey, KeyHasher};
-pub use limiter::{Builder, Claim, Limiter, Pacer, Receipt, Refusal, Reservation, WithQuota, check_all, reserve_all};
+pub use limiter::{
+    Builder, Claim, Limiter, Pacer, Prefetched, Receipt, Refusal, Reservation, WithQuota, check_all, reserve_all,
+};
 pub use quota::{Algorithm, Quota};
 #[cfg(feature = "file")]
 pub use stable_hash::{StableHasher, StableKey};

@@ -90,7 +90,7 @@ impl Drop for Untouched {
 }
 
 /// Asks for huge pages, which spare a large table a TLB miss on each check. A refusal is harmless.
-/// If there is a whole huge page among the bytes, `_start` is aligned to one.
+/// If there is a whole huge page among the bytes, `_start` is aligned to a page.
 pub(crate) fn advise_huge_pages(_start: *mut u8, _bytes: usize) {
     #[cfg(target_os = "linux")]
     if _bytes >= HUGE_PAGE {

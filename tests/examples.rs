@@ -24,11 +24,12 @@ fn the_udp_server_limits_bytes_by_source_and_allocates_nothing() {
     for socket in [&server, &client, &same_address] {
         socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     }
-    let mut buffer = [0; 65_536];
+    let (mut buffer, mut buffers) = ([0; 65_536], vec![[0; 65_536]; udp_bytes::BATCH]);
     let mut is_echoed = |from: &UdpSocket, cost: u64| {
         let payload = vec![7; (cost - udp_bytes::HEADERS) as usize];
         from.send_to(&payload, server.local_addr().unwrap()).unwrap();
-        let (echoed, used) = counting::measure(|| udp_bytes::serve_one(&server, &limiter, &mut buffer).unwrap());
+        let (echoed, used) =
+            counting::measure(|| udp_bytes::serve_batch(&server, &limiter, &mut buffers).unwrap() == 1);
         assert_eq!(used.allocations, 0);
         if echoed {
             let length = from.recv(&mut buffer).unwrap();
@@ -41,6 +42,14 @@ fn the_udp_server_limits_bytes_by_source_and_allocates_nothing() {
     clock.advance(Duration::from_secs(1));
     assert_eq!((0..100).filter(|_| is_echoed(&client, 1_000)).count(), 10);
     assert_eq!(limiter.peek(&[192, 0, 2, 1].into(), 0).unwrap().remaining(), 65_536);
+
+    // Datagrams that have queued up are one batch, in which each pays its own size.
+    clock.advance(Duration::from_millis(1_010));
+    for length in [6_000, 5_000, 4_000] {
+        client.send_to(&vec![7; length], server.local_addr().unwrap()).unwrap();
+    }
+    assert_eq!(udp_bytes::serve_batch(&server, &limiter, &mut buffers).unwrap(), 2);
+    assert_eq!([(); 2].map(|()| client.recv(&mut buffer).unwrap()), [6_000, 4_000]);
 }
 
 #[test]

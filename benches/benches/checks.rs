@@ -36,7 +36,7 @@ fn beside_governor(criterion: &mut Criterion) {
     for count in [1, 1_000, 100_000, 1_000_000, 10_000_000] {
         let field: [(String, &dyn Fn() -> Checks<u64>); 4] = [
             ("weirgate".into(), &|| rivals::weirgate(limit.quota(), count)),
-            ("weirgate in batches".into(), &|| rivals::weirgate_in_batches(limit.quota(), count)),
+            ("weirgate in batches".into(), &|| rivals::Way::Batches.weirgate(limit.quota(), count)),
             ("governor".into(), &|| rivals::governor(limit)),
             ("floor".into(), &|| rivals::floor(count)),
         ];

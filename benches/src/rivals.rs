@@ -1,6 +1,7 @@
 //! The limiters that are compared, each set up as its own documentation first shows.
 
 use std::{
+    hash::BuildHasher,
     num::NonZeroU32,
     sync::{
         Mutex,
@@ -48,7 +49,7 @@ impl Limit {
         }
     }
 
-    fn for_governor(self) -> governor::Quota {
+    pub fn for_governor(self) -> governor::Quota {
         governor::Quota::with_period(self.interval).unwrap().allow_burst(NonZeroU32::new(self.burst).unwrap())
     }
 }
@@ -62,8 +63,63 @@ fn limiter<K: Key>(quota: Quota, max_keys: usize) -> Limiter<K> {
 }
 
 pub fn weirgate<K: Key>(quota: Quota, max_keys: usize) -> Checks<K> {
-    let limiter = limiter(quota, max_keys);
-    each(move |key| limiter.check(key).is_ok())
+    Way::Alone.of(limiter(quota, max_keys))
+}
+
+/// How many keys before its check a key is prefetched.
+const AHEAD: usize = 8;
+
+/// How a caller uses a limiter.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Way {
+    Alone,
+    /// `prefetch` and `check`, which each hash the key.
+    Prefetching,
+    /// `prefetched`, which hashes it once.
+    HashingOnce,
+    Batches,
+}
+
+impl Way {
+    /// What a row's name ends in.
+    pub fn suffix(self) -> &'static str {
+        match self {
+            Self::Alone => "",
+            Self::Prefetching => ", `prefetch`",
+            Self::HashingOnce => ", `prefetched`",
+            Self::Batches => ", batches",
+        }
+    }
+
+    pub fn weirgate<K: Key>(self, quota: Quota, max_keys: usize) -> Checks<K> {
+        self.of(limiter(quota, max_keys))
+    }
+
+    pub fn of<K: Key>(self, limiter: Limiter<K>) -> Checks<K> {
+        match self {
+            Self::Alone => each(move |key| limiter.check(key).is_ok()),
+            Self::Prefetching => Box::new(move |keys| {
+                let admits = |at: &usize| {
+                    keys.get(at + AHEAD).inspect(|key| limiter.prefetch(key));
+                    limiter.check(&keys[*at]).is_ok()
+                };
+                (0..keys.len()).filter(admits).count()
+            }),
+            Self::HashingOnce => Box::new(move |keys| {
+                let fetch = |at: usize| limiter.prefetched(&keys[at.min(keys.len() - 1)]);
+                let mut ring: [_; AHEAD] = std::array::from_fn(fetch);
+                let admits = |at: &usize| std::mem::replace(&mut ring[at % AHEAD], fetch(at + AHEAD)).check().is_ok();
+                (0..keys.len()).filter(admits).count()
+            }),
+            Self::Batches => Box::new(move |keys| {
+                let mut admitted = 0;
+                for batch in keys.chunks(32) {
+                    limiter.check_batch(batch, |_, answer| admitted += usize::from(answer.is_ok()));
+                }
+                admitted
+            }),
+        }
+    }
 }
 
 pub fn weirgate_with_coarse_clock<K: Key>(quota: Quota, max_keys: usize) -> Checks<K> {
@@ -81,25 +137,18 @@ pub fn weirgate_after_turnover(count: usize) -> Checks<u64> {
     each(move |key| limiter.check(key).is_ok())
 }
 
-pub fn weirgate_in_batches<K: Key>(quota: Quota, max_keys: usize) -> Checks<K> {
-    let limiter = limiter(quota, max_keys);
-    Box::new(move |keys| {
-        let mut admitted = 0;
-        for batch in keys.chunks(32) {
-            limiter.check_batch(batch, |_, answer| admitted += usize::from(answer.is_ok()));
-        }
-        admitted
-    })
-}
-
 pub fn governor<K: Key>(limit: Limit) -> Checks<K> {
     let limiter = governor::RateLimiter::keyed(limit.for_governor());
     each(move |key| limiter.check_key(key).is_ok())
 }
 
 /// governor, which drops its refilled keys after every `count` checks, as a flood of new keys needs.
-pub fn governor_with_retain_recent<K: Key>(limit: Limit, count: usize) -> Checks<K> {
-    let (limiter, checks) = (governor::DefaultKeyedRateLimiter::<K>::keyed(limit.for_governor()), AtomicUsize::new(0));
+pub fn governor_with_retain_recent<K: Key, S>(limit: Limit, count: usize) -> Checks<K>
+where
+    S: BuildHasher + Clone + Default + Send + Sync + 'static,
+{
+    let limiter = governor::RateLimiter::<K, _, _, _>::dashmap_with_hasher(limit.for_governor(), S::default());
+    let checks = AtomicUsize::new(0);
     Box::new(move |keys: &[K]| {
         let run = |keys: &[K]| {
             if checks.fetch_add(keys.len(), Ordering::Relaxed) % count < keys.len() {
@@ -111,10 +160,11 @@ pub fn governor_with_retain_recent<K: Key>(limit: Limit, count: usize) -> Checks
     })
 }
 
-/// governor with a clock that a thread of its own updates each millisecond.
+/// governor with aHash, and a clock that a thread of its own updates each millisecond.
 pub fn governor_with_upkeep_clock<K: Key>(limit: Limit) -> Checks<K> {
     let clock = governor::clock::QuantaUpkeepClock::from_interval(Duration::from_millis(1)).unwrap();
-    let limiter = governor::RateLimiter::dashmap_with_clock(limit.for_governor(), clock);
+    let limiter =
+        governor::RateLimiter::dashmap_with_clock_and_hasher(limit.for_governor(), clock, ahash::RandomState::new());
     each(move |key| limiter.check_key(key).is_ok())
 }
 

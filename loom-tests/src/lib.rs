@@ -5,6 +5,7 @@
 
 #![cfg(all(test, weirgate_loom))]
 
+mod batches;
 mod charges;
 mod growth;
 mod joint;

@@ -17,6 +17,8 @@ use crate::text::{counted, duration, percent, table};
 
 const PHASE: Duration = Duration::from_millis(700);
 const BATCH: usize = 32;
+/// How many keys before its check a key is prefetched.
+const AHEAD: usize = 8;
 /// Checks between two looks at the time.
 const ROUND: u64 = 1024;
 const PERCENTILES: [(&str, f64); 5] = [("p50", 0.5), ("p99", 0.99), ("p99.9", 0.999), ("p99.99", 0.9999), ("max", 1.0)];
@@ -42,6 +44,7 @@ struct Results {
     keys: u32,
     memory: usize,
     single: Rate,
+    prefetched: Rate,
     batched: Rate,
     denied: Rate,
     /// Nanoseconds, with the cost of the timer in them.
@@ -85,6 +88,11 @@ fn measure(args: &Args) -> Result<Results> {
     }
 
     let single = rate(threads, |random| (0..ROUND).filter(|_| black_box(limiter.check(&key(random))).is_ok()).count())?;
+    let prefetched = rate(threads, |random| {
+        let mut ring: [_; AHEAD] = std::array::from_fn(|_| limiter.prefetched(&key(random)));
+        let mut next = |turn: usize| std::mem::replace(&mut ring[turn % AHEAD], limiter.prefetched(&key(random)));
+        (0..ROUND as usize).filter(|turn| black_box(next(*turn).check()).is_ok()).count()
+    })?;
     let batched = rate(threads, |random| {
         let mut admitted = 0;
         for _ in 0..ROUND / BATCH as u64 {
@@ -100,7 +108,7 @@ fn measure(args: &Args) -> Result<Results> {
 
     let latency = time_each(threads, PHASE, key, |key| _ = black_box(limiter.check(&key)))?;
     let timer = time_each(1, PHASE / 10, key, |_| ())?.value_at_quantile(0.5);
-    Ok(Results { threads, cores, keys, memory, single, batched, denied, latency, timer })
+    Ok(Results { threads, cores, keys, memory, single, prefetched, batched, denied, latency, timer })
 }
 
 /// Repeats `round`, which makes [`ROUND`] checks and says how many were admitted.
@@ -179,6 +187,7 @@ fn report(results: &Results) -> String {
     let rates = [
         ["", "Checks a second", "Admitted"].map(String::from),
         row("Random keys", &results.single),
+        row(&format!("Random keys, prefetched {AHEAD} ahead"), &results.prefetched),
         row(&format!("Random keys, {BATCH} at a time"), &results.batched),
         row("One denied key", &results.denied),
     ];
@@ -208,6 +217,7 @@ fn to_json(results: &Results) -> Value {
         "memory_bytes": results.memory,
         "checks_per_second": results.single.per_second(),
         "admitted_share": results.single.admitted as f64 / results.single.checks as f64,
+        "prefetched_checks_per_second": results.prefetched.per_second(),
         "batched_checks_per_second": results.batched.per_second(),
         "denied_checks_per_second": results.denied.per_second(),
         "latency_ns": Value::from_iter(latency),

@@ -9,11 +9,8 @@ use crate::{
     algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding},
     clock::{InlineClock, coarse},
     operation::{Answer, Verb, When, step},
-    table::{LikelySlot, Lookup, SlotSnapshot},
+    table::{Lookup, SlotSnapshot, Table},
 };
-
-/// How many keys of a batch are fetched from memory together.
-const BATCH: usize = 32;
 
 /// A take that one CAS completes, unless the key's state has changed since.
 #[derive(Clone, Copy)]
@@ -85,60 +82,6 @@ impl Engine {
         let now = recent()?;
         let meter = self.storage.settings().try_load_at::<M>(now)?.under(limit);
         Some(self.apply_in_place(&meter, found, Verb::Take(cost), now, When::Recent)?.0)
-    }
-
-    /// Takes 1 for each hash in turn, all at one time.
-    #[inline(always)]
-    pub(crate) fn check_batch(&self, mut hashes: impl Iterator<Item = u64>, mut each: impl FnMut(usize, Answer)) {
-        let (table, mut chunk, mut done, mut time) = (*self.storage.table(), [0; BATCH], 0, None);
-        loop {
-            let mut len = 0;
-            for (place, hash) in chunk.iter_mut().zip(&mut hashes) {
-                table.prefetch(hash);
-                (*place, len) = (hash, len + 1);
-            }
-            let time = *time.get_or_insert_with(|| {
-                if self.timeline.clock.is_coarse() { self.timeline.now() } else { self.timeline.roughly_now() }
-            });
-            let slots = self.find_ahead(&chunk[..len]);
-            let is_bucket = self.algorithm == Algorithm::TokenBucket;
-            let bucket = is_bucket.then(|| self.storage.settings().try_load_at::<Bucket<false>>(time)).flatten();
-            for (at, (&hash, slot)) in chunk[..len].iter().zip(&slots).enumerate() {
-                if let Some(bucket) = &bucket
-                    && let Some(found) = slot.and_then(|slot| slot.confirm(hash))
-                    && let Some((Ok(allowed), _)) =
-                        self.apply_in_place(bucket, found, Verb::Take(1), time, When::At(time))
-                {
-                    each(done + at, Ok(allowed));
-                } else {
-                    each(done + at, self.take_in_batch(hash, time));
-                }
-            }
-            if len < BATCH {
-                return;
-            }
-            done += BATCH;
-        }
-    }
-
-    fn find_ahead(&self, hashes: &[u64]) -> [Option<LikelySlot<'_>>; BATCH] {
-        let (table, mut slots) = (*self.storage.table(), [None; BATCH]);
-        slots.iter_mut().zip(hashes).for_each(|(slot, hash)| *slot = Some(table.find_ahead(*hash)));
-        slots
-    }
-
-    /// Takes 1 at the batch's `time`, unless the key has been charged for a later one since.
-    ///
-    /// Such a key shows more use than draining it at `time` could have left, and all of that would
-    /// count against it. It is decided on a fresh reading of the clock.
-    #[inline(never)]
-    fn take_in_batch(&self, hash: u64, time: u64) -> Answer {
-        let (answer, receipt) = self.take(hash, 1, When::At(time), KeyLimit::NONE);
-        let Err(denied) = answer else { return answer };
-        let drained = with_meter!(self.algorithm,
-            M => self.storage.settings().load::<M>(&self.timeline).charge(0, time, denied.capacity()),
-            log => return answer);
-        if receipt.before > drained { self.take(hash, 1, When::Now, KeyLimit::NONE).0 } else { answer }
     }
 
     /// Takes `cost` at `when`.
@@ -213,7 +156,7 @@ impl Engine {
         live.may_stay(floor).then_some((live.slot, live.state))
     }
 
-    /// Starts to load the key's home line.
+    /// Starts to load the memory that a check of the key reads.
     #[inline(always)]
     pub(crate) fn prefetch(&self, hash: u64) {
         self.storage.table().prefetch(hash);
@@ -236,7 +179,7 @@ impl Engine {
 
     /// Applies a peek or a take to a live slot, if that needs nothing unusual. `now` is the time of `when`.
     #[inline(always)]
-    fn apply_in_place<M: Meter>(
+    pub(super) fn apply_in_place<M: Meter>(
         &self,
         meter: &M,
         (slot, state): (SlotSnapshot<'_>, u64),
@@ -256,12 +199,43 @@ impl Engine {
     #[cold]
     #[inline(never)]
     fn take_slowly<M: Meter>(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
-        let probe = self.storage.table().probe(hash);
-        let attempt = match probe.lookup() {
-            Lookup::Live(live) => self.change_live::<M>(live, Verb::Take(cost), When::Recent, limit),
-            Lookup::Absent(None) => self.change_absent::<M>(&probe, None, Verb::Take(cost), When::Recent, limit),
-            Lookup::Absent(Some(_)) => None,
-        };
+        let table = self.storage.table();
+        match table.older {
+            None => self.take_slowly_in::<M, false>(table, hash, cost, limit),
+            Some(_) => self.take_in_grown::<M>(hash, cost, limit),
+        }
+    }
+
+    #[inline(never)]
+    fn take_in_grown<M: Meter>(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
+        let moment = |_| self.settings_and_time::<M>(Verb::Take(cost), When::Recent, 0, limit);
+        match self.attempt_take_in_older(self.storage.table(), (hash, cost), When::Recent, moment) {
+            Some((answer, _)) => answer,
+            None => self.take_slowly_in_grown::<M>(hash, cost, limit),
+        }
+    }
+
+    #[inline(never)]
+    fn take_slowly_in_grown<M: Meter>(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
+        self.take_slowly_in::<M, true>(self.storage.table(), hash, cost, limit)
+    }
+
+    #[inline(always)]
+    fn take_slowly_in<M: Meter, const GROWN: bool>(
+        &self,
+        table: &Table<'_>,
+        hash: u64,
+        cost: u64,
+        limit: KeyLimit,
+    ) -> Answer {
+        let attempt = self.attempt_take::<M, GROWN>(
+            table,
+            (hash, cost),
+            When::Recent,
+            limit,
+            #[inline(always)]
+            |not_before| self.settings_and_time::<M>(Verb::Take(cost), When::Recent, not_before, limit),
+        );
         attempt.map_or_else(|| self.take_again(hash, cost, limit), |(answer, _)| answer)
     }
 

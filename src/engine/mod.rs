@@ -1,5 +1,6 @@
 //! A limiter without its key type: an algorithm, a clock and a store, addressed by hash.
 
+mod batch;
 mod fast;
 #[cfg(feature = "file")]
 mod file;

@@ -17,6 +17,12 @@ use crate::{
 /// Nothing is charged then.
 type Attempt = Option<(Answer, Receipt)>;
 
+/// Gives the settings and the time to decide at, which is no earlier than its argument. It is called once the
+/// key's state has been read.
+pub(super) trait Moment<M>: FnOnce(u64) -> Option<(M, u64)> {}
+
+impl<M, F: FnOnce(u64) -> Option<(M, u64)>> Moment<M> for F {}
+
 impl Engine {
     #[inline(always)]
     pub(super) fn apply_in_table<M: Meter>(
@@ -30,9 +36,10 @@ impl Engine {
         loop {
             // 1. Look the key up.
             let probe = self.storage.table().probe(hash);
+            let moment = |not_before| self.settings_and_time::<M>(verb, when, not_before, limit);
             let attempt = match probe.lookup() {
-                Lookup::Live(live) => self.change_live::<M>(live, verb, when, limit),
-                Lookup::Absent(pending) => self.change_absent::<M>(&probe, pending, verb, when, limit),
+                Lookup::Live(live) => self.change_live(live, verb, when, moment),
+                Lookup::Absent(pending) => self.change_absent(&probe, pending, verb, when, limit, moment),
             };
             match (attempt, when) {
                 (Some(outcome), _) => return outcome,
@@ -43,10 +50,42 @@ impl Engine {
         }
     }
 
+    /// One attempt, compiled for a take alone and for a key that no other thread is inserting. Unless `GROWN`,
+    /// `table` has no older part.
+    #[inline(always)]
+    pub(super) fn attempt_take<M: Meter, const GROWN: bool>(
+        &self,
+        table: &Table<'_>,
+        (hash, cost): (u64, u64),
+        when: When,
+        limit: KeyLimit,
+        moment: impl Moment<M>,
+    ) -> Attempt {
+        let mut probe = table.probe(hash);
+        probe.older = table.older.filter(|_| GROWN);
+        match probe.lookup() {
+            Lookup::Live(live) => self.change_live(live, Verb::Take(cost), when, moment),
+            Lookup::Absent(None) => self.change_absent(&probe, None, Verb::Take(cost), when, limit, moment),
+            Lookup::Absent(Some(_)) => None,
+        }
+    }
+
+    /// One attempt at a take, if the key is in a home line of an older part. That needs no search of any overflow area.
+    #[inline(always)]
+    pub(super) fn attempt_take_in_older<M: Meter>(
+        &self,
+        table: &Table<'_>,
+        (hash, cost): (u64, u64),
+        when: When,
+        moment: impl Moment<M>,
+    ) -> Attempt {
+        self.change_live(table.older?.find_in_closed(hash)?, Verb::Take(cost), when, moment)
+    }
+
     /// A live key needs one CAS at most.
     #[inline(always)]
-    pub(super) fn change_live<M: Meter>(&self, live: Live<'_>, verb: Verb, when: When, limit: KeyLimit) -> Attempt {
-        let (meter, time) = self.settings_and_time::<M>(verb, when, 0, limit)?;
+    fn change_live<M: Meter>(&self, live: Live<'_>, verb: Verb, when: When, moment: impl Moment<M>) -> Attempt {
+        let (meter, time) = moment(0)?;
         let (answer, receipt) = step(&meter, verb, live.state, time);
         let change = Change { next: receipt.after, time, floor: meter.floor(time) };
         let stands = match &answer {
@@ -58,22 +97,24 @@ impl Engine {
 
     /// `pending` is a slot that another thread has begun to insert this key in.
     #[inline(always)]
-    pub(super) fn change_absent<M: Meter>(
+    fn change_absent<M: Meter>(
         &self,
         probe: &Probe<'_, '_>,
         pending: Option<Victim>,
         verb: Verb,
         when: When,
         limit: KeyLimit,
+        moment: impl Moment<M>,
     ) -> Attempt {
         // The key may lie in a part that this process has yet to follow.
         let table = probe.table;
         if !table.is_open() {
-            return self.follow::<M>(limit);
+            let capacity = self.follow::<M>(limit)?;
+            return Some((Err(Denied::table_full(capacity, RETRY)), Receipt::default()));
         }
 
         // 2. Decide as for a key with no debt, which it is from the watermark's time on.
-        let (meter, time) = self.settings_and_time::<M>(verb, when, table.watermark.time(), limit)?;
+        let (meter, time) = moment(table.watermark.time())?;
         let (answer, receipt) = step(&meter, verb, 0, time);
         let change = Change { next: receipt.after, time, floor: meter.floor(time) };
         if change.next == 0 {
@@ -82,7 +123,7 @@ impl Engine {
         }
 
         // 3 to 5. Insert it. The usual case is apart, so that it is compiled for a home slot.
-        if table.older.is_some() {
+        if probe.older.is_some() {
             self.storage.touch_a_page();
         }
         let victim = pending.unwrap_or_else(|| probe.lowest_at_home());
@@ -115,15 +156,16 @@ impl Engine {
         insertion.committed.then_some((answer, receipt))
     }
 
-    /// Follows the table's growth. If that fails, a key that this process cannot find is denied: it may be in debt.
+    /// Follows the table's growth. If that fails, a key that this process cannot find may be in debt, and is denied
+    /// with the capacity that this gives.
     #[cold]
     #[inline(never)]
-    fn follow<M: Meter>(&self, limit: KeyLimit) -> Attempt {
+    fn follow<M: Meter>(&self, limit: KeyLimit) -> Option<u64> {
         let why = self.storage.follow().err()?;
         let (meter, now) = self.settings_and_time::<M>(Verb::Peek(0), When::Now, 0, limit)?;
         self.log_failure(&why, now);
         self.count(Event::TableFull, now);
-        Some((Err(Denied::table_full(meter.standing(0, 0, now).capacity(), RETRY)), Receipt::default()))
+        Some(meter.standing(0, 0, now).capacity())
     }
 
     /// Denies a new key, for which there is no room until the slot `lowest` has refilled.
@@ -140,7 +182,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn settings_and_time<M: Meter>(
+    pub(super) fn settings_and_time<M: Meter>(
         &self,
         verb: Verb,
         when: When,

@@ -11,6 +11,7 @@ mod kill_tests;
 mod pacer;
 #[cfg(all(test, not(weirgate_loom)))]
 pub(crate) mod pause_tests;
+mod prefetched;
 mod receipt;
 mod reservation;
 #[cfg(feature = "tokio")]
@@ -23,6 +24,7 @@ pub use builder::Builder;
 pub use claim::Claim;
 pub use joint::{Refusal, check_all, reserve_all};
 pub use pacer::Pacer;
+pub use prefetched::Prefetched;
 pub use receipt::Receipt;
 pub use reservation::Reservation;
 pub use with_quota::WithQuota;
@@ -154,7 +156,40 @@ impl<K: Hash + ?Sized, S: HashKey<K>> Limiter<K, S> {
     ) where
         K: 'k,
     {
-        self.engine.check_batch(keys.into_iter().map(|key| self.hash(key)), each);
+        self.check_batch_n(keys.into_iter().map(|key| (key, 1)), each);
+    }
+
+    /// As [`check_batch`](Self::check_batch), with a cost for each key, such as a packet's bytes.
+    #[inline]
+    pub fn check_batch_n<'k>(
+        &self,
+        requests: impl IntoIterator<Item = (&'k K, u64)>,
+        each: impl FnMut(usize, Result<Allowed, Denied>),
+    ) where
+        K: 'k,
+    {
+        self.under(KeyLimit::NONE).check_batch_n(requests, each);
+    }
+
+    /// Starts to fetch the key's memory, and changes nothing. Call it when you learn who the client is, and check
+    /// once you have parsed the request: in a large table the check then has no wait for memory.
+    #[inline(always)]
+    pub fn prefetch(&self, key: &K) {
+        self.engine.prefetch(self.hash(key));
+    }
+
+    /// As [`prefetch`](Self::prefetch), and keeps the key's hash for the check, so that the key is hashed once.
+    ///
+    /// ```
+    /// let limiter = weirgate::Limiter::new(weirgate::Quota::per_minute(10));
+    /// let client = limiter.prefetched("alice");
+    /// // Parse the request here.
+    /// assert_eq!(client.check()?.remaining(), 9);
+    /// # Ok::<(), weirgate::Denied>(())
+    /// ```
+    #[inline(always)]
+    pub fn prefetched(&self, key: &K) -> Prefetched<'_> {
+        Prefetched::new(&self.engine, self.hash(key))
     }
 
     /// Whether `cost` would be admitted now. Nothing is charged, so the answer shows what remains

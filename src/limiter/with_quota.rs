@@ -63,6 +63,19 @@ impl<'a, K: Hash + ?Sized, S: HashKey<K>> WithQuota<'a, K, S> {
         self.limiter.engine.check(self.limiter.hash(key), cost, self.limit)
     }
 
+    /// As [`Limiter::check_batch_n`].
+    #[inline(always)]
+    pub fn check_batch_n<'k>(
+        &self,
+        requests: impl IntoIterator<Item = (&'k K, u64)>,
+        each: impl FnMut(usize, Result<Allowed, Denied>),
+    ) where
+        K: 'k,
+    {
+        let takes = requests.into_iter().map(|(key, cost)| (self.limiter.hash(key), cost));
+        self.limiter.engine.check_batch(takes, self.limit, each);
+    }
+
     /// As [`Limiter::check_with_receipt`].
     pub fn check_with_receipt(&self, key: &K, cost: u64) -> Result<(Allowed, Receipt), Denied> {
         self.claim(key, cost).check_with_receipt()

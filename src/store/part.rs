@@ -6,7 +6,7 @@ use memmap2::MmapRaw;
 
 use crate::{
     Error,
-    memory::Untouched,
+    memory::{Untouched, advise_huge_pages},
     sync::{AtomicPtr, AtomicU64, Ordering::SeqCst},
     table::{Common, Layout, Table},
 };
@@ -51,7 +51,7 @@ pub(super) struct Words {
 impl Words {
     /// The memory is mapped, since an allocator may clear it at once, which takes milliseconds.
     pub(super) fn on_heap(max_keys: usize, step: Step, untouched: &Untouched) -> Result<Self, Error> {
-        use crate::memory::{PAGE, advise_huge_pages, ensure_available, too_large};
+        use crate::memory::{PAGE, ensure_available, too_large};
 
         let bytes = part_bytes(max_keys);
         match step {
@@ -62,9 +62,9 @@ impl Words {
             untouched.take(bytes);
             return Err(too_large(bytes, "which the system refused"));
         };
-        advise_huge_pages(memory.as_mut_ptr(), bytes);
         let words = Self { max_keys, memory };
         if step == Step::Asked {
+            words.advise_huge_pages();
             (0..bytes).step_by(PAGE).for_each(|offset| words.touch(offset));
         }
         Ok(words)
@@ -97,6 +97,10 @@ impl Words {
 }
 
 impl Words {
+    fn advise_huge_pages(&self) {
+        advise_huge_pages(self.all().as_ptr().cast_mut().cast(), size_of_val(self.all()));
+    }
+
     /// Has the system back the page at `offset`. A word that is not zero has been written, and so has its page.
     fn touch(&self, offset: usize) {
         if let Some(word) = self.all().get(offset / size_of::<u64>()) {
@@ -153,8 +157,16 @@ impl Part {
         }
     }
 
+    /// Touches the page at `offset`. The pages come from the last to the first.
+    ///
+    /// Only then are huge pages asked for, which the kernel gathers in the background. A check that had to
+    /// fault one in could wait for milliseconds.
     pub(super) fn touch(&self, offset: usize) {
-        self.words.iter().for_each(|words| words.touch(offset));
+        let Some(words) = &self.words else { return };
+        words.touch(offset);
+        if offset == 0 {
+            words.advise_huge_pages();
+        }
     }
 }
 

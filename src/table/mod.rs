@@ -72,20 +72,33 @@ impl<'a> Table<'a> {
         live.slot.set(0) && next == 0
     }
 
-    /// Starts to load the key's home line.
+    /// Starts to load the key's home line, in each part.
     #[inline(always)]
     pub(crate) fn prefetch(&self, hash: u64) {
         prefetch(self.home_line(hash));
+        if let Some(older) = self.older {
+            older.prefetch_closed(hash);
+        }
     }
 
-    /// The first half of [`find`](Self::find). If the key is not at home, this starts to load its overflow slot.
+    /// The first half of [`find`](Self::find). If the key is not at home, this starts to load the overflow slots
+    /// that it may have or get, when states up to `floor` have refilled.
     #[inline(always)]
-    pub(crate) fn find_ahead(&self, hash: u64) -> LikelySlot<'a> {
+    pub(crate) fn find_ahead(&self, hash: u64, floor: u64) -> Option<LikelySlot<'a>> {
         let likely = self.likely_slot(hash);
-        if !Fingerprint::of(hash).matches(likely.0.0) {
-            probe::prefetch_matches(self, hash);
+        if Fingerprint::of(hash).matches(likely.0.0) {
+            return Some(likely);
         }
-        likely
+        self.prefetch_overflow(hash, floor);
+        None
+    }
+
+    #[inline(never)]
+    fn prefetch_overflow(&self, hash: u64, floor: u64) {
+        let probe = self.probe(hash);
+        if !probe.prefetch_matches() && !probe.lowest_at_home().is_free(floor) {
+            probe.prefetch_groups();
+        }
     }
 
     /// Every live state. Reads every slot.

@@ -10,7 +10,10 @@
 //! starts from a newer part comes later than that, and finds the slot live or withdraws it.
 
 use super::{Live, Table, Watermark};
-use crate::sync::{AtomicU64, Ordering::SeqCst};
+use crate::{
+    memory::prefetch,
+    sync::{AtomicU64, Ordering::SeqCst},
+};
 
 /// With the watermark, their sizes fill 128 bytes. Under loom each word slows every model.
 pub(crate) const MOST_PARTS: usize = if cfg!(weirgate_loom) { 3 } else { 14 };
@@ -58,6 +61,24 @@ impl<'a> Table<'a> {
     #[inline(always)]
     pub(crate) fn parts(&self) -> impl Iterator<Item = &Table<'a>> {
         std::iter::successors(Some(self), |part| part.older)
+    }
+
+    /// Starts to load the key's home line in this closed part and in each older one.
+    #[inline(never)]
+    pub(super) fn prefetch_closed(&self, hash: u64) {
+        self.parts().for_each(|part| prefetch(part.home_line(hash)));
+    }
+
+    /// The key's live slot, if it is in a home line of this closed part or of an older one.
+    #[inline(always)]
+    pub(crate) fn find_in_closed(&self, hash: u64) -> Option<Live<'a>> {
+        let mut part = self;
+        loop {
+            if let Some((slot, state)) = part.find(hash) {
+                return Some(Live { slot, state, is_away: true });
+            }
+            part = part.older?;
+        }
     }
 
     /// Finds the key's live slot in this closed part or an older one, and withdraws its pending slots there.

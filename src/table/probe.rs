@@ -16,6 +16,8 @@ use crate::{
 
 pub(crate) struct Probe<'t, 'a> {
     pub(crate) table: &'t Table<'a>,
+    /// The table's own field. A copy lets a path that has ruled it out be compiled without it.
+    pub(crate) older: Option<&'a Table<'a>>,
     pub(crate) hash: u64,
     pub(super) fingerprint: Fingerprint,
     pub(super) home: &'a [SlotWords; LINE],
@@ -53,7 +55,7 @@ pub(crate) struct Live<'a> {
     pub(crate) slot: SlotSnapshot<'a>,
     pub(crate) state: u64,
     /// Whether it lies in the overflow area, or in an older part.
-    is_away: bool,
+    pub(super) is_away: bool,
 }
 
 impl Live<'_> {
@@ -93,7 +95,7 @@ impl<'a> Table<'a> {
     pub(crate) fn probe(&self, hash: u64) -> Probe<'_, 'a> {
         let (home, groups) = (self.home_line(hash), self.groups_of(hash));
         let tags = [&self.tags[groups[0]], &self.tags[groups[1]]];
-        Probe { table: self, hash, fingerprint: Fingerprint::of(hash), home, groups, tags }
+        Probe { table: self, older: self.older, hash, fingerprint: Fingerprint::of(hash), home, groups, tags }
     }
 }
 
@@ -123,6 +125,20 @@ impl<'a> Probe<'_, 'a> {
         equal_bytes([self.tags[0].load(SeqCst), self.tags[1].load(SeqCst)], self.fingerprint.tag())
     }
 
+    /// Starts to load the overflow slots that a lookup will read, and tells whether there are any.
+    #[inline(always)]
+    pub(super) fn prefetch_matches(&self) -> bool {
+        let matches = self.tag_matches();
+        positions(matches).for_each(|position| prefetch(self.slot(position).0));
+        matches != 0
+    }
+
+    /// Starts to load both groups.
+    #[inline(always)]
+    pub(super) fn prefetch_groups(&self) {
+        [0, 1].into_iter().flat_map(|which| self.group(which).iter().step_by(LINE)).for_each(prefetch);
+    }
+
     /// Finds the key's live slot in any part, and withdraws all its pending slots but the first in this one.
     #[inline(always)]
     pub(crate) fn lookup(&self) -> Lookup<'a> {
@@ -130,7 +146,7 @@ impl<'a> Probe<'_, 'a> {
         if let Some(live) = self.search(&mut first) {
             return Lookup::Live(live);
         }
-        match self.table.older.and_then(|older| older.lookup_in_closed(self.hash)) {
+        match self.older.and_then(|older| older.lookup_in_closed(self.hash)) {
             Some(live) => Lookup::Live(live),
             None => Lookup::Absent(first.map(|position| Victim { position, value: PENDING })),
         }
@@ -192,15 +208,19 @@ impl<'a> Probe<'_, 'a> {
     /// Leaves `slot`, which lies at `position`, pending for this key, unless it has changed.
     #[inline(always)]
     pub(super) fn take_over(&self, position: Position, slot: SlotSnapshot<'a>) -> Option<SlotSnapshot<'a>> {
-        slot.take_over(self.fingerprint, |pending| {
-            if let Some((group, index)) = position.in_overflow() {
-                let with_tag =
-                    |tags: u64| tags & !(0xFF << (8 * index)) | u64::from(self.fingerprint.tag()) << (8 * index);
-                // The slot stays this thread's, unless it is recovered from a process that was taken for dead.
-                let update = |tags| pending.is_current().then(|| with_tag(tags));
-                let _ = either(self.tags, group).fetch_update(SeqCst, SeqCst, update);
-            }
-        })
+        slot.take_over(
+            self.fingerprint,
+            #[inline(always)]
+            |pending| {
+                if let Some((group, index)) = position.in_overflow() {
+                    let with_tag =
+                        |tags: u64| tags & !(0xFF << (8 * index)) | u64::from(self.fingerprint.tag()) << (8 * index);
+                    // The slot stays this thread's, unless it is recovered from a process that was taken for dead.
+                    let update = |tags| pending.is_current().then(|| with_tag(tags));
+                    let _ = either(self.tags, group).fetch_update(SeqCst, SeqCst, update);
+                }
+            },
+        )
     }
 }
 
@@ -213,13 +233,6 @@ fn either<T>([first, second]: [T; 2], which: usize) -> T {
 #[cold]
 fn is_first_among_several(table: &Table<'_>, hash: u64, position: Position) -> bool {
     matches!(table.probe(hash).lookup(), Lookup::Absent(Some(first)) if first.position == position)
-}
-
-/// Starts to load the slots that a lookup will read.
-#[inline(never)]
-pub(super) fn prefetch_matches(table: &Table<'_>, hash: u64) {
-    let probe = table.probe(hash);
-    positions(probe.tag_matches()).for_each(|position| prefetch(probe.slot(position).0));
 }
 
 /// The overflow slots in a bit mask, lowest first.

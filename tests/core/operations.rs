@@ -99,6 +99,10 @@ pub fn run(algorithm: Algorithm, data: &[u8]) {
                 run.limiter.set_max_keys(run.limiter.max_keys() + 1).unwrap();
                 run.grows = false;
             }
+            19 => {
+                let (count, capacity) = (bytes.below(40), run.quota.capacity());
+                run.batch(&Vec::from_iter((0..count).map(|_| (bytes.below(keys) as usize, bytes.up_to(capacity)))));
+            }
             _ => run.check(key, cost),
         }
     }
@@ -166,7 +170,20 @@ impl Run {
     }
 
     fn check(&mut self, key: usize, cost: u64) {
-        let answer = self.limiter.check_n(&key, cost);
+        let limiter = &self.limiter;
+        let answer = if key % 2 == 0 { limiter.check_n(&key, cost) } else { limiter.prefetched(&key).check_n(cost) };
+        self.follow(key, cost, answer);
+    }
+
+    fn batch(&mut self, takes: &[(usize, u64)]) {
+        let mut answers = Vec::new();
+        self.limiter.check_batch_n(takes.iter().map(|(key, cost)| (key, *cost)), |at, it| answers.push((at, it)));
+        assert!(answers.iter().map(|(at, _)| *at).eq(0..takes.len()));
+        takes.iter().zip(answers).for_each(|(&(key, cost), (_, answer))| self.follow(key, cost, answer));
+    }
+
+    /// Compares the answer to a check with the model's, and charges the model too.
+    fn follow(&mut self, key: usize, cost: u64, answer: Result<Allowed, Denied>) {
         if self.found_no_room(answer.as_ref().err()) {
             return;
         }

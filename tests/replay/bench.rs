@@ -12,7 +12,7 @@ fn bench(args: &[&str]) -> Run {
 fn json_holds_rates_and_rising_percentiles() {
     let results = bench(&["--threads", "2", "--keys", "1000", "--json"]).json().remove(0);
     assert_fields(&results, json!({"threads": 2, "keys": 1000, "admitted_share": 1.0}));
-    for rate in ["checks", "batched_checks", "denied_checks"] {
+    for rate in ["checks", "prefetched_checks", "batched_checks", "denied_checks"] {
         assert!(results[format!("{rate}_per_second")].as_u64() > Some(0));
     }
     let latency = ["p50", "p99", "p99.9", "p99.99", "max"];

@@ -12,7 +12,7 @@ const RECORD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/instructions.txt");
 const ALLOWED_GROWTH: f64 = 1.05;
 const KEYS: usize = 10_000;
 
-const WORKS: [&str; 12] = [
+const WORKS: [&str; 15] = [
     "one-key",
     "denied",
     "token-bucket",
@@ -21,6 +21,9 @@ const WORKS: [&str; 12] = [
     "sliding-window",
     "given-quota",
     "batch",
+    "batch-denied",
+    "batch-turnover",
+    "older-part",
     "after-turnover",
     "new-keys",
     "turnover",
@@ -101,13 +104,20 @@ fn run(work: &str) {
             counted_with_quota(&build(Limiter::builder(quota).adjustable(), some), &quota, some)
         }
         "batch" => counted_in_batches(&limiter(in_debt, some), some),
+        "batch-denied" => counted_in_batches(&limiter(Limit::STRICT.quota(), some), some),
+        "batch-turnover" => turn_over(&after_turnover(others), &others[3 * KEYS..], some, counted_in_batches),
+        "older-part" => {
+            let limiter = limiter(in_debt, some);
+            limiter.set_max_keys(8 * KEYS).unwrap();
+            counted_singly(&limiter, some)
+        }
         "new-keys" => counted_singly(&limiter(in_debt, &[]), some),
         "after-turnover" => counted_singly(&after_turnover(others), &others[3 * KEYS..]),
         "turnover" => turn_over(&after_turnover(others), &others[3 * KEYS..], some, counted_singly),
         "evictions" => counted_singly(&limiter(in_debt, others), some),
         algorithm => counted_singly(&limiter(Limit::roomy(algorithm.parse::<Algorithm>().unwrap()), some), some),
     };
-    assert_eq!(admitted, if work == "denied" { 0 } else { KEYS });
+    assert_eq!(admitted, if work.ends_with("denied") { 0 } else { KEYS });
 }
 
 fn count(work: &str) -> Result<f64, Box<dyn Error>> {
@@ -135,7 +145,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("{:<16}{:>14}{:>10}", "work", "instructions", "recorded");
     for work in WORKS {
         let now = count(work)?;
-        let before = recorded.lines().find_map(|line| line.strip_prefix(work)?.trim().parse().ok()).unwrap_or(0.0);
+        let before =
+            recorded.lines().find_map(|line| line.strip_prefix(work)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0.0);
         println!("{work:<16}{now:>14.1}{before:>10.1}");
         writeln!(counts, "{work} {now:.1}")?;
         if now > before * ALLOWED_GROWTH {

@@ -11,8 +11,10 @@ use crate::status::{Failure, Status, WEIRGATE_OK, guard, required};
 
 /// Lets each key have a limit of its own: see `weirgate_with_limit`.
 pub const WEIRGATE_ADJUSTABLE: u64 = 1;
-/// Denies new keys when the table is full. By default the least indebted key is forgotten.
+/// Denies new keys when the table is full. That is the default for a calendar month.
 pub const WEIRGATE_DENY_WHEN_FULL: u64 = 2;
+/// Forgets the least indebted key when the table is full. That is the default for every other limit.
+pub const WEIRGATE_EVICT_WHEN_FULL: u64 = 4;
 
 /// A rate limit for each key.
 pub struct Handle {
@@ -28,9 +30,9 @@ pub struct Options {
     pub path: *const c_char,
     /// "token-bucket", "leaky-bucket", "fixed-window", "sliding-window" or, in memory, "sliding-log".
     pub algorithm: *const c_char,
-    /// How many keys can be in debt at one time. Zero is 100,000. An existing file keeps its own.
+    /// How many keys can be in debt at one time. With zero the table grows as keys need it. A file never shrinks.
     pub max_keys: u64,
-    /// WEIRGATE_ADJUSTABLE and WEIRGATE_DENY_WHEN_FULL, joined with `|`.
+    /// WEIRGATE_ADJUSTABLE and one of WEIRGATE_*_WHEN_FULL, joined with `|`.
     pub flags: u64,
     /// Must be zero.
     pub reserved: [u64; 4],
@@ -42,7 +44,7 @@ const DEFAULTS: Options =
 /// The state of a limiter's table.
 #[repr(C)]
 pub struct Stats {
-    /// How many keys it is built to hold in debt.
+    /// How many keys it holds in debt at its present size.
     pub max_keys: u64,
     /// Keys that have less than their whole capacity now.
     pub keys_in_debt: u64,
@@ -79,9 +81,14 @@ unsafe fn open(
     start: impl FnOnce(Option<Algorithm>) -> Result<Builder<[u8]>, Failure>,
 ) -> Result<Handle, Failure> {
     let options = options.unwrap_or(&DEFAULTS);
-    if options.reserved != [0; 4] || options.flags & !(WEIRGATE_ADJUSTABLE | WEIRGATE_DENY_WHEN_FULL) != 0 {
-        return Err(Failure::argument("options", "has a flag or a reserved field that this version does not know"));
-    }
+    let when_full = match (options.flags & !WEIRGATE_ADJUSTABLE, options.reserved) {
+        (0, [0, 0, 0, 0]) => None,
+        (WEIRGATE_DENY_WHEN_FULL, [0, 0, 0, 0]) => Some(WhenFull::Deny),
+        (WEIRGATE_EVICT_WHEN_FULL, [0, 0, 0, 0]) => Some(WhenFull::Evict),
+        _ => return Err(Failure::argument("options", "has flags or a reserved field that this version does not know")),
+    };
+    // This library has its own copy of `tracing`, so only an earlier call can have set a subscriber.
+    let _ = tracing_subscriber::fmt().with_writer(std::io::stderr).try_init();
     // SAFETY: the caller vouches for both.
     let (path, algorithm) = unsafe { (c_str(options.path), c_str(options.algorithm)) };
     let mut builder = start(algorithm.map(|name| parse("algorithm", Some(name))).transpose()?)?;
@@ -91,8 +98,8 @@ unsafe fn open(
     if options.flags & WEIRGATE_ADJUSTABLE != 0 {
         builder = builder.adjustable();
     }
-    if options.flags & WEIRGATE_DENY_WHEN_FULL != 0 {
-        builder = builder.when_full(WhenFull::Deny);
+    if let Some(when_full) = when_full {
+        builder = builder.when_full(when_full);
     }
     let limiter = match path {
         #[cfg(unix)]

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::slice;
 use std::time::Duration;
 
-use weirgate::{Denied, Reservation};
+use weirgate::{Allowed, Denied, Reservation};
 
 use crate::answer::{Answer, Receipt, nanos, tell};
 use crate::handle::Handle;
@@ -29,16 +29,28 @@ unsafe fn run(
     key_len: usize,
     verb: impl FnOnce(&Handle, &[u8]) -> Result<Status, Failure>,
 ) -> Status {
-    guard(|| {
-        let key = match (key.is_null(), isize::try_from(key_len)) {
-            (true, Ok(0)) => &[],
-            (true, _) => return Err(Failure::argument("key", "is null")),
-            (false, Err(_)) => return Err(Failure::argument("key_len", "is negative or too large")),
-            // SAFETY: it is not null, its length fits an `isize`, and the caller vouches for the bytes.
-            (false, Ok(_)) => unsafe { slice::from_raw_parts(key.cast(), key_len) },
-        };
-        verb(required("limiter", limiter)?, key)
-    })
+    // SAFETY: the caller vouches for the key.
+    guard(|| verb(required("limiter", limiter)?, unsafe { array(["key", "key_len"], key.cast(), key_len) }?))
+}
+
+/// The array at `start`, which is null or leads to `len` readable items. `names` are those of the two arguments.
+#[inline(always)]
+unsafe fn array<'a, T>(names: [&'static str; 2], start: *const T, len: usize) -> Result<&'a [T], Failure> {
+    match (start.is_null(), len) {
+        (true, 0) => Ok(&[]),
+        (true, _) => Err(Failure::argument(names[0], "is null")),
+        _ if len > isize::MAX as usize / size_of::<T>() => Err(Failure::argument(names[1], "is negative or too large")),
+        // SAFETY: it is not null, its size fits an `isize`, and the caller vouches for the items.
+        _ => Ok(unsafe { slice::from_raw_parts(start, len) }),
+    }
+}
+
+/// One request of a batch.
+#[repr(C)]
+pub struct Request {
+    pub key: *const c_void,
+    pub key_len: usize,
+    pub cost: u64,
 }
 
 /// Admits and charges all of `cost`, or denies it and charges nothing. A key is any bytes.
@@ -52,6 +64,54 @@ pub unsafe extern "C" fn weirgate_check(
 ) -> Status {
     // SAFETY: the crate's contract.
     unsafe { run(limiter, key, key_len, |handle, key| Ok(tell(under!(handle.check_n(key, cost)), answer))) }
+}
+
+/// Checks `count` requests in order, at one time. In a large table that is several times faster than single checks.
+/// Gives WEIRGATE_DENIED if any is denied. `admitted` and `answers` may each be null, or have room for `count`.
+/// After an error nothing is charged.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weirgate_check_batch(
+    limiter: Option<&Handle>,
+    requests: *const Request,
+    count: usize,
+    admitted: *mut bool,
+    answers: *mut Answer,
+) -> Status {
+    guard(|| {
+        // SAFETY: the crate's contract.
+        let (handle, requests) =
+            (required("limiter", limiter)?, unsafe { array(["requests", "count"], requests, count) }?);
+        // SAFETY: the crate's contract.
+        let key = |request: &Request| unsafe { array::<u8>(["key", "key_len"], request.key.cast(), request.key_len) };
+        requests.iter().try_for_each(|request| key(request).map(drop))?;
+        let (takes, mut status) = (requests.iter().map(|it| (key(it).unwrap_or_default(), it.cost)), WEIRGATE_OK);
+        let each = |at: usize, outcome: Result<Allowed, Denied>| {
+            // SAFETY: `at` is below `count`, and the caller vouches that an array which is not null has that room.
+            let (flag, answer) = unsafe { (place(admitted, at), place(answers, at)) };
+            flag.map(|flag| flag.write(outcome.is_ok()));
+            status = status.max(tell(outcome, answer));
+        };
+        under!(handle.check_batch_n(takes, each));
+        Ok(status)
+    })
+}
+
+/// Item `at` of the array at `start`, which is null or has room for it.
+#[inline(always)]
+unsafe fn place<'a, T>(start: *mut T, at: usize) -> Option<&'a mut MaybeUninit<T>> {
+    // SAFETY: the caller vouches for the room.
+    (!start.is_null()).then(|| unsafe { &mut *start.add(at).cast() })
+}
+
+/// Starts to fetch the key's memory and changes nothing, so that a later check does not wait for it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weirgate_prefetch(limiter: Option<&Handle>, key: *const c_void, key_len: usize) -> Status {
+    let verb = |handle: &Handle, key: &[u8]| {
+        handle.limiter.prefetch(key);
+        Ok(WEIRGATE_OK)
+    };
+    // SAFETY: the crate's contract.
+    unsafe { run(limiter, key, key_len, verb) }
 }
 
 /// Whether `cost` would be admitted now. Nothing is charged.

@@ -126,7 +126,8 @@ static void wrong_opens(void) {
     FAILS(OPEN("\xff", 0), WEIRGATE_ERROR_ARGUMENT, "UTF-8");
     FAILS(OPEN("1/fortnight", 0), WEIRGATE_ERROR_LIMIT, "fortnight");
     FAILS(OPEN("1/s", .algorithm = "guess"), WEIRGATE_ERROR_LIMIT, "guess");
-    FAILS(OPEN("1/s", .flags = 4), WEIRGATE_ERROR_ARGUMENT, "flag");
+    FAILS(OPEN("1/s", .flags = 8), WEIRGATE_ERROR_ARGUMENT, "flag");
+    FAILS(OPEN("1/s", .flags = WEIRGATE_DENY_WHEN_FULL | WEIRGATE_EVICT_WHEN_FULL), WEIRGATE_ERROR_ARGUMENT, "flag");
     FAILS(OPEN("1/s", .reserved = {0, 1}), WEIRGATE_ERROR_ARGUMENT, "reserved");
     FAILS(OPEN("1/s", .path = "redis://host"), WEIRGATE_ERROR_ARGUMENT, "is a URL");
     FAILS(OPEN("1/s", .path = "missing/limits"), WEIRGATE_ERROR_STORAGE, "missing");
@@ -179,9 +180,45 @@ static void wrong_calls(void) {
     weirgate_close(NULL);
 }
 
+static void batches(weirgate_options options) {
+    assert(weirgate_open("5/day", &options, &limiter) == WEIRGATE_OK);
+    weirgate_request requests[] = {{"a", 1, 3}, {"b", 1, 5}, {"a", 1, 3}, {NULL, 1, 1}};
+    bool admitted[3];
+    weirgate_answer answers[3];
+    FAILS(weirgate_check_batch(limiter, requests, 4, NULL, NULL), WEIRGATE_ERROR_ARGUMENT, "key");
+    FAILS(weirgate_check_batch(limiter, NULL, 1, NULL, NULL), WEIRGATE_ERROR_ARGUMENT, "requests");
+    assert(weirgate_prefetch(limiter, "a", 1) == WEIRGATE_OK);
+    assert(weirgate_check_batch(limiter, NULL, 0, NULL, NULL) == WEIRGATE_OK);
+    assert(weirgate_check_batch(limiter, requests, 3, admitted, answers) == WEIRGATE_DENIED);
+    assert(admitted[0] && admitted[1] && !admitted[2]);
+    assert(answers[1].remaining == 0 && answers[2].remaining == 2 && answers[2].reason == WEIRGATE_REASON_TOO_FAST);
+    requests[0].cost = 2;
+    assert(weirgate_check_batch(limiter, requests, 1, NULL, NULL) == WEIRGATE_OK);
+    weirgate_close(limiter);
+}
+
+/* With no size the table grows, and a full month forgets a key only if it is told to. */
+static void months(weirgate_options options) {
+    const uint64_t sizes[] = {1, 1, 0}, flags[] = {0, WEIRGATE_EVICT_WHEN_FULL, 0};
+    const int admitted[] = {20, 200, 200}, again[] = {0, 200, 0};
+    for (int round = 0; round < 3; round++) {
+        options.max_keys = sizes[round];
+        options.flags = flags[round];
+        assert(weirgate_open("1/month", &options, &limiter) == WEIRGATE_OK);
+        int counts[2] = {0, 0};
+        for (int turn = 0; turn < 400; turn++) {
+            int key = turn % 200;
+            counts[turn / 200] += weirgate_check(limiter, &key, sizeof key, 1, NULL) == WEIRGATE_OK;
+        }
+        assert(counts[0] == admitted[round] && counts[1] <= again[round] && counts[1] >= again[round] - 20);
+        weirgate_close(limiter);
+        assert(!options.path || unlink(options.path) == 0);
+    }
+}
+
 int main(void) {
     assert(strcmp(weirgate_last_error(), "") == 0);
-    void (*const tests[])(weirgate_options) = {rates, own_limits, places, lockouts, full_table};
+    void (*const tests[])(weirgate_options) = {rates, own_limits, places, lockouts, full_table, batches, months};
     for (size_t i = 0; i < sizeof tests / sizeof *tests; i++) {
         const char path[] = {(char)('0' + i), 0};
         tests[i]((weirgate_options){.max_keys = 100});

@@ -1,15 +1,16 @@
-//! The slowest single checks while ten million new keys arrive.
+//! The slowest single checks while five million new keys arrive.
 
 use hdrhistogram::Histogram;
+use weirgate::Limiter;
 use weirgate_benches::{
     keys,
-    rivals::{self, Checks, Limit},
+    rivals::{self, Checks, Limit, Way},
     timing::median,
 };
 
 use crate::Options;
 
-const KEYS: usize = 10_000_000;
+const KEYS: usize = 5_000_000;
 
 /// Times each check by itself. The times include one read of the clock.
 fn histogram(checks: &Checks<u64>, keys: &[u64]) -> Histogram<u64> {
@@ -35,18 +36,17 @@ fn wait() -> Checks<u64> {
 pub fn print(options: &Options) {
     let (keys, limit) = (keys::distinct(KEYS), Limit::IN_DEBT);
     let field: [(&str, &dyn Fn() -> Checks<u64>); 5] = [
-        ("weirgate", &|| rivals::weirgate(limit.quota(), KEYS)),
+        ("weirgate, growing from 100k", &|| Way::Alone.of(Limiter::new(limit.quota()))),
+        ("weirgate, built for 5M", &|| rivals::weirgate(limit.quota(), KEYS)),
         ("governor", &|| rivals::governor(limit)),
+        ("governor, aHash", &|| rivals::governor_with_ahash(limit)),
         ("a wait of 200 ns that touches no memory", &wait),
-        ("pingora-limits", &|| rivals::pingora(limit)),
-        ("throttlecrab", &|| rivals::throttlecrab(limit)),
     ];
-    let field = &field[..if options.governor_only { 3 } else { 5 }];
     let rounds: Vec<Vec<_>> =
         (0..options.rounds).map(|_| field.iter().map(|(_, build)| histogram(&build(), &keys)).collect()).collect();
 
     println!(
-        "\n| While 10M keys arrive | p50, ns | p99.99, µs | Worst, µs | Worst beside weirgate's |\n|---|--:|--:|--:|--:|"
+        "\n| While 5M keys arrive | p50, ns | p99.99, µs | Worst, µs | Worst beside the first |\n|---|--:|--:|--:|--:|"
     );
     for (at, (name, _)) in field.iter().enumerate() {
         let quantile = |share| median(rounds.iter().map(|round| round[at].value_at_quantile(share) as f64));

@@ -1,7 +1,9 @@
 //! Prints weirgate beside other limiters, as Markdown tables.
 
+mod growth;
 mod latency;
 mod plot;
+mod server;
 mod throughput;
 
 use std::path::PathBuf;
@@ -24,7 +26,13 @@ enum Part {
     Coarse,
     /// Each algorithm beside the token bucket.
     Algorithms,
-    /// The slowest checks while 10M keys arrive.
+    /// The limiters that are not governor.
+    Others,
+    /// A check between other work, as in a server.
+    Server,
+    /// Known keys in a table that has grown.
+    Growth,
+    /// The slowest checks while 5M keys arrive.
     Latency,
 }
 
@@ -38,19 +46,19 @@ struct Options {
     /// The most threads. Rows are run on one, two, four and so on.
     #[arg(long, default_value_t = 2)]
     threads: usize,
-    /// Compare with governor and the floor alone, which is quicker.
-    #[arg(long)]
-    governor_only: bool,
     /// An access log whose client addresses are used as keys.
     #[arg(long, default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/access.log"))]
     log: PathBuf,
-    /// Also draw the one-thread rows into this SVG file.
+    /// Run nothing, and print the one-thread rows of this Markdown page as an SVG chart.
     #[arg(long)]
     plot: Option<PathBuf>,
 }
 
 fn main() -> std::io::Result<()> {
     let options = Options::parse();
+    if let Some(page) = &options.plot {
+        return std::fs::read_to_string(page).map(|page| print!("{}", plot::bars(&page)));
+    }
     let wanted = |part| options.parts.is_empty() || options.parts.contains(&part);
     let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let processor = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
@@ -72,7 +80,7 @@ fn main() -> std::io::Result<()> {
         table.shapes(&std::fs::read(&options.log)?);
     }
     if wanted(Part::Flood) {
-        [100_000, 1_000_000, 10_000_000].into_iter().for_each(|keys| table.flood(keys, keys));
+        [100_000, 1_000_000].into_iter().for_each(|keys| table.flood(keys, keys));
         table.flood(1_000_000, 100_000);
     }
     if wanted(Part::Turnover) {
@@ -84,8 +92,17 @@ fn main() -> std::io::Result<()> {
     if wanted(Part::Algorithms) {
         throughput::algorithms(&options);
     }
+    if wanted(Part::Others) {
+        throughput::others(&options);
+    }
+    if wanted(Part::Server) {
+        server::print(&options);
+    }
+    if wanted(Part::Growth) {
+        growth::print(&options);
+    }
     if wanted(Part::Latency) {
         latency::print(&options);
     }
-    options.plot.as_ref().map_or(Ok(()), |path| std::fs::write(path, plot::bars(&table.bars)))
+    Ok(())
 }
