@@ -72,11 +72,6 @@ impl Ledger {
         self.overdrawn_at = from.filter(|from| *from < self.current.min(self.highest));
     }
 
-    /// Whether it was last charged beyond a lowered count, in a window that has ended.
-    pub fn carries_lowered(&self, quota: &Quota, now: u64) -> bool {
-        self.overdrawn_at.is_some() && self.at(quota, now).overdrawn_at.is_none()
-    }
-
     /// Brings the ledger up to the moment at which `old` is replaced.
     pub fn leave(&mut self, old: &Quota, now: u64) {
         *self = self.at(old, now);

@@ -244,11 +244,9 @@ impl Run {
     }
 
     fn change(&mut self, quota: Quota) {
-        // Such an overdraft outlasts a further change only if its key has been written to.
-        for key in 0..KEYS {
-            if self.ledgers[key].carries_lowered(&self.quota, self.now) {
-                self.refund(key, 0);
-            }
+        // An overdraft from a lowered count outlasts a change in a later window only if its key has been written to.
+        if quota.algorithm() == Algorithm::FixedWindow {
+            (0..KEYS).for_each(|key| self.refund(key, 0));
         }
         // Only a sliding window's counters are narrow enough to refuse one of these.
         if self.limiter.set_quota(quota).is_ok() {
