@@ -15,6 +15,7 @@ pub(crate) struct Usage {
     pub(crate) lasts: u64,
 }
 
+#[cfg_attr(not(feature = "policy"), allow(dead_code))]
 impl Usage {
     pub(crate) fn of_units(units: u64) -> Self {
         Self { units, ..Self::default() }

@@ -24,7 +24,7 @@ type Parts<'a> = SmallVec<[Part<'a>; 4]>;
 
 impl StoreInner {
     pub async fn check_entries(self: &Arc<Self>, entries: &mut SharedEntries<'_>, request: &Request<'_>) {
-        let Entries { rules, ref mut list, max_delay, has_tickets, .. } = *entries;
+        let Entries { rules, ref mut list, max_delay, has_tickets, has_relatives, .. } = *entries;
         if has_tickets {
             record::number(list);
             rules.read_marks(list);
@@ -32,7 +32,7 @@ impl StoreInner {
         let mut parts = Parts::new();
         parts.extend(list.iter().map(|entry| self.part(entry, max_delay)));
         // A local rule is raised before it answers. A shared one is only if Redis is asked at all.
-        let families = Vec::from_iter(list.iter().take_while(|_| rules.has_relatives).map(Family::raise));
+        let families = Vec::from_iter(list.iter().take_while(|_| has_relatives).map(Family::raise));
         if !self.begin(&mut parts) || self.has_nothing_to_carry(list) {
             self.check(&mut parts).await;
             list.iter_mut().zip(&parts).for_each(|(entry, part)| part.report(entry));

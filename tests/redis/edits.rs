@@ -103,5 +103,49 @@ async fn the_keys_of_the_last_release_have_their_usage() {
         command.exec(&mut server.connection()).unwrap();
     }
     let store = connected(patient(&server.url()).clock(ManualClock::at(released::STORED_AT))).await;
-    released::assert_usage_is_whole(&policy(&store, &released::policy_text()), 14).await;
+    let (text, edited) = (released::policy_text(), policy(&store, &released::policy_text()));
+    edited.reload(text.replace(", adjustable = true", "").parse().unwrap()).unwrap();
+    for policy in [edited, policy(&store, &text)] {
+        released::assert_usage_is_whole(&policy, 14).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn plans_are_summed_beside_the_old_version_and_an_old_shared_bucket_learns_of_them() {
+    let (server, cluster) = (Server::redis(), Cluster::start());
+    let [plain, adjustable] = shapes("limit = '10/month', plans.pro = '20/month'");
+    for url in [server.url(), cluster.url()] {
+        let clock = ManualClock::at(Duration::from_secs(1_800_000_000));
+        let store = |prefix| connected(patient(&url).prefix(prefix).clock(clock.clone()));
+        let (free, pro) = (user("al"), user("al").plan("pro"));
+        let (old, new) = (start(&store("a").await, &plain), start(&store("a").await, &adjustable));
+        for (policy, request, times) in [(&old, free, 6), (&old, pro, 2), (&new, pro, 1), (&old, pro, 3)] {
+            assert_eq!(verdicts(policy, request, times).await, "A".repeat(times));
+        }
+        assert_eq!(remaining(&new, pro).await, 8);
+
+        let (old, new) = (start(&store("b").await, &adjustable), start(&store("b").await, &plain));
+        assert_eq!(verdicts(&old, pro, 5).await + &verdicts(&new, pro, 3).await, "AAAAAAAA");
+        clock.advance(Duration::from_secs(1));
+        // This look starts the reading of the markers, and a later one goes by it.
+        let learns = async { while remaining(&old, pro).await != 12 {} };
+        tokio::time::timeout(crate::support::PATIENCE, learns).await.unwrap();
+        assert_eq!(verdicts(&old, pro, 2).await + &verdicts(&new, pro, 11).await, "AAAAAAAAAAAAD");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_shard_that_is_down_with_a_rules_markers_takes_only_some_keys_with_it() {
+    let mut cluster = Cluster::start();
+    let store = connected(patient(&cluster.url())).await;
+    let rule = "name = 'r', by = ['user'], limit = '10/day'";
+    assert_eq!(verdicts(&start(&store, rule), user("al"), 1).await, "A");
+    let has_marker = |node: &&mut Server| !node.query::<Vec<String>>("KEYS *~shape*").is_empty();
+    cluster.nodes.iter().for_each(|node| node.run("CONFIG SET cluster-require-full-coverage no"));
+    cluster.nodes.iter_mut().find(has_marker).unwrap().process.kill();
+    let (policy, mut answers) = (start(&store, rule), String::new());
+    for name in 0..60 {
+        answers += &verdicts(&policy, user(&name.to_string()), 1).await;
+    }
+    assert!(answers.contains('A') && answers.contains('a'), "{answers}");
 }

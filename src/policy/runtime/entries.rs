@@ -25,6 +25,8 @@ pub(crate) struct Entries<'a, const N: usize> {
     pub(super) is_plain: bool,
     /// Whether an admission comes with a permit.
     pub(crate) has_tickets: bool,
+    /// Whether a check has a rule with [relatives](super::carry) in this process's tables.
+    pub(crate) has_relatives: bool,
     /// What is known of the verdict without any store.
     pub(super) notes: Notes,
 }
@@ -39,6 +41,7 @@ impl<'a, const N: usize> Entries<'a, N> {
             max_delay: u64::MAX,
             is_plain: true,
             has_tickets: false,
+            has_relatives: false,
             notes: Notes::NONE,
         }
     }
@@ -154,6 +157,7 @@ impl<'a, const N: usize> Entries<'a, N> {
         if gives_permit && count.rule().settles {
             (count.ticket, self.has_tickets) = (Some(Ticket::default()), true);
         }
+        self.has_relatives |= count.rule().relatives.iter().any(|relative| relative.retired.is_kept());
         if count.rule().lockout.is_some() {
             let lockout = count.key.clone().entry(Role::Lockout, Op::Probe, 1);
             lockout.claim.prefetch();

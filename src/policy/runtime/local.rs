@@ -111,7 +111,7 @@ impl LocalEntries<'_> {
             entries.sort_by_key(|entry| entry.rule().shadow);
         }
         let fit = match entries {
-            _ if rules.has_relatives => charge_with_relatives(entries, max_delay),
+            _ if self.has_relatives => charge_with_relatives(entries, max_delay),
             [.., last] if last.rule().shadow => charge_with_shadows(entries, max_delay),
             _ => charge_in_time(entries, max_delay),
         };

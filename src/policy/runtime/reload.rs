@@ -99,7 +99,6 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
         by_name: rules.iter().map(|rule| (rule.name.as_str().into(), rule.index)).collect(),
         units: rules.iter().filter_map(|rule| rule.unit.clone()).collect(),
         unit_bits: 0,
-        has_relatives: any(|rule| !rule.relatives.is_empty()),
         reads_head: true,
         has_queue: any(|rule| rule.plans.iter().any(|plan| plan.limit.quota.algorithm() == Algorithm::LeakyBucket)),
         needs: Needs {
@@ -223,7 +222,7 @@ fn activate(
         tally: heir.old.map_or_else(Tally::new, |old| old.tally.clone()),
         relatives: Vec::new(),
         #[cfg(feature = "redis")]
-        shapes: Arc::default(),
+        shapes: heir.old.map(|old| super::shared::Shapes::after(old, settings.adjustable)).unwrap_or_default().into(),
         past,
     })
 }

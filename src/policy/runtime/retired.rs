@@ -14,6 +14,8 @@ const LOOK_INTERVAL: u64 = 1_000_000_000;
 /// The atomics publish nothing, and a late sight of one only delays what it ends, so Relaxed.
 pub(crate) struct Retired {
     table: ArcSwapOption<Table>,
+    /// Whether `table` is still there, for a check that would not load it.
+    is_kept: AtomicBool,
     /// Alive while an earlier version of this process's policy counts in the table.
     users: Weak<Purpose>,
     /// Whether a process counted in its file at the last look. It is never set again: a version that starts later
@@ -30,10 +32,15 @@ impl Retired {
                 purpose: Purpose::clone(&table.purpose).into(),
                 ..table.clone()
             }),
+            is_kept: true.into(),
             users: Arc::downgrade(&table.purpose),
             has_processes: table.is_file.into(),
             due: 0.into(),
         }
+    }
+
+    pub(super) fn is_kept(&self) -> bool {
+        self.is_kept.load(Relaxed)
     }
 
     /// `None` once it has refilled.
@@ -65,7 +72,10 @@ impl Retired {
             return;
         }
         match table.limiter.keys_in_debt() {
-            0 => self.table.store(None),
+            0 => {
+                self.is_kept.store(false, Relaxed);
+                self.table.store(None);
+            }
             _ => drop(self.due.fetch_max(nanos(table.limiter.elapsed() + table.quota.period() / 4), Relaxed)),
         }
     }

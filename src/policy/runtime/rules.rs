@@ -27,8 +27,6 @@ pub(crate) struct Rules {
     /// The units as a permit holds them.
     pub(crate) unit_bits: u64,
     pub(crate) has_queue: bool,
-    /// Whether some rule has [relatives](super::carry).
-    pub(crate) has_relatives: bool,
     /// Whether a method or a path can matter.
     pub(crate) reads_head: bool,
     pub(crate) needs: Needs,

@@ -1,12 +1,12 @@
 //! The names of a key in a shared store, which are the same on every server and in every release.
 
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use ring::digest::{Context, SHA256};
 use smallvec::SmallVec;
 
 use super::entry::{RuleKey, write_key, write_plan};
-use super::rules::Rules;
+use super::rules::{ActiveRule, Rules};
 use crate::policy::Request;
 use crate::policy::matching::Key;
 use crate::policy::permit::Digests;
@@ -15,6 +15,8 @@ use crate::policy::permit::Digests;
 #[derive(Default)]
 pub(crate) struct Shapes {
     pub(crate) has_other: AtomicBool,
+    /// Whether a reload has changed the shape, and the store has yet to be told. The old one's keys may be unknown to it.
+    pub(crate) was_changed: AtomicBool,
     /// Before this time a call has nothing to do about them. It is zero while there are any.
     pub(crate) quiet_until: AtomicU64,
     /// When the store is to be asked again, and from when a call waits for that.
@@ -23,6 +25,14 @@ pub(crate) struct Shapes {
     /// How many readings that calls waited for have ended. The lock has whether the last one failed, and was never sent.
     pub(crate) readings: AtomicU64,
     pub(crate) last_reading: tokio::sync::Mutex<Option<bool>>,
+}
+
+impl Shapes {
+    /// For the version that follows `old`.
+    pub(super) fn after(old: &ActiveRule, adjustable: bool) -> Self {
+        let was_changed = old.adjustable != adjustable || old.shapes.was_changed.load(Ordering::SeqCst);
+        Self { was_changed: was_changed.into(), ..Self::default() }
+    }
 }
 
 /// The name of the key of these `bytes` under a plan or under all plans. `None` stands for a lockout, which has no plan.

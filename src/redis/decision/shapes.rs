@@ -69,6 +69,7 @@ impl StoreInner {
     pub(super) async fn has_other_shape(self: &Arc<Self>, rule: &ActiveRule) -> Result<bool, Failure> {
         let (shapes, now) = (&rule.shapes, self.clock.read());
         let readings = shapes.readings.load(SeqCst);
+        let put_off = |due| (due <= now).then(|| now + nanos(interval(rule)));
         if now >= shapes.trusted_until.load(SeqCst) {
             // A crowd shares one reading, and its failure too.
             let mut overloaded = shapes.last_reading.lock().await;
@@ -85,11 +86,7 @@ impl StoreInner {
                 Some(overloaded) => return Err(if overloaded { Failure::Overloaded } else { Failure::Unavailable }),
                 None => {}
             }
-        } else if shapes
-            .due
-            .fetch_update(SeqCst, SeqCst, |due| (due <= now).then(|| now + nanos(interval(rule))))
-            .is_ok()
-        {
+        } else if shapes.due.fetch_update(SeqCst, SeqCst, put_off).is_ok() {
             let (store, reading) = (self.clone(), self.reading(rule, now));
             self.router.runtime.spawn(async move { store.read(reading).await });
         }
@@ -99,10 +96,10 @@ impl StoreInner {
     fn reading(&self, rule: &ActiveRule, now: u64) -> Reading {
         let (life, trust) = (life(rule), trust(rule));
         let raise = ScriptOp::Raise(KeyState { used: 1, ..KeyState::default() });
-        let own = markers(rule, rule.adjustable).into_iter().chain([ANY_SHAPE.into()]);
-        let mut calls = Vec::from_iter(own.map(|name| self.on_marker(rule, &name, life + trust, raise, None)));
-        calls
-            .extend(markers(rule, !rule.adjustable).iter().map(|name| self.on_marker(rule, name, life, LOOK, Some(0))));
+        let (mut own, other) = (markers(rule, rule.adjustable), markers(rule, !rule.adjustable));
+        own.extend(other.iter().filter(|_| rule.shapes.was_changed.load(SeqCst)).cloned().chain([ANY_SHAPE.into()]));
+        let own = own.iter().map(|name| self.on_marker(rule, name, life + trust, raise, None));
+        let calls = own.chain(other.iter().map(|name| self.on_marker(rule, name, life, LOOK, Some(0)))).collect();
         Reading {
             calls,
             shapes: rule.shapes.clone(),
@@ -122,6 +119,7 @@ impl StoreInner {
         let failure = self.run(calls, |reply| has_other |= is_set(reply.record)).await;
         if failure.is_none() {
             shapes.has_other.store(has_other, SeqCst);
+            shapes.was_changed.store(false, SeqCst);
             shapes.due.fetch_max(due, SeqCst);
             shapes.trusted_until.fetch_max(trusted_until, SeqCst);
             shapes.quiet_until.store(if has_other { 0 } else { due }, SeqCst);
