@@ -153,6 +153,8 @@ impl Clock {
             return tsc.read();
         }
         match &self.0 {
+            #[cfg(target_arch = "aarch64")]
+            Source::Counter(clock) => counter::read(clock),
             Source::Coarse => system::coarse(),
             #[cfg(feature = "file")]
             Source::File(source) => source.read(false),
@@ -166,7 +168,7 @@ impl Clock {
         match &self.0 {
             #[cfg(target_arch = "x86_64")]
             Source::Tsc(tsc) => tsc.read_in_order(),
-            Source::Counter(clock) => clock.delta_as_nanos(0, clock.raw()),
+            Source::Counter(clock) => counter::read_in_order(clock),
             Source::Monotonic => system::monotonic(),
             Source::Coarse => system::exact_for_coarse(),
             Source::Manual(clock) => clock.read(),
