@@ -56,7 +56,7 @@ pub use self::verdict::Verdict;
 use self::runtime::fork::ProcessLock;
 use self::runtime::reload;
 use self::runtime::rules::Rules;
-use self::runtime::table::{LocalQuota, Storage};
+use self::runtime::table::{LocalQuota, OnSlower, Storage};
 use crate::{Clock, Quota};
 
 /// Rules in force, with their buckets and counters.
@@ -203,10 +203,14 @@ impl Policy {
         next.tend_retired();
         #[cfg(feature = "file")]
         next.sweep_directory();
-        for (rule, change) in
-            report.rules.iter().filter(|(_, change)| matches!(change, Change::Removed | Change::Fresh(_)))
-        {
-            tracing::warn!("rule {rule:?} {change}");
+        for (rule, change) in &report.rules {
+            match (change, &next.storage.on_slower, next.named(rule)) {
+                (Change::Removed | Change::Fresh(_), ..) => tracing::warn!("rule {rule:?} {change}"),
+                (Change::KeptUntilExpiry | Change::Restored, Some(on_slower), Some(rule)) if rule.is_shared => {
+                    on_slower(rule)
+                }
+                _ => {}
+            }
         }
         Ok(report)
     }
@@ -268,8 +272,16 @@ impl Policy {
 #[allow(dead_code, reason = "for the layer and for a shared store, which a build may lack")]
 impl Policy {
     /// A policy beside a shared store. Its tables hold `local_quota` of each limit, but for rules that are `local`.
-    pub(crate) fn with_local_quota(config: Config, clock: Clock, local_quota: LocalQuota) -> Result<Self, Error> {
-        Self::with_storage(config, Storage::in_memory(clock, Some(local_quota)))
+    pub(crate) fn with_local_quota(
+        config: Config,
+        clock: Clock,
+        local_quota: LocalQuota,
+        on_slower: OnSlower,
+    ) -> Result<Self, Error> {
+        Self::with_storage(
+            config,
+            Storage { on_slower: Some(on_slower), ..Storage::in_memory(clock, Some(local_quota)) },
+        )
     }
 
     /// Counts a denial that was left uncounted until its fate was known.
@@ -303,7 +315,12 @@ mod tests {
     fn local_moves_a_rule_only_beside_a_shared_store() {
         let config = |local| format!("rule = [{{ name = 'r', by = [], limit = '5/h', local = {local} }}]").parse();
         let change = |policy: Policy| policy.reload(config(true).unwrap()).unwrap().rules.remove(0).1;
-        let shared = Policy::with_local_quota(config(false).unwrap(), Clock::default(), Box::new(|quota| Ok(*quota)));
+        let shared = Policy::with_local_quota(
+            config(false).unwrap(),
+            Clock::default(),
+            Box::new(|quota| Ok(*quota)),
+            Box::new(|_| ()),
+        );
         assert_eq!(change(shared.unwrap()), Change::Fresh("its `local` changed".into()));
         assert_eq!(change(Policy::new(config(false).unwrap()).unwrap()), Change::Kept);
     }

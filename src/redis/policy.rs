@@ -5,8 +5,10 @@ use std::fmt;
 use tokio::task::coop::consume_budget;
 
 use super::Store;
+use super::decision::expiry::slowest_limits;
 use super::entries::SharedEntries;
 use crate::policy::runtime::judge::Ruling;
+use crate::policy::runtime::rules::ActiveRule;
 use crate::policy::{Config, Decision, Error, Policy, Reload, Request, Settlement, Snapshot, Stats, Verdict};
 
 /// A [`Policy`] whose rules are counted in Redis, but for those marked `local`.
@@ -28,9 +30,11 @@ impl SharedPolicy {
     ///
     /// As for [`Policy::new`], or if Redis cannot hold one of the limits.
     pub fn new(store: &Store, config: Config) -> Result<Self, Error> {
-        let shared = store.0.clone();
-        let local =
-            Policy::with_local_quota(config, store.0.clock.clone(), Box::new(move |quota| shared.outage_quota(quota)))?;
+        let [one, other] = [store.0.clone(), store.0.clone()];
+        let local_quota = Box::new(move |quota: &_| one.outage_quota(quota));
+        let on_slower =
+            Box::new(move |rule: &ActiveRule| other.put_off_expiry(rule.name.as_str(), slowest_limits(rule)));
+        let local = Policy::with_local_quota(config, store.0.clock.clone(), local_quota, on_slower)?;
         Ok(Self { local, store: store.clone() })
     }
 
@@ -106,8 +110,7 @@ impl SharedPolicy {
     }
 
     /// Replaces the rules, as [`Policy::reload`] does. Keys keep what they have used in Redis,
-    /// under the new limits. One that its rule neither charges nor denies before the old limit would
-    /// have refilled it expires then.
+    /// under the new limits. If one is slower, a scan in the background puts off the expiry of its keys.
     ///
     /// # Errors
     ///

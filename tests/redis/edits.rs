@@ -9,7 +9,7 @@ use weirgate::redis::{SharedPolicy, Store};
 
 use crate::scenarios::edits::{rates, shapes};
 use crate::scenarios::released;
-use crate::servers::{Cluster, Server};
+use crate::servers::{Cluster, Server, VALKEY};
 use crate::{connected, patient, policy, verdicts};
 
 fn user(name: &str) -> Request<'_> {
@@ -148,4 +148,37 @@ async fn a_shard_that_is_down_with_a_rules_markers_takes_only_some_keys_with_it(
         answers += &verdicts(&policy, user(&name.to_string()), 1).await;
     }
     assert!(answers.contains('A') && answers.contains('a'), "{answers}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_slower_limit_puts_off_the_expiry_of_idle_keys_by_reload_and_by_restart() {
+    let (servers, cluster) = ([Server::redis(), Server::start(VALKEY, "")], Cluster::start());
+    let places = servers.iter().map(|server| (server.url(), std::slice::from_ref(server)));
+    for (url, nodes) in places.chain([(cluster.url(), &cluster.nodes[..])]) {
+        let store = connected(patient(&url).prefix("a[*]").clock(ManualClock::new())).await;
+        // A manual clock adds an hour.
+        let lasting = || {
+            let ttls = |node: &Server| {
+                let mut ttls = redis::pipe();
+                node.keys().iter().for_each(|key| _ = ttls.ttl(key));
+                if ttls.is_empty() { Vec::new() } else { ttls.query::<Vec<u64>>(&mut node.connection()).unwrap() }
+            };
+            nodes.iter().flat_map(ttls).filter(|seconds| *seconds > 7_200).count()
+        };
+        for (limit, restarts) in rates().skip(1).zip([false, true, false, true, false]) {
+            nodes.iter().for_each(|node| node.run("FLUSHALL"));
+            let [slow, fast] = ["/day", "/min"].map(|period| shapes(&limit.replace("/day", period))[0].clone());
+            let (policy, other) = (start(&store, &fast), start(&store, &fast.replace("'r'", "'r2'")));
+            for name in (0..if nodes.len() == 1 && restarts { 600 } else { 20 }).map(|n| n.to_string()) {
+                assert_eq!(verdicts(&policy, user(&name).cost(2), 1).await, "A");
+            }
+            let keys = nodes.iter().map(|node| node.keys().len()).sum::<usize>();
+            assert_eq!((verdicts(&other, user("al"), 1).await, lasting()), ("A".into(), 0));
+            match restarts {
+                true => assert_eq!(remaining(&start(&store, &slow), user("new")).await, 10),
+                false => drop(policy.reload(format!("rule = [{{ {slow} }}]").parse().unwrap()).unwrap()),
+            }
+            crate::support::eventually("each key lasts, and none of another rule", || lasting() == keys);
+        }
+    }
 }

@@ -83,8 +83,9 @@ async fn version_1_names_the_keys_of_a_policy() {
             "weirgate:v1:mix:tb:5978eb711a89a034dcdca6c6bd6943c2"
         ]
     );
-    // The digests of `plain token-bucket ip` and of `rule`.
+    // The digests of `plain token-bucket ip` and of `rule`, beside that of `limits 9/86400000000`.
     let mut markers: Vec<String> = server.query("KEYS weirgate:v1:~shape:ip:lo:*");
+    markers.retain(|key| !key.ends_with("1b6ac68832a576d20d51fc2926936dac"));
     markers.sort();
     assert_eq!(
         Vec::from_iter(markers.iter().map(|key| &key[25..])),

@@ -21,9 +21,8 @@ pub enum Change {
     /// As `Kept`, but a table does not have the size `max_keys`. It never shrinks, and may have lacked the room
     /// to grow. The log says which, or in a directory `Policy::state_warnings`.
     KeptOldSize,
-    /// As `Kept`, for a rule in Redis whose new limit takes longer to refill. A key's expiry there is
-    /// put off by its next check. One that has no check before the old limit would have refilled it
-    /// starts full.
+    /// As `Kept`, for a rule in Redis whose new limit takes longer to refill. A scan in the background puts off
+    /// the expiry of its keys. One that expires before the scan reaches it starts full.
     KeptUntilExpiry,
     /// The rule's buckets, or those of one of its plans, are full again, for the reason given. What they
     /// had used is kept until it has refilled, so going back finds it.
@@ -41,9 +40,9 @@ impl fmt::Display for Change {
         match self {
             Self::Kept => f.write_str("keeps its state"),
             Self::KeptOldTable => f.write_str("keeps its state, and with it the old log budget until a restart"),
-            Self::KeptUntilExpiry => f.write_str(
-                "keeps its state, but Redis forgets a key that stays idle until the old limit would have refilled it",
-            ),
+            Self::KeptUntilExpiry => {
+                f.write_str("keeps its state, and a scan of Redis puts off the expiry of its keys")
+            }
             Self::KeptOldSize => f.write_str("keeps its state, and with it the old max_keys"),
             Self::Fresh(why) => write!(f, "starts fresh: {why}"),
             Self::Added => f.write_str("is new"),

@@ -88,7 +88,9 @@ impl<'a> Inheritance<'a> {
                         {
                             change = Change::KeptUntilExpiry;
                         }
-                        Some(asked) if asked != plan.table.limiter.max_keys() => change = Change::KeptOldSize,
+                        Some(asked) if change != Change::KeptUntilExpiry && asked != plan.table.limiter.max_keys() => {
+                            change = Change::KeptOldSize
+                        }
                         _ if settings != wanted.table && change == Change::Kept => change = Change::KeptOldTable,
                         _ => {}
                     }

@@ -17,6 +17,8 @@ pub(crate) struct Shapes {
     pub(crate) has_other: AtomicBool,
     /// Whether a reload has changed the shape, and the store has yet to be told. The old one's keys may be unknown to it.
     pub(crate) was_changed: AtomicBool,
+    /// Whether this process has compared the rule's limits with those that the store had before it started.
+    pub(crate) knows_limits: AtomicBool,
     /// Before this time a call has nothing to do about them. It is zero while there are any.
     pub(crate) quiet_until: AtomicU64,
     /// When the store is to be asked again, and from when a call waits for that.
@@ -31,7 +33,11 @@ impl Shapes {
     /// For the version that follows `old`.
     pub(super) fn after(old: &ActiveRule, adjustable: bool) -> Self {
         let was_changed = old.adjustable != adjustable || old.shapes.was_changed.load(Ordering::SeqCst);
-        Self { was_changed: was_changed.into(), ..Self::default() }
+        Self {
+            was_changed: was_changed.into(),
+            knows_limits: old.shapes.knows_limits.load(Ordering::SeqCst).into(),
+            ..Self::default()
+        }
     }
 }
 

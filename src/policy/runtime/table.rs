@@ -14,11 +14,15 @@ use crate::{Algorithm, Builder, Clock, Error, Limiter, Quota, WhenFull};
 /// Gives the quota that a local table enforces in place of a limit that a shared store keeps.
 pub(crate) type LocalQuota = Box<dyn Fn(&Quota) -> Result<Quota, Error> + Send + Sync>;
 
+/// Tells a shared store of a rule whose limit a reload may have made slower.
+pub(crate) type OnSlower = Box<dyn Fn(&super::rules::ActiveRule) + Send + Sync>;
+
 /// What every version of a policy builds its tables with.
 pub(crate) struct Storage {
     pub(crate) clock: Clock,
     /// Only where there is a shared store.
     pub(crate) local_quota: Option<LocalQuota>,
+    pub(crate) on_slower: Option<OnSlower>,
     /// Makes the keys of the tables from the parts of a request.
     pub(crate) seed: StableHasher,
     /// Where the tables lie, if not on the heap.
@@ -154,6 +158,7 @@ impl Storage {
         Self {
             clock,
             local_quota,
+            on_slower: None,
             seed: StableHasher::default(),
             #[cfg(feature = "file")]
             directory: None,
@@ -162,7 +167,13 @@ impl Storage {
 
     #[cfg(feature = "file")]
     pub(crate) fn in_directory(directory: Directory) -> Self {
-        Self { clock: Clock::default(), local_quota: None, seed: directory.hasher(), directory: Some(directory) }
+        Self {
+            clock: Clock::default(),
+            local_quota: None,
+            on_slower: None,
+            seed: directory.hasher(),
+            directory: Some(directory),
+        }
     }
 
     pub(crate) fn is_directory(&self) -> bool {

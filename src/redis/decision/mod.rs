@@ -4,6 +4,7 @@
 mod call;
 pub(super) mod carry;
 mod check;
+pub(super) mod expiry;
 mod fallback;
 pub(super) mod holds;
 pub(super) mod part;

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::call::StepCall;
+use super::expiry::slowest_limits;
 use crate::clock::nanos;
 use crate::policy::runtime::rules::{ActiveRule, Rules};
 use crate::policy::runtime::shared::Shapes;
@@ -29,10 +30,17 @@ const SHORT_INTERVAL: Duration = Duration::from_secs(1);
 /// One reading of a rule's markers, which also keeps up its own.
 struct Reading {
     calls: Vec<StepCall>,
+    /// Its name and its slowest limits.
+    rule: (String, Vec<ScriptQuota>),
     shapes: Arc<Shapes>,
     due: u64,
     trusted_until: u64,
 }
+
+/// What the replies to a reading tell.
+const HAS_OTHER: usize = 0;
+const HAD_RULE: usize = 1;
+const HAD_LIMITS: usize = 2;
 
 impl Shapes {
     /// Whether a call under the rule needs neither relatives nor markers.
@@ -96,12 +104,19 @@ impl StoreInner {
     fn reading(&self, rule: &ActiveRule, now: u64) -> Reading {
         let (life, trust) = (life(rule), trust(rule));
         let raise = ScriptOp::Raise(KeyState { used: 1, ..KeyState::default() });
-        let (mut own, other) = (markers(rule, rule.adjustable), markers(rule, !rule.adjustable));
-        own.extend(other.iter().filter(|_| rule.shapes.was_changed.load(SeqCst)).cloned().chain([ANY_SHAPE.into()]));
-        let own = own.iter().map(|name| self.on_marker(rule, name, life + trust, raise, None));
-        let calls = own.chain(other.iter().map(|name| self.on_marker(rule, name, life, LOOK, Some(0)))).collect();
+        let (mut own, other, limits) =
+            (markers(rule, rule.adjustable), markers(rule, !rule.adjustable), slowest_limits(rule));
+        own.extend(other.iter().filter(|_| rule.shapes.was_changed.load(SeqCst)).cloned());
+        let of_limits = limits.iter().map(|limit| format!(" {}/{}", limit.count, limit.period)).collect::<String>();
+        let raised = own.into_iter().map(|name| (name, None));
+        let raised =
+            raised.chain([(ANY_SHAPE.into(), Some(HAD_RULE)), (format!("limits{of_limits}"), Some(HAD_LIMITS))]);
+        let raised = raised.map(|(name, part)| self.on_marker(rule, &name, life + trust, raise, part));
+        let calls =
+            raised.chain(other.iter().map(|name| self.on_marker(rule, name, life, LOOK, Some(HAS_OTHER)))).collect();
         Reading {
             calls,
+            rule: (rule.name.as_str().into(), limits),
             shapes: rule.shapes.clone(),
             due: now + nanos(interval(rule)),
             trusted_until: now + nanos(trust),
@@ -114,10 +129,15 @@ impl StoreInner {
         StepCall { part, ..self.step_for(&key, op).into() }
     }
 
-    async fn read(self: &Arc<Self>, Reading { calls, shapes, due, trusted_until }: Reading) -> Option<Failure> {
-        let mut has_other = false;
-        let failure = self.run(calls, |reply| has_other |= is_set(reply.record)).await;
+    async fn read(self: &Arc<Self>, Reading { calls, rule, shapes, due, trusted_until }: Reading) -> Option<Failure> {
+        let mut found = [false; 3];
+        let failure = self.run(calls, |reply| found[reply.part] |= is_set(reply.record)).await;
         if failure.is_none() {
+            // A start cannot tell whether other limits were faster, so the first server to bring these assumes it.
+            if !shapes.knows_limits.swap(true, SeqCst) && found[HAD_RULE] && !found[HAD_LIMITS] {
+                self.put_off_expiry(&rule.0, rule.1);
+            }
+            let has_other = found[HAS_OTHER];
             shapes.has_other.store(has_other, SeqCst);
             shapes.was_changed.store(false, SeqCst);
             shapes.due.fetch_max(due, SeqCst);

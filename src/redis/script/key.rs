@@ -93,3 +93,9 @@ pub(in crate::redis) fn key(stem: &str, &SharedKey { name, limit, identity, .. }
     key.extend(beside.map(|_| b'}'));
     key
 }
+
+/// What `key` has in common with the other keys of its limit.
+pub(in crate::redis) fn without_digest(mut key: Vec<u8>) -> Vec<u8> {
+    key.truncate(key.len() - 2 * DIGEST_BYTES);
+    key
+}

@@ -440,6 +440,17 @@ for i = next_step, #keys do
   elseif op == 'charge' then
     -- Use saturates, so that sums stay exact.
     granted = math.max(math.min(cost, 2 ^ 51 - used), 0)
+  elseif op == 'prolong' then
+    local pattern = key:match('^[^{]*'):gsub('%p', '\\%0') .. '*'
+    local batch, kind = redis.pcall('SCAN', string.format('%.0f', extra), 'MATCH', pattern, 'COUNT', '250'), kind
+    local function prolong()
+      local time, used, carry, held = kind.read()
+      local ends = time + kind.lifetime(time, used, carry)
+      if used + (held or 0) > 0 and redis.call('PTTL', key) < expiry(ends) + 0 then redis.call('PEXPIRE', key, expiry(ends)) end
+    end
+    -- A key that is moving to another shard gives an error.
+    for _, found in ipairs(batch[2] or {}) do key = found pcall(prolong) end
+    if batch.err then granted = FOREIGN else frees = batch[1] + 0 end
   elseif op == 'raise' then
     local from, value, life, expired = charge.time > 0 and charge.time or time
     if name == 'bucket' then

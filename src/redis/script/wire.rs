@@ -63,6 +63,11 @@ pub(in crate::redis) enum ScriptOp {
     Reset,
     /// Makes the key hold at least this state, unless its window has ended. A time of zero is now.
     Raise(KeyState),
+    /// Scans a batch of the keys that begin as this one does before its hash tag, and makes each last until the limit
+    /// has refilled it. The record's `frees` is the next cursor.
+    Prolong {
+        cursor: u64,
+    },
     /// Adds a ticket to a record of permits, if that has room and the group is charged.
     Issue(Ticket),
     Withdraw(Ticket),
@@ -123,6 +128,7 @@ impl Step {
                 ("settle", of(units), 0, Some(of_charge(after)))
             }
             ScriptOp::Raise(state) => ("raise", of(1), 0, Some(of_charge(state))),
+            ScriptOp::Prolong { cursor } => ("prolong", of(1), cursor, None),
             ScriptOp::Reset => ("reset", of(0), 0, None),
             ScriptOp::Issue(ticket) => ("take", Ask { shadow: true, ..of(1) }, 0, Some(of_ticket(ticket))),
             ScriptOp::Withdraw(ticket) => ("withdraw", of(1), 0, Some(of_ticket(ticket))),

@@ -121,6 +121,15 @@ impl Router {
         self.connector.target.layout.is_sharded()
     }
 
+    /// For each shard that is known, a key there that is `start` and a hash tag.
+    pub fn a_key_on_each_shard(&self, start: &[u8]) -> Vec<Vec<u8>> {
+        let mut routes = Vec::clone(&self.routes.load());
+        routes.sort_by_key(|(_, node)| Arc::as_ptr(node));
+        routes.dedup_by_key(|(_, node)| Arc::as_ptr(node));
+        let keys = || (0..u32::MAX).map(|n| [start, format!("{{{n}}}").as_bytes()].concat());
+        routes.iter().filter_map(|(slots, _)| keys().find(|key| slots.contains(&topology::slot(key)))).collect()
+    }
+
     /// Whether every slot has a shard, and every shard answers.
     pub fn is_up(&self) -> bool {
         let routes = self.routes.load();

@@ -1,0 +1,67 @@
+//! Puts off the expiry of a rule's keys once its limit has become slower. Each key expires when the limit that it was
+//! charged under would have refilled it, so an idle one would otherwise be forgotten too early.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::policy::runtime::entry::Role;
+use crate::policy::runtime::rules::ActiveRule;
+use crate::redis::script::key;
+use crate::redis::script::quota::{Kind, ScriptQuota};
+use crate::redis::script::wire::{self, Record, ScriptOp};
+use crate::redis::store::StoreInner;
+
+/// The pause after each batch of about 250 keys, which takes Redis a millisecond or two.
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// A batch that gets no reply is sent again, a second later, this many times in all.
+const RETRIES: usize = 60;
+
+/// The slowest of the rule's limits for each kind of key. An adjustable bucket keeps the time that it owes, so only
+/// the keys of its other shape are looked at.
+pub(in crate::redis) fn slowest_limits(rule: &ActiveRule) -> Vec<ScriptQuota> {
+    let mut limits = Vec::from_iter(rule.plans.iter().map(|plan| plan.limit.quota));
+    let slowness = |quota: &crate::Quota| match ScriptQuota::of(quota, false).kind {
+        Kind::Bucket | Kind::Leaky => quota.period().as_nanos() * 1_000_000 / u128::from(quota.count().max(1)),
+        _ => quota.period().as_nanos(),
+    };
+    limits.sort_by_key(|quota| (quota.algorithm().name(), std::cmp::Reverse(slowness(quota))));
+    limits.dedup_by_key(|quota| quota.algorithm());
+    limits.iter().map(|quota| ScriptQuota::of(quota, false)).collect()
+}
+
+impl StoreInner {
+    /// Scans each shard once, in the background.
+    pub fn put_off_expiry(self: &Arc<Self>, name: &str, limits: Vec<ScriptQuota>) {
+        let (store, name) = (self.clone(), name.to_owned());
+        self.router.runtime.spawn(async move {
+            store.router.ready().await;
+            for limit in limits {
+                let start = key::without_digest(store.key_of(&store.key_of_rule(&name, limit, false, Role::Count, 0)));
+                let shards = store.router.a_key_on_each_shard(&start);
+                let scans = futures_util::future::join_all(shards.into_iter().map(|key| store.scan(key, &limit))).await;
+                if scans.is_empty() || scans.contains(&false) {
+                    tracing::warn!(
+                        "rule {name:?} may forget keys that stay idle until its old limit would have refilled them, \
+                         since Redis was not scanned to the end; it has to be up, and to allow this user SCAN"
+                    );
+                }
+            }
+        });
+    }
+
+    /// Returns whether it came to the end.
+    async fn scan(&self, key: Vec<u8>, limit: &ScriptQuota) -> bool {
+        let (mut cursor, mut retries) = (0, 0..RETRIES);
+        loop {
+            let call = wire::group([self.step(key.clone(), limit, ScriptOp::Prolong { cursor })]);
+            match self.router.call(call).await.map(|reply| wire::records(&reply)[0]) {
+                Ok(Record::Fits { before, .. }) if before.frees == 0 => return true,
+                Ok(Record::Fits { before, .. }) => cursor = before.frees,
+                Err(_) if retries.next().is_some() => tokio::time::sleep(Duration::from_secs(1)).await,
+                _ => return false,
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+}
