@@ -6,6 +6,8 @@
 mod compare;
 #[path = "../../tests/model/draw.rs"]
 mod draw;
+#[path = "../../tests/model/edits.rs"]
+mod edits;
 #[path = "../../tests/model/ledger.rs"]
 mod ledger;
 #[path = "../../tests/model/matching.rs"]

@@ -176,9 +176,6 @@ impl<'a> Game<'a> {
     fn check(&mut self, server: usize, request: &Request, in_full: bool) -> Result<(), Miss> {
         let (subject, before) = (&self.servers[server], self.model.clone());
         let outcome = self.model.check(request, server, false);
-        if outcome.as_ref().is_ok_and(|it| it.has_permit) && !in_full {
-            super::model::pending("verdict").map_err(Miss::Open)?;
-        }
         let ask = |request: &policy::Request<'_>| match in_full {
             true => subject.try_check(request).map(|decision| (decision.verdict(), Some(decision))),
             false => Ok((subject.check(request), None)),
@@ -205,9 +202,10 @@ impl<'a> Game<'a> {
             compare_verdict(&verdict, &expected)?;
             if let Some(decision) = &decision {
                 compare_rules(decision, &expected, false)?;
-                same("whether there is a permit", decision.permit().is_some(), expected.has_permit)?;
-                self.permits.extend(decision.permit().map(|permit| permit.to_string().parse::<Permit>().unwrap()));
+                same("the verdict's permit", verdict.permit(), decision.permit())?;
             }
+            same("whether there is a permit", verdict.permit().is_some(), expected.has_permit)?;
+            self.permits.extend(verdict.permit().map(|permit| permit.to_string().parse::<Permit>().unwrap()));
         }
         if let Some(rule) = decider.filter(|_| !verdict.is_allowed()) {
             self.model.count(rule.name, "denied");
@@ -282,12 +280,8 @@ fn compare_verdict(verdict: &Verdict, expected: &Expected) -> Result<(), Miss> {
 }
 
 fn compare_rules(decision: &Decision, expected: &Expected, is_peek: bool) -> Result<(), Miss> {
-    let found = decision
-        .rules()
-        .iter()
-        .map(|rule| (rule.name(), rule.cost().max(is_peek.into()), rule.quota().count(), rule.is_shadow()));
-    let rules =
-        expected.rules.iter().map(|rule| (rule.name, rule.cost.max(is_peek.into()), rule.limit.count, rule.shadow));
+    let found = decision.rules().iter().map(|rule| (rule.name(), rule.cost(), rule.quota().count(), rule.is_shadow()));
+    let rules = expected.rules.iter().map(|rule| (rule.name, rule.cost, rule.limit.count, rule.shadow));
     same("each rule with its cost, count and shadow", Vec::from_iter(found), Vec::from_iter(rules))?;
     let has_all = is_peek || expected.is_allowed();
     for (found, rule) in decision.rules().iter().zip(&expected.rules) {

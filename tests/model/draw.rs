@@ -43,8 +43,9 @@ pub fn rows(bytes: &[u8]) -> Vec<Row> {
 /// The longest period. No rate is a thousand times another, so that every new limit fits its rule's table.
 const LONG: u64 = 10 * MINUTE;
 
-fn limit(kind: Kind, period: u64, byte: u8) -> Limit {
-    let count = [2, 1, 3, 5, 4, 10, 2, 7][usize::from(byte % 8)];
+fn limit(kind: Kind, period: u64, adjustable: bool, byte: u8) -> Limit {
+    // An adjustable bucket rounds the time that a unit costs, so there it is a whole number.
+    let count = [2, 1, 3, 5, 4, 10, 2, if adjustable { 6 } else { 7 }][usize::from(byte % 8)];
     let capacity = match kind {
         Kind::TokenBucket => [count, count, 1, 6][usize::from(byte / 8 % 4)],
         Kind::LeakyBucket => [3, 1, 2, 6][usize::from(byte / 8 % 4)],
@@ -59,7 +60,7 @@ fn limit(kind: Kind, period: u64, byte: u8) -> Limit {
 }
 
 /// The bytes of a rule's row that an edit changes most: whether it exists, its limit and what makes it adjustable.
-const OFTEN_EDITED: [usize; 7] = [1, 1, 1, 0, 2, 3, 4];
+const OFTEN_EDITED: [usize; 7] = [1, 1, 4, 0, 2, 3, 4];
 
 fn rule(name: Name, row: &Row, has_logs: bool) -> Option<Rule> {
     use Kind::*;
@@ -69,16 +70,16 @@ fn rule(name: Name, row: &Row, has_logs: bool) -> Option<Rule> {
     let dice = &mut Dice(row.iter());
     let exists = dice.one_in(2) != (name == NAMES[0]);
     let [own, pro, special] = [(); 3].map(|()| dice.byte());
-    let adjustable = dice.one_in(4);
+    let (adjustable, has_override) = (dice.one_in(3), special % 5 == 4);
     let log = if has_logs { SlidingLog } else { SlidingWindow };
     let kind = dice.pick(&[TokenBucket, FixedWindow, SlidingWindow, log, LeakyBucket, Month, Concurrent]);
     let period = dice.pick(&[MINUTE, MINUTE, 12 * SECOND, LONG]);
-    let limit = |byte| limit(kind, period, byte);
+    let limit = |byte| limit(kind, period, adjustable || has_override, byte);
     let mut rule = Rule {
         name,
         limit: limit(own),
         plans: Vec::from_iter((pro % 3 == 2).then(|| ("pro", limit(pro)))),
-        overrides: Vec::from_iter((special % 5 == 4).then(|| ("bob", limit(special)))),
+        overrides: Vec::from_iter(has_override.then(|| ("bob", limit(special)))),
         adjustable,
         by: dice.pick(&[&[][..], &["user"], &["ip"], &["user"], &["ip", "user"], &["endpoint"], &["header:x-key"]]),
         methods: dice.pick(&[&[][..], &[], &[], &[], &[], &["GET"], &["POST"], &["HEAD", "POST"]]),
@@ -167,7 +168,7 @@ fn request(dice: &mut Dice<'_>, policy: &Policy, names_rules: bool) -> Request {
         cost: mostly(dice, &[1, 2, 2, 0, 3, 11]),
         costs: amounts(dice, policy),
         limits: Vec::from_iter(
-            gives_limit.then(|| (limited.name, limit(limited.limit.kind, limited.limit.period, given))),
+            gives_limit.then(|| (limited.name, limit(limited.limit.kind, limited.limit.period, true, given))),
         ),
         rules: match chosen % 8 {
             7 if is_wrong => vec!["unknown"],

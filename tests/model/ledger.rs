@@ -64,6 +64,12 @@ fn month(time: u64) -> u64 {
 #[derive(Clone, Copy, Debug)]
 pub struct Mark(u128);
 
+impl Mark {
+    pub fn converted(self, from: Meter, to: Meter) -> Self {
+        if from.is_bucket() { Self(self.0 * to.price().0 / from.price().0) } else { self }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
     /// The time that the rest is up to date for.
@@ -74,15 +80,41 @@ pub struct Ledger {
     refilled: u128,
     /// For the others, the units that still count, by window.
     charged: BTreeMap<u64, u64>,
+    /// A fixed window's units that were beyond its count when they were charged. The following windows pay for them.
+    overdraft: u64,
+    pub was_overdrawn: bool,
 }
 
 impl Ledger {
-    pub fn new(now: u64) -> Self {
-        Self { now, ..Self::default() }
+    pub fn new(meter: Meter, now: u64) -> Self {
+        Self { now: START, ..Self::default() }.at(meter, now)
+    }
+
+    /// The same units, in the parts of another meter.
+    pub fn converted(&self, from: Meter, to: Meter) -> Self {
+        let [owed, refilled] = [self.owed, self.refilled].map(|parts| Mark(parts).converted(from, to).0);
+        Self { owed, refilled, ..self.clone() }
+    }
+
+    pub fn plus(mut self, other: &Self) -> Self {
+        self.owed += other.owed;
+        other.charged.iter().for_each(|(at, units)| *self.charged.entry(*at).or_default() += units);
+        self
+    }
+
+    /// What this holds beyond `other`.
+    pub fn beyond(&self, other: &Self) -> Self {
+        let less = |(at, units): (&u64, &u64)| (*at, units.saturating_sub(*other.charged.get(at).unwrap_or(&0)));
+        Self { owed: self.owed.saturating_sub(other.owed), charged: self.charged.iter().map(less).collect(), ..*self }
+    }
+
+    /// The windows or timestamps that hold units.
+    pub fn entries(&self) -> usize {
+        self.charged.values().filter(|units| **units > 0).count()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.owed == 0 && self.charged.values().all(|units| *units == 0)
+        self.owed == 0 && self.entries() == 0
     }
 
     /// The ledger at `time`, with nothing charged meanwhile.
@@ -92,15 +124,18 @@ impl Ledger {
         let still = |(&then, &units): (&u64, &u64)| match kind {
             Kind::SlidingLog => (then + period > time).then_some((then, units)),
             Kind::SlidingWindow | Kind::Concurrent => (then + 1 >= window).then_some((then, units)),
-            _ if meter.adjustable => (then == window).then_some((then, units)),
-            // Use beyond the count is carried into the following windows.
-            _ => Some((window, units.saturating_sub((window - then) * count))),
+            _ if then == window => Some((then, units)),
+            _ => Some((window, self.overdraft.saturating_sub((window - then - 1) * count))),
         };
+        let charged: BTreeMap<_, _> = self.charged.iter().filter_map(still).collect();
+        let beyond = charged.get(&window).map_or(0, |units| units.saturating_sub(count));
         Self {
             now: time,
             owed: self.owed.saturating_sub(refill),
             refilled: self.refilled + refill,
-            charged: self.charged.iter().filter_map(still).collect(),
+            overdraft: if meter.window(self.now) == window { beyond.min(self.overdraft) } else { beyond },
+            charged,
+            ..*self
         }
     }
 
@@ -136,7 +171,12 @@ impl Ledger {
             self.owed += u128::from(units) * meter.price().0;
             return Mark(self.refilled + self.owed);
         }
-        *self.charged.entry(meter.window(self.now)).or_default() += units;
+        let used = self.charged.entry(meter.window(self.now)).or_default();
+        *used += units;
+        if !meter.adjustable && matches!(meter.limit.kind, Kind::FixedWindow | Kind::Month) {
+            self.overdraft = used.saturating_sub(meter.limit.count).min(self.overdraft + units);
+            self.was_overdrawn |= self.overdraft > 0;
+        }
         Mark(meter.window(self.now).into())
     }
 
@@ -146,12 +186,13 @@ impl Ledger {
         self.owed = self.owed.saturating_sub(most.min(u128::from(units) * meter.price().0));
         for (_, charged) in self.charged.iter_mut().rev().filter(|(at, _)| mark.is_none_or(|m| m.0 == (**at).into())) {
             let taken = units.min(*charged);
+            self.overdraft = self.overdraft.saturating_sub(taken);
             (*charged, units) = (*charged - taken, units - taken);
         }
     }
 
     pub fn clear(&mut self) {
-        self.owed = 0;
+        (self.owed, self.overdraft) = (0, 0);
         self.charged.clear();
     }
 }

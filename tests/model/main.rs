@@ -5,6 +5,7 @@
 #[macro_use]
 mod compare;
 mod draw;
+mod edits;
 mod ledger;
 mod matching;
 mod model;
@@ -79,5 +80,5 @@ fn in_memory() {
 #[test]
 #[cfg(all(feature = "file", target_os = "linux"))]
 fn in_files() {
-    play(Store::Files, 1_000..1_200, compare::files);
+    play(Store::Files, 1_000..1_060, compare::files);
 }

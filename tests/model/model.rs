@@ -1,6 +1,6 @@
 //! What each verb does, from the manual. It shares no code with the library, and is one thread with no caches.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use weirgate::Reason;
 use weirgate::policy::ErrorKind;
@@ -28,14 +28,16 @@ pub enum Open {
     Local,
     /// A window's period changed while the key had used some of it.
     PeriodChanged,
+    /// A fixed window's count changed after the key was overdrawn.
+    Overdraft,
     /// A limit of zero, and a key that has a debt under it or would get one.
     ZeroLimit,
     /// A permit whose rule has another key or algorithm by now, or that is repeated after its hour.
     OldPermit,
     /// A request with several mistakes, of which any may be named, or with a limit for its rule's former algorithm.
     Mistakes,
-    /// Not built yet.
-    Pending,
+    /// A change of `adjustable`, in the cases that `edits.rs` names.
+    Carry,
 }
 
 /// Why a verb has no answer to compare.
@@ -51,47 +53,57 @@ impl From<Open> for Stop {
     }
 }
 
-pub fn pending(what: &str) -> Result<(), Open> {
-    if std::env::var("WITH").is_ok_and(|with| with.split(',').any(|it| it == what)) {
-        Ok(())
-    } else {
-        Err(Open::Pending)
-    }
-}
-
 /// Whose usage or lockout something is. A rule keeps both for as long as this stays.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Owner {
-    rule: Name,
-    by: &'static [Name],
+pub struct Owner {
+    pub rule: Name,
+    pub by: &'static [Name],
     /// For a `local` rule beside Redis.
-    server: Option<usize>,
-    key: String,
+    pub server: Option<usize>,
+    pub key: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct BucketId {
-    owner: Owner,
-    kind: Kind,
+pub struct BucketId {
+    pub owner: Owner,
+    pub kind: Kind,
     /// `None` in an adjustable rule. The rule's own limit has the empty name.
-    plan: Option<Name>,
+    pub plan: Option<Name>,
+    /// Whether it counts the settled failures that start a lockout, and not the attempts.
+    pub of_failures: bool,
 }
 
 /// A calendar month is a fixed window.
-fn algorithm(rule: &Rule) -> Kind {
+pub fn algorithm(rule: &Rule) -> Kind {
     if rule.limit.kind == Kind::Month { Kind::FixedWindow } else { rule.limit.kind }
 }
 
 #[derive(Clone, Debug)]
-struct Bucket {
-    ledger: Ledger,
+pub struct Bucket {
+    pub ledger: Ledger,
     /// What it refills by.
-    meter: Meter,
-    resets: u32,
-    open: Option<Open>,
+    pub meter: Meter,
+    /// Whether it is a sum over plans that no check has met yet.
+    pub is_unread_sum: bool,
     /// The time and cost of the latest check.
-    checked: Option<(u64, u64)>,
+    pub checked: Option<(u64, u64)>,
 }
+
+impl BucketId {
+    /// Whether it is the same key's, under the same rule and algorithm.
+    pub fn is_beside(&self, other: &Self) -> bool {
+        (&self.owner, self.kind) == (&other.owner, other.kind)
+    }
+}
+
+impl Bucket {
+    pub fn new(ledger: Ledger, meter: Meter) -> Self {
+        Self { ledger, meter, is_unread_sum: false, checked: None }
+    }
+}
+
+/// The periods of a key's windows, or the times that a unit takes in its buckets.
+type Rates = BTreeSet<(Kind, Option<u64>)>;
 
 /// One rule's part in a request.
 #[derive(Clone, Debug)]
@@ -102,14 +114,27 @@ struct Claim {
     cost: u64,
 }
 
+/// One rule's part in a permit.
+#[derive(Clone)]
+struct Charge {
+    claim: Claim,
+    mark: Mark,
+    /// Whether the policy lacked the rule when the permit was settled.
+    was_skipped: bool,
+}
+
 /// A check that gave a permit.
 #[derive(Clone)]
-struct Admission {
+pub struct Admission {
     request: Request,
     time: u64,
-    /// Each with the resets that its bucket had seen.
-    charges: Vec<(Claim, Mark, u32)>,
+    charges: Vec<Charge>,
     is_settled: bool,
+    /// How many resets there had been.
+    resets: usize,
+    pub outlived_its_server: bool,
+    /// The units that the policy had.
+    units: Vec<Name>,
 }
 
 /// One rule's answer. Times are in nanoseconds.
@@ -162,26 +187,45 @@ impl Expected {
 
 #[derive(Clone)]
 pub struct Model {
-    store: Store,
+    pub store: Store,
     pub policy: Policy,
-    /// The latest version of each rule that the policy has had.
-    latest: BTreeMap<Name, Rule>,
-    now: u64,
-    buckets: BTreeMap<BucketId, Bucket>,
+    /// Every rule that the policy has had, oldest first.
+    pub versions: Vec<Rule>,
+    pub now: u64,
+    pub buckets: BTreeMap<BucketId, Bucket>,
+    /// Every reset, oldest first.
+    resets: Vec<BucketId>,
+    /// What limits each key has met, and whether its usage has been carried to another shape.
+    pub rates: BTreeMap<BucketId, (Rates, bool)>,
+    /// The keys whose usage the manual no longer fixes.
+    pub open: BTreeMap<Owner, Open>,
     /// When each lockout ends.
-    lockouts: BTreeMap<Owner, u64>,
-    admissions: Vec<Admission>,
+    pub lockouts: BTreeMap<Owner, u64>,
+    pub admissions: Vec<Admission>,
     /// When each server last got a denial from Redis, and whether another server has changed the key since.
-    denials: BTreeMap<(Owner, usize), (u64, bool)>,
+    pub denials: BTreeMap<(Owner, usize), (u64, bool)>,
     /// By rule and counter.
     pub counts: BTreeMap<(Name, Name), u64>,
 }
 
 impl Model {
     pub fn new(store: Store, policy: Policy) -> Self {
-        let (buckets, lockouts, admissions, denials, counts) = Default::default();
-        let latest = policy.rules.iter().map(|rule| (rule.name, rule.clone())).collect();
-        Self { store, policy, latest, now: START, buckets, lockouts, admissions, denials, counts }
+        let (buckets, resets, rates, open, lockouts, admissions, denials, counts) = Default::default();
+        let versions = policy.rules.clone();
+        Self {
+            store,
+            policy,
+            versions,
+            now: START,
+            buckets,
+            resets,
+            rates,
+            open,
+            lockouts,
+            admissions,
+            denials,
+            counts,
+        }
     }
 
     pub fn count(&mut self, rule: Name, counter: Name) {
@@ -190,11 +234,8 @@ impl Model {
 
     pub fn wait(&mut self, nanos: u64) {
         self.now += nanos;
-        for bucket in self.buckets.values_mut() {
-            if bucket.open.is_none() {
-                bucket.ledger = bucket.ledger.at(bucket.meter, self.now);
-            }
-        }
+        self.buckets.retain(|id, _| !self.open.contains_key(&id.owner));
+        self.buckets.values_mut().for_each(|bucket| bucket.ledger = bucket.ledger.at(bucket.meter, self.now));
         self.lockouts.retain(|_, end| *end > self.now);
         self.denials.retain(|_, (time, _)| *time + SECOND > self.now);
     }
@@ -235,31 +276,74 @@ impl Model {
             owner: Owner { rule: rule.name, by: rule.by, server, key },
             kind: algorithm(rule),
             plan: (!meter.adjustable).then_some(if plan.is_some() { request.plan } else { "" }),
+            of_failures: false,
         };
         let cost = match rule.unit {
             _ if rule.limit.kind == Kind::Concurrent => 1,
             Some(unit) => rule.cost * named(&request.costs, unit).unwrap_or(0),
             None => rule.cost * request.cost,
         };
-        let new = Bucket { ledger: Ledger::new(self.now), meter, resets: 0, open: None, checked: None };
-        let bucket = self.buckets.entry(id.clone()).or_insert(new);
-        if meter.limit.count == 0 && !bucket.ledger.is_empty() {
-            return Err(Open::ZeroLimit);
+        self.with_bucket(Claim { rule: rule.clone(), id, meter, cost })
+    }
+
+    /// Gives `claim` a bucket, unless its case is open.
+    fn with_bucket(&mut self, claim: Claim) -> Result<Claim, Open> {
+        self.open.get(&claim.id.owner).map_or(Ok(()), |open| Err(*open))?;
+        self.note_rate(&claim.id, claim.meter.limit)?;
+        // A plan that is new since the rule was adjustable.
+        if !self.buckets.contains_key(&claim.id) && !claim.id.of_failures && self.has_base(&claim.id) {
+            return Err(Open::Carry);
         }
-        bucket.open.map_or(Ok(Claim { rule: rule.clone(), id, meter, cost }), Err)
+        let new = Bucket::new(Ledger::new(claim.meter, self.now), claim.meter);
+        let is_empty = self.buckets.entry(claim.id.clone()).or_insert(new).ledger.is_empty();
+        if claim.meter.limit.count == 0 && !is_empty { Err(Open::ZeroLimit) } else { Ok(claim) }
+    }
+
+    /// Whether `id` is a plan's bucket, and the one that all plans once shared still holds something.
+    fn has_base(&self, id: &BucketId) -> bool {
+        id.plan.is_some()
+            && self.buckets.get(&BucketId { plan: None, ..id.clone() }).is_some_and(|it| !it.ledger.is_empty())
+    }
+
+    /// Notes that `server` gives a key something back.
+    fn loosen(&mut self, claim: &Claim, server: usize) {
+        self.denials.entry((claim.id.owner.clone(), 1 - server)).and_modify(|(_, outdated)| *outdated = true);
+        // Another plan may or may not have started from the base by now.
+        if self.has_base(&claim.id) && self.versions.iter().any(|it| it.name == claim.rule.name && !it.plans.is_empty())
+        {
+            self.open.insert(claim.id.owner.clone(), Open::Carry);
+        }
+    }
+
+    fn give_back(&mut self, claim: &Claim, units: u64, mark: Option<Mark>, server: usize) {
+        self.loosen(claim, server);
+        self.bucket(claim).ledger.refund(claim.meter, units, mark);
+        self.lower_base(claim);
+    }
+
+    /// What a rule without plans gives back is no longer in its base either.
+    fn lower_base(&mut self, claim: &Claim) {
+        let own = self.bucket(claim).ledger.clone();
+        if let Some(base) =
+            self.buckets.get_mut(&BucketId { plan: None, ..claim.id.clone() }).filter(|_| claim.id.plan.is_some())
+        {
+            base.ledger = base.ledger.beyond(&base.ledger.beyond(&own.converted(claim.meter, base.meter)));
+        }
+    }
+
+    /// The same key's count of failures, if its rule keeps one.
+    fn failures(&mut self, claim: &Claim) -> Result<Option<Claim>, Open> {
+        let id = BucketId { of_failures: true, ..claim.id.clone() };
+        let keeps_one = claim.rule.lockout.is_some() && !claim.rule.count_status.is_empty();
+        keeps_one.then(|| self.with_bucket(Claim { id, ..claim.clone() })).transpose()
     }
 
     /// The claims of the rules that apply, exemptions aside.
     fn claims(&mut self, request: &Request, server: usize) -> Result<Vec<Claim>, Stop> {
         let policy = self.policy.clone();
         let named = || policy.rules.iter().filter(|rule| request.rules.contains(&rule.name));
-        if named().any(|rule| {
-            (request.path.is_empty() && (!rule.paths.is_empty() || rule.by == ["endpoint"]))
-                || (request.method.is_empty() && (!rule.methods.is_empty() || rule.by == ["endpoint"]))
-        }) {
-            pending("named")?;
-        }
-        if named().any(|rule| rule.by == ["endpoint"]) && (request.path.is_empty() || request.method.is_empty()) {
+        let lacks = |rule: &Rule| request.path.is_empty() || (request.method.is_empty() && !rule.methods.is_empty());
+        if named().any(|rule| rule.by == ["endpoint"] && lacks(rule)) {
             return Err(Stop::Error(ErrorKind::MissingKey));
         }
         let claims = policy.applying(request).into_iter().map(|(rule, key)| self.claim(rule, key, request, server));
@@ -325,12 +409,6 @@ impl Model {
         self.validate(request, &[])?;
         let mut expected = Expected { blocked: self.policy.blocks(request), ..Expected::default() };
         let mut claims = self.claims(request, server)?;
-        if claims
-            .iter()
-            .any(|it| it.id.kind == Kind::LeakyBucket && request.max_delay.is_some() && self.answer(it, request).1)
-        {
-            pending("impatient")?;
-        }
         if expected.blocked {
             return Ok((Vec::new(), expected));
         }
@@ -362,11 +440,11 @@ impl Model {
         let is_admitted = !is_refused && !claims.iter().zip(&answers).any(denies);
         // What a `local` rule denies never reaches Redis.
         let reaches_redis = !claims.iter().zip(&answers).any(|it| denies(it) && it.0.id.owner.server.is_some());
-        let has_cached = claims.iter().any(|claim| self.denials.contains_key(&(claim.id.owner.clone(), server)));
         let mut charges = Vec::new();
         for (claim, (mut answer, exceeds)) in claims.into_iter().zip(answers) {
             let (now, rule) = (self.now, &claim.rule);
             let is_in_redis = self.store == Store::Redis && !rule.local;
+            self.bucket(&claim).is_unread_sum = false;
             let before = self.bucket(&claim).checked.replace((now, claim.cost));
             if is_in_redis
                 && rule.lease
@@ -374,24 +452,16 @@ impl Model {
             {
                 return Err(Open::Lease.into());
             }
-            if rule.lockout.is_some() && !rule.count_status.is_empty() {
-                pending("failures")?;
-            }
-            if rule.lockout.is_some() && answer.denial == Some(Reason::TooFast) && !exceeds {
-                pending("impatient")?;
-            }
 
             let may_lock_out = exceeds && rule.count_status.is_empty() && (is_admitted || !rule.shadow);
             if let Some(duration) = rule.lockout.filter(|_| may_lock_out && (reaches_redis || !is_in_redis)) {
-                if has_cached {
-                    pending("cached")?;
-                }
                 self.lockouts.entry(claim.id.owner.clone()).or_insert(now + duration);
                 answer.wait = self.answer(&claim, request).0.wait;
             }
             if is_admitted && answer.denial.is_none() {
                 let bucket = self.bucket(&claim);
-                let charge = (claim.clone(), bucket.ledger.charge(claim.meter, claim.cost), bucket.resets);
+                let mark = bucket.ledger.charge(claim.meter, claim.cost);
+                let charge = Charge { claim: claim.clone(), mark, was_skipped: false };
                 charges.extend(rule.needs_settling().then_some(charge));
                 answer = Answer { wait: answer.wait, ..self.standing(&claim) };
             }
@@ -410,24 +480,32 @@ impl Model {
             expected.rules.push(ruling);
         }
         if expected.has_permit {
-            self.admissions.push(Admission { request: request.clone(), time: self.now, charges, is_settled: false });
+            let units = self.policy.rules.iter().filter_map(|rule| rule.unit).collect();
+            self.admissions.push(Admission {
+                request: request.clone(),
+                time: self.now,
+                charges,
+                is_settled: false,
+                resets: self.resets.len(),
+                outlived_its_server: false,
+                units,
+            });
         }
         Ok(expected)
     }
 
-    /// Notes that `server` has changed a key in a way that other servers' caches do not see.
-    fn outdate(&mut self, owner: &Owner, server: usize) {
-        self.denials.entry((owner.clone(), 1 - server)).and_modify(|(_, outdated)| *outdated = true);
-    }
-
-    fn clear(&mut self, claim: &Claim, server: usize) {
-        let bucket = self.bucket(claim);
-        bucket.ledger.clear();
-        bucket.resets += 1;
+    fn clear(&mut self, claim: &Claim, server: usize) -> Result<(), Open> {
+        if let Some(failures) = self.failures(claim)? {
+            self.bucket(&failures).ledger.clear();
+        }
+        self.loosen(claim, server);
+        self.bucket(claim).ledger.clear();
+        self.lower_base(claim);
+        self.resets.push(claim.id.clone());
         if claim.rule.lockout.is_some() {
             self.lockouts.remove(&claim.id.owner);
         }
-        self.outdate(&claim.id.owner, server);
+        Ok(())
     }
 
     pub fn reset(&mut self, request: &Request, server: usize) -> Result<(), Stop> {
@@ -438,16 +516,14 @@ impl Model {
             let key = policy.key(rule, request).ok_or(Stop::Error(ErrorKind::MissingKey))?;
             claims.push(self.claim(rule, key, request, server)?);
         }
-        claims.iter().for_each(|claim| self.clear(claim, server));
-        Ok(())
+        Ok(claims.iter().try_for_each(|claim| self.clear(claim, server))?)
     }
 
     pub fn refund(&mut self, request: &Request, server: usize) -> Result<(), Stop> {
         self.validate(request, &[])?;
         let was_charged = !self.policy.exempts(request);
         for claim in self.claims(request, server)?.iter().filter(|claim| was_charged && !claim.rule.needs_settling()) {
-            self.bucket(claim).ledger.refund(claim.meter, claim.cost, None);
-            self.outdate(&claim.id.owner, server);
+            self.give_back(claim, claim.cost, None, server);
         }
         Ok(())
     }
@@ -462,9 +538,6 @@ impl Model {
     pub fn settle(&mut self, settlement: &Settlement, server: usize) -> Result<(), Stop> {
         let Some((place, request)) = self.to_settle(settlement) else { return Ok(()) };
         let admission = self.admissions[place].clone();
-        if settlement.proof == Proof::Permit {
-            pending("permit")?;
-        }
         if matches!(settlement.proof, Proof::Request | Proof::Correction) {
             self.validate(&request, &settlement.used)?;
             let was_charged = !self.policy.exempts(&request);
@@ -480,40 +553,48 @@ impl Model {
             return claims.iter().try_for_each(|claim| self.end(claim, settlement, None, server));
         }
 
-        if self.validate(&request, &settlement.used).is_err() {
-            pending("permit")?;
+        // The permit decides. It may name what the policy had at the check and has no longer.
+        let is_unit =
+            |unit| admission.units.contains(&unit) || self.policy.rules.iter().any(|it| it.unit == Some(unit));
+        if !settlement.used.iter().all(|(unit, _)| is_unit(unit)) {
+            return Err(Stop::Error(ErrorKind::UnknownUnit));
         }
-        if admission.is_settled {
-            pending("permit")?;
-            return if self.now < admission.time + HOUR { Ok(()) } else { Err(Open::OldPermit.into()) };
-        }
+        let is_old = self.now >= admission.time + HOUR;
         self.admissions[place].is_settled = true;
-        let names = |claims: Vec<&Claim>| claims.iter().map(|claim| claim.id.clone()).collect::<Vec<_>>();
-        let now_applying = self.clone().claims(&request, server).unwrap_or_default();
-        if names(now_applying.iter().filter(|it| it.rule.needs_settling()).collect())
-            != names(admission.charges.iter().map(|it| &it.0).collect())
-            || self.policy.blocks(&request)
-            || self.policy.exempts(&request)
-        {
-            pending("permit")?;
-        }
-        for (charged, mark, resets) in admission.charges {
-            let Some(rule) = self.policy.rule(charged.rule.name).cloned() else { continue };
+        for (number, Charge { claim: charged, mark, was_skipped }) in admission.charges.into_iter().enumerate() {
+            let is_same =
+                |rule: &&Rule| rule.needs_settling() && (rule.by, rule.unit) == (charged.rule.by, charged.rule.unit);
+            let Some(rule) = self.policy.rule(charged.rule.name).filter(is_same).cloned() else {
+                self.admissions[place].charges[number].was_skipped |= !admission.is_settled;
+                continue;
+            };
             let claim = self.claim(&rule, charged.id.owner.key.clone(), &admission.request, server)?;
-            if claim.id.owner.server != charged.id.owner.server {
+            let covers =
+                |id: &BucketId| id.is_beside(&charged.id) && id.plan.zip(charged.id.plan).is_none_or(|(a, b)| a == b);
+            let was_reset = self.resets[admission.resets..].iter().any(covers);
+            if claim.id.owner.server.is_some() && (claim.id.owner != charged.id.owner || admission.outlived_its_server)
+            {
                 return Err(Open::Local.into());
             }
-            if claim.id != charged.id
-                || (rule.unit, rule.cost) != (charged.rule.unit, charged.rule.cost)
-                || !claim.meter.reads_like(charged.meter)
+            if was_skipped || (is_old && (admission.is_settled || was_reset)) {
+                return Err(Open::OldPermit.into());
+            }
+            if admission.is_settled {
+                continue;
+            }
+            let has_same_plan = claim.id.plan.zip(charged.id.plan).is_none_or(|(a, b)| a == b);
+            if claim.id.kind != charged.id.kind
+                || !has_same_plan
+                || !claim.meter.reads_like(Meter { limit: charged.meter.limit, ..claim.meter })
             {
                 return Err(Open::OldPermit.into());
             }
-            let was_reset = self.bucket(&claim).resets != resets;
-            if was_reset {
-                pending("permit")?;
+            if claim.id != charged.id {
+                self.rates.entry(BucketId { plan: None, ..claim.id.clone() }).or_default().1 = true;
+                self.note_rate(&claim.id, claim.meter.limit)?;
             }
-            self.end(&claim, settlement, Some((mark, was_reset)), server)?;
+            let mark = mark.converted(charged.meter, claim.meter);
+            self.end(&Claim { cost: charged.cost, ..claim }, settlement, Some((mark, was_reset)), server)?;
         }
         Ok(())
     }
@@ -527,13 +608,8 @@ impl Model {
         server: usize,
     ) -> Result<(), Stop> {
         let Claim { rule, meter, cost, .. } = claim;
-        self.outdate(&claim.id.owner, server);
-        if rule.lockout.is_some() && !rule.count_status.is_empty() {
-            pending("failures")?;
-        }
         if settlement.status.is_some_and(|status| rule.reset_status.contains(&status)) {
-            self.clear(claim, server);
-            return Ok(());
+            return Ok(self.clear(claim, server)?);
         }
         let counts = settlement.status.is_none_or(|it| rule.count_status.is_empty() || rule.count_status.contains(&it));
         let used = match rule.unit.and_then(|unit| named(&settlement.used, unit)) {
@@ -541,56 +617,23 @@ impl Model {
             Some(used) => used * rule.cost,
             None => *cost,
         };
-        let ledger = &mut self.bucket(claim).ledger;
         match used.checked_sub(*cost) {
             Some(1..) if meter.limit.count == 0 => return Err(Open::ZeroLimit.into()),
-            Some(extra) => drop(ledger.charge(*meter, extra)),
+            Some(extra) => _ = self.bucket(claim).ledger.charge(*meter, extra),
             None if charge.is_some_and(|(_, was_reset)| was_reset) => {}
-            None => ledger.refund(*meter, cost - used, charge.map(|(mark, _)| mark)),
+            None => self.give_back(claim, cost - used, charge.map(|(mark, _)| mark), server),
         }
-        Ok(())
-    }
 
-    pub fn reload(&mut self, policy: &Policy, is_restart: bool) -> Result<(), Open> {
-        for rule in &policy.rules {
-            let before = self.latest.insert(rule.name, rule.clone()).unwrap_or(rule.clone());
-            if self.store == Store::Redis && before.local != rule.local {
-                return Err(Open::Local);
+        // A lockout starts when no further failure fits.
+        let failed = if settlement.proof == Proof::Correction { used.saturating_sub(*cost) } else { used };
+        if let Some((failures, duration)) = self.failures(claim)?.zip(rule.lockout).filter(|_| failed > 0) {
+            if meter.limit.count == 0 {
+                return Err(Open::ZeroLimit.into());
             }
-            if before.is_adjustable() != rule.is_adjustable() {
-                pending("carry")?;
+            self.bucket(&failures).ledger.charge(*meter, failed);
+            if self.standing(&failures).remaining < rule.cost {
+                self.lockouts.entry(claim.id.owner.clone()).or_insert(self.now + duration);
             }
-        }
-        if is_restart && self.store == Store::Redis {
-            self.buckets.retain(|id, _| id.owner.server.is_none());
-            self.lockouts.retain(|owner, _| owner.server.is_none());
-            self.denials.clear();
-        }
-        self.counts.retain(|(rule, _), _| policy.rule(rule).is_some() && !is_restart);
-        self.policy = policy.clone();
-
-        for (id, bucket) in &mut self.buckets {
-            let rule = policy.rule(id.owner.rule).filter(|rule| (rule.by, algorithm(rule)) == (id.owner.by, id.kind));
-            let limit = rule.and_then(|rule| match id.plan {
-                None | Some("") => Some(rule.limit),
-                Some(plan) => named(&rule.plans, plan),
-            });
-            let Some(limit) = limit else { continue };
-            let (was, meter) = (bucket.meter, Meter { limit, ..bucket.meter });
-            let is_in_redis = self.store == Store::Redis && id.owner.server.is_none();
-            // On a manual clock, Redis keeps a key that has refilled.
-            let has_state = is_in_redis || !bucket.ledger.is_empty();
-            let open = match meter.is_bucket() {
-                _ if (was.limit.count == 0) != (limit.count == 0) => Some(Open::ZeroLimit),
-                false if !meter.reads_like(was) => Some(Open::PeriodChanged),
-                true if is_in_redis && !meter.refills_like(was) => Some(Open::RateChanged),
-                _ if id.kind == Kind::FixedWindow && was != meter => pending("overdraft").err(),
-                _ => None,
-            };
-            if !has_state {
-                bucket.ledger.clear();
-            }
-            (bucket.meter, bucket.open) = (meter, bucket.open.or(open.filter(|_| has_state)));
         }
         Ok(())
     }

@@ -149,6 +149,11 @@ impl Rule {
         self.adjustable || !self.overrides.is_empty()
     }
 
+    /// The limit of a plan that the rule has, or its own for the empty name.
+    pub fn limit_of(&self, plan: &str) -> Option<Limit> {
+        if plan.is_empty() { Some(self.limit) } else { named(&self.plans, plan) }
+    }
+
     pub fn needs_settling(&self) -> bool {
         let has_statuses = !self.count_status.is_empty() || !self.reset_status.is_empty();
         has_statuses || self.unit.is_some() || self.limit.kind == Kind::Concurrent

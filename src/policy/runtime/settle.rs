@@ -32,7 +32,11 @@ impl<'a, const N: usize> Entries<'a, N> {
         if needs_request {
             rules.each_key(request, |key| {
                 let stub = stubs().find(|stub| stub.fingerprint == key.fingerprint);
-                if !key.rule.settles || head.is_some() && stub.as_ref().is_none_or(|stub| named_by(stub).is_some()) {
+                // A rule that has another unit by now is another rule.
+                let is_open = |stub: &Stub| {
+                    stub.place.as_ref().is_some_and(|place| place.rule == key.rule.id) && named_by(stub).is_none()
+                };
+                if !key.rule.settles || head.is_some() && !stub.as_ref().is_some_and(is_open) {
                     return;
                 }
                 if key.rule.is_concurrent() && settlement.permit.is_none() && !settlement.usage_only {

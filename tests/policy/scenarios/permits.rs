@@ -99,6 +99,14 @@ pub async fn what_a_reload_has_removed_is_skipped<S: Subject>() {
     rig.settle(&request, Settlement::new().permit(&first).used(&[("tokens", 9)])).await;
     rig.used(&second, 9).await;
     assert_eq!(rig.remaining(&export(&[])).await, [2]);
+
+    // The rule stays, with another unit.
+    let rig = Rig::<S>::new(&[TOKENS]).await;
+    let permit = rig.admit(&export(&[("tokens", 5)])).await;
+    rig.reload(&[&TOKENS.replace("unit = 'tokens'", "unit = 'bytes'")]);
+    let before = rig.remaining(&export(&[])).await;
+    rig.settle(&export(&[]), Settlement::new().permit(&permit).used(&[("bytes", 9)])).await;
+    assert_eq!(rig.remaining(&export(&[])).await, before);
 }
 
 pub async fn a_permit_settles_once_after_its_rule_has_changed_shape<S: Subject>() {
