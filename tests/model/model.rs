@@ -576,6 +576,9 @@ impl Model {
             {
                 return Err(Open::Local.into());
             }
+            if self.resets[admission.resets..].iter().any(|id| covers(id) && id.plan != charged.id.plan) {
+                return Err(Open::Carry.into());
+            }
             if was_skipped || (is_old && (admission.is_settled || was_reset)) {
                 return Err(Open::OldPermit.into());
             }
