@@ -33,6 +33,9 @@ static_resources:
                         - actions:
                             - request_headers: { header_name: ":method", descriptor_key: method }
                         - actions:
+                            - request_headers:
+                                { header_name: x-http-method-override, descriptor_key: x-http-method-override }
+                        - actions:
                             - request_headers: { header_name: ":path", descriptor_key: path }
                         # For rules by "header:x-api-key".
                         - actions:
@@ -80,6 +83,7 @@ static_resources:
                       timeout: 1s
                       # With true, such a request gets a 500 instead.
                       failure_mode_deny: false
+                      enable_x_ratelimit_headers: DRAFT_VERSION_03
                       rate_limit_service:
                         transport_api_version: V3
                         grpc_service:

@@ -87,6 +87,7 @@ impl Snapshot {
                 !scope.exempt_methods.is_empty()
                     || rules.any(|rule| !rule.methods.is_empty() || rule.by.contains(&By::Endpoint))
             }
+            "x-http-method-override" if self.needs_method() => true,
             "path" => scope.reads_path,
             header => rules.flat_map(|rule| &rule.by).any(|by| matches!(by, By::Header(read) if read == header)),
         }

@@ -1,4 +1,4 @@
-//! Accepting connections, for any protocol: the backlog, the bound on their number, and draining.
+//! Accepting connections, for any protocol: the backlog, the bounds on their number and time, and draining.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -12,6 +12,11 @@ use tracing::warn;
 
 use super::server::{Cause, Refusal, Server};
 
+/// From a request's first byte to its last, and from connecting to the first byte.
+pub const STALL_LIMIT: Duration = Duration::from_secs(5);
+/// Between requests. Above the proxies' own (nginx 60 s, Traefik 90 s), so that they close first
+/// and never send a request into a closing connection.
+pub const IDLE_LIMIT: Duration = Duration::from_secs(120);
 /// The kernel cuts this to its own limit, which is `net.core.somaxconn` on Linux. With the usual
 /// 128, a crowd's connections are dropped, and a proxy takes that for a server that is down.
 const BACKLOG: u32 = i32::MAX as u32;

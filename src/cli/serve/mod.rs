@@ -70,7 +70,7 @@ async fn serve(args: Args, log: &Log) -> anyhow::Result<()> {
             "--grpc-listen needs the cargo feature `grpc`, which this build lacks; build with --features grpc"
         );
     }
-    let store = args.redis.store(args.grpc_listen.is_some())?;
+    let store = args.redis.store()?;
     let settings = Settings {
         max_connections: resources::afford_connections(args.max_connections as usize),
         state: args.state.clone(),

@@ -8,10 +8,6 @@ use jiff::SignedDuration;
 use tracing::{info, warn};
 use weirgate::redis::{OnOutage, SharedPolicy, Store};
 
-/// How long a check waits for Redis by default.
-const DEADLINE: Duration = Duration::from_millis(50);
-/// Envoy admits a request after 20 ms. A check can wait one deadline to be sent, and one for its reply.
-const ENVOY_DEADLINE: Duration = Duration::from_millis(9);
 /// How long the start waits for Redis, so that the first checks do not race the connection.
 const CONNECT_LIMIT: Duration = Duration::from_secs(1);
 /// How long the stop waits for leased tokens to go back, which they do after half a second.
@@ -32,10 +28,10 @@ pub struct Args {
     #[arg(long, env = "WEIRGATE_REDIS_PREFIX", value_name = "TEXT", default_value = "weirgate", requires = "redis")]
     redis_prefix: String,
 
-    /// How long a check waits for Redis [default: 50ms, or 9ms with --grpc-listen]
-    #[arg(long, env = "WEIRGATE_REDIS_DEADLINE", value_name = "TIME", requires = "redis")]
+    /// How long a check waits for Redis; one from Envoy also waits at most half of Envoy's timeout
+    #[arg(long, env = "WEIRGATE_REDIS_DEADLINE", value_name = "TIME", default_value = "50ms", requires = "redis")]
     #[arg(value_parser = duration)]
-    redis_deadline: Option<Duration>,
+    redis_deadline: Duration,
 
     /// Checks that may wait to be sent to one Redis server; further ones get the outage answer
     #[arg(long, env = "WEIRGATE_REDIS_MAX_PENDING", value_name = "N", default_value_t = 16_384, requires = "redis")]
@@ -57,19 +53,11 @@ fn duration(text: &str) -> anyhow::Result<Duration> {
 
 impl Args {
     /// The store that the flags describe, if they name one. It begins to connect at once.
-    pub fn store(&self, serves_envoy: bool) -> Result<Option<Store>, clap::Error> {
-        let deadline = self.redis_deadline.unwrap_or(if serves_envoy { ENVOY_DEADLINE } else { DEADLINE });
-        if serves_envoy && deadline > ENVOY_DEADLINE {
-            warn!(
-                "a check may wait {:?} for Redis, and by default Envoy admits a request after 20ms; \
-                 make sure that its rate-limit filter has a longer `timeout`",
-                deadline.saturating_mul(2)
-            );
-        }
+    pub fn store(&self) -> Result<Option<Store>, clap::Error> {
         let build = |url| {
             Store::builder(url)
                 .prefix(&self.redis_prefix)
-                .deadline(deadline)
+                .deadline(self.redis_deadline)
                 .max_pending(self.redis_max_pending)
                 .on_outage(self.on_outage)
                 .outage_share(self.outage_share)

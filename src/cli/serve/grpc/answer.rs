@@ -8,14 +8,14 @@ use weirgate::{Quota, Reason};
 
 use super::proto::{Code, DescriptorStatus, Duration, Entry, RateLimit, RateLimitResponse, Unit};
 
-/// The answer to a check. A denial has the headers that Envoy adds to the client's response. On an
-/// admission they would cost more than the check, and Envoy can make its own from the statuses.
+/// The answer to a check. A denial has headers for Envoy to add to the client's response; on an admission they
+/// would cost more than the check. Envoy makes `X-RateLimit-*` from the statuses, and would send ours beside them.
 pub fn decided(verdict: &Verdict, descriptors: usize) -> RateLimitResponse {
     if verdict.is_allowed() {
         return unanimous(status(Code::Ok, verdict), descriptors);
     }
     let mut headers = HeaderMap::with_capacity(8);
-    LimitHeaders::ALL.write(&mut headers, verdict);
+    LimitHeaders::IETF.write(&mut headers, verdict);
     let entry = |name: &str, value: &[u8]| Entry {
         key: Bytes::copy_from_slice(name.as_bytes()),
         value: Bytes::copy_from_slice(value),
@@ -33,6 +33,11 @@ pub fn decided(verdict: &Verdict, descriptors: usize) -> RateLimitResponse {
 /// The answer to a refund, which is never denied. `standing` is a peek after it.
 pub fn refunded(standing: &Verdict, descriptors: usize) -> RateLimitResponse {
     unanimous(status(Code::Ok, standing), descriptors)
+}
+
+/// The answer to a report of what was used, which Envoy does not read.
+pub fn reported(descriptors: usize) -> RateLimitResponse {
+    unanimous(DescriptorStatus { code: Code::Ok.into(), ..DescriptorStatus::default() }, descriptors)
 }
 
 /// The denial of a request that could not be decided, for the cause named `label`.

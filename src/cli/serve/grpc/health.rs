@@ -1,45 +1,34 @@
 //! `grpc.health.v1.Health`, which says what `/readyz` says.
 
-use std::pin::Pin;
+use std::sync::Arc;
 
-use tokio::sync::watch;
+use hyper::body::Incoming;
+use tokio_stream::StreamExt;
 use tokio_stream::wrappers::WatchStream;
-use tokio_stream::{Stream, StreamExt};
-use tonic::{Request, Response, Status};
-use tonic_health::pb::health_check_response::ServingStatus;
-use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse, health_server};
+use tonic::Status;
 
-use super::proto::SERVICE;
+use super::peer::Memory;
+use super::proto::{HealthCheckRequest, HealthCheckResponse, SERVICE, Serving};
+use super::wire::{self, Response};
+use crate::serve::server::{Refusal, Server};
 
-/// Holds the server's readiness.
-pub struct Health(pub watch::Receiver<bool>);
-
-#[tonic::async_trait]
-impl health_server::Health for Health {
-    type WatchStream = Pin<Box<dyn Stream<Item = Result<HealthCheckResponse, Status>> + Send>>;
-
-    async fn check(&self, request: Request<HealthCheckRequest>) -> Result<Response<HealthCheckResponse>, Status> {
-        require_known(request.get_ref())?;
-        Ok(Response::new(response(*self.0.borrow())))
+/// Answers `Check` or `Watch`.
+pub async fn answer(server: &Server, body: Incoming, mut memory: Memory, watch: bool) -> Result<Response, Refusal> {
+    let request: HealthCheckRequest = wire::read(body, "HealthCheckRequest", &mut memory).await?;
+    // The empty name stands for the whole server.
+    if !["", SERVICE].contains(&&*request.service) {
+        return Ok(Status::not_found(format!("the only service is {SERVICE}")).into_http());
     }
-
-    /// The stream ends once the server is stopping, or the stop would wait for it.
-    async fn watch(&self, request: Request<HealthCheckRequest>) -> Result<Response<Self::WatchStream>, Status> {
-        require_known(request.get_ref())?;
-        let until_stopping = WatchStream::new(self.0.clone()).take_while(|&ready| ready);
-        let states = until_stopping.chain(tokio_stream::once(false));
-        Ok(Response::new(Box::pin(states.map(|ready| Ok(response(ready))))))
-    }
-}
-
-/// The empty name stands for the whole server.
-fn require_known(request: &HealthCheckRequest) -> Result<(), Status> {
-    match &*request.service {
-        "" | SERVICE => Ok(()),
-        _ => Err(Status::not_found(format!("the only service is {SERVICE}"))),
-    }
-}
-
-fn response(ready: bool) -> HealthCheckResponse {
-    HealthCheckResponse { status: if ready { ServingStatus::Serving } else { ServingStatus::NotServing }.into() }
+    let (memory, readiness) = (Arc::new(memory), server.readiness());
+    let encode = move |ready| {
+        let status = if ready { Serving::Yes } else { Serving::No };
+        wire::encode(&HealthCheckResponse { status: status.into() }, memory.clone())
+    };
+    Ok(if watch {
+        // The stream ends once the server is stopping, or the stop would wait for it.
+        let until_stopping = WatchStream::new(readiness).take_while(|&ready| ready);
+        wire::reply(until_stopping.chain(tokio_stream::once(false)).map(encode))
+    } else {
+        wire::reply(tokio_stream::once(encode(*readiness.borrow())))
+    })
 }

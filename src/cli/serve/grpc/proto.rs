@@ -1,4 +1,4 @@
-//! The messages of `envoy.service.ratelimit.v3`, with only the fields that are used here.
+//! The messages of `envoy.service.ratelimit.v3` and `grpc.health.v1`, with only the fields that are used here.
 //!
 //! Envoy's `string` fields are bytes here. A value that is not UTF-8 then decodes, and can be denied
 //! where an error would make Envoy admit its request.
@@ -92,4 +92,23 @@ pub enum Unit {
     Hour = 3,
     Day = 4,
     Month = 5,
+}
+
+#[derive(Message)]
+pub struct HealthCheckRequest {
+    #[prost(string, tag = "1")]
+    pub service: String,
+}
+
+#[derive(Message)]
+pub struct HealthCheckResponse {
+    #[prost(enumeration = "Serving", tag = "1")]
+    pub status: i32,
+}
+
+#[derive(Clone, Copy, Debug, Enumeration)]
+pub enum Serving {
+    Unknown = 0,
+    Yes = 1,
+    No = 2,
 }

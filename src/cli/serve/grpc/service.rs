@@ -1,83 +1,82 @@
-//! `ShouldRateLimit`: from a call's bytes to the policy's decision.
+//! `ShouldRateLimit`: from a call to the policy's decision.
 
 use std::net::IpAddr;
-use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hyper::body::Incoming;
-use tonic::body::Body;
-use tonic::codec::{BufferSettings, Codec};
-use tonic::server::{ClientStreamingService, Grpc};
-use tonic::{Code, Status, Streaming};
-use tonic_prost::{ProstCodec, ProstDecoder, ProstEncoder};
-use weirgate::policy::Verdict;
+use weirgate::policy::Settlement;
+use weirgate::redis::with_patience;
 
 use super::answer;
-use super::call::{Entries, Fault, Hits};
+use super::call::{Action, Entries, Fault, Hits};
+use super::peer::Memory;
 use super::proto::{RateLimitRequest, RateLimitResponse};
-use crate::serve::server::{Cause, HEAD_LIMIT, Refusal, Server, require_trust};
+use super::wire::{self, Response};
+use crate::serve::server::{Cause, Question, Refusal, Server, require_trust};
 
-/// A message up to this size is decoded, so that each descriptor gets a status even if the entries
-/// are over their limit. A larger one is denied unread.
-const MESSAGE_LIMIT: usize = 4 * HEAD_LIMIT;
+/// Descriptors and entries together. Envoy's config decides their number, and an answer grows with it.
+const ITEM_LIMIT: usize = 2048;
+/// What one of those takes once it is decoded, with its part of the answer.
+const ITEM_MEMORY: usize = 320;
+/// For a caller that states no timeout. The store's own deadline always comes first.
+const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
 
-pub async fn should_rate_limit(
-    server: Arc<Server>,
+/// `timeout` is how long Envoy waits before it admits the request.
+pub async fn answer(
+    server: &Server,
+    body: Incoming,
+    mut memory: Memory,
+    timeout: Option<Duration>,
+) -> Result<Response, Refusal> {
+    let peer = memory.peer().ip;
+    require_trust(server.snapshot().client(), peer)?;
+    // The rest of the time is for the answer's way back.
+    let call = Call { server, peer, patience: timeout.map_or(LONGEST_PATIENCE, |timeout| timeout / 2) };
+
+    let unanswered = Unanswered(&call);
+    let (decided, descriptors) = match read(body, &mut memory).await {
+        Ok(request) => (call.decide(&request).await, request.descriptors.len()),
+        Err(fault) => (Err(fault), 0),
+    };
+    std::mem::forget(unanswered);
+
+    let response = match decided {
+        Ok(response) => response,
+        Err(Fault::SetUp(refusal)) => return Err(refusal),
+        Err(Fault::Client(refusal)) => {
+            call.report(&refusal);
+            answer::refused(refusal.cause.label(), descriptors)
+        }
+    };
+    Ok(wire::reply(tokio_stream::once(wire::encode(&response, Arc::new(memory)))))
+}
+
+async fn read(body: Incoming, memory: &mut Memory) -> Result<RateLimitRequest, Fault> {
+    let read = wire::read::<RateLimitRequest>(body, "RateLimitRequest", memory).await;
+    let request = read.map_err(|refusal| match refusal.cause {
+        Cause::TooLarge | Cause::Overloaded => Fault::Client(refusal),
+        _ => Fault::SetUp(refusal),
+    })?;
+    memory.peer().keep();
+    let items: usize = request.descriptors.iter().map(|descriptor| 1 + descriptor.entries.len()).sum();
+    if items > ITEM_LIMIT {
+        let detail = format!("the call has over {ITEM_LIMIT} descriptors and entries");
+        return Err(Fault::Client(Refusal::new(Cause::TooLarge, detail)));
+    }
+    memory.grow(items * ITEM_MEMORY).map_err(Fault::Client)?;
+    Ok(request)
+}
+
+struct Call<'a> {
+    server: &'a Server,
     peer: IpAddr,
-    request: hyper::Request<Incoming>,
-) -> hyper::Response<Body> {
-    let mut grpc = Grpc::new(SmallBuffers).max_decoding_message_size(MESSAGE_LIMIT);
-    // The method is unary. Reading it as a stream lets us, not tonic, answer a message that is too large.
-    grpc.client_streaming(Method { server, peer }, request).await
-}
-
-/// tonic's usual two buffers of 8 KiB for each call cost more than the decision.
-struct SmallBuffers;
-
-impl SmallBuffers {
-    fn settings() -> BufferSettings {
-        BufferSettings::new(512, 32 * 1024)
-    }
-}
-
-impl Codec for SmallBuffers {
-    type Encode = RateLimitResponse;
-    type Decode = RateLimitRequest;
-    type Encoder = ProstEncoder<RateLimitResponse>;
-    type Decoder = ProstDecoder<RateLimitRequest>;
-
-    fn encoder(&mut self) -> Self::Encoder {
-        ProstCodec::<RateLimitResponse, RateLimitRequest>::raw_encoder(Self::settings())
-    }
-
-    fn decoder(&mut self) -> Self::Decoder {
-        ProstCodec::<RateLimitResponse, RateLimitRequest>::raw_decoder(Self::settings())
-    }
-}
-
-#[derive(Clone)]
-struct Method {
-    server: Arc<Server>,
-    peer: IpAddr,
-}
-
-impl ClientStreamingService<RateLimitRequest> for Method {
-    type Response = RateLimitResponse;
-    type Future = Pin<Box<dyn Future<Output = Result<tonic::Response<RateLimitResponse>, Status>> + Send>>;
-
-    fn call(&mut self, request: tonic::Request<Streaming<RateLimitRequest>>) -> Self::Future {
-        let method = self.clone();
-        Box::pin(async move {
-            let unanswered = Unanswered(&method);
-            let answer = method.answer(request.into_inner()).await;
-            std::mem::forget(unanswered);
-            answer.map(tonic::Response::new)
-        })
-    }
+    /// How long a verdict may wait for Redis.
+    patience: Duration,
 }
 
 /// Counts a call that is cancelled. Envoy cancels one that takes too long, and admits its request.
-struct Unanswered<'a>(&'a Method);
+struct Unanswered<'a>(&'a Call<'a>);
 
 impl Drop for Unanswered<'_> {
     fn drop(&mut self) {
@@ -85,77 +84,57 @@ impl Drop for Unanswered<'_> {
     }
 }
 
-impl Method {
-    async fn answer(&self, mut messages: Streaming<RateLimitRequest>) -> Result<RateLimitResponse, Status> {
-        if let Err(refusal) = require_trust(self.server.snapshot().client(), self.peer) {
+impl Call<'_> {
+    async fn decide(&self, request: &RateLimitRequest) -> Result<RateLimitResponse, Fault> {
+        let (server, descriptors, snapshot) = (self.server, request.descriptors.len(), self.server.snapshot());
+        let (hits, entries) = (Hits::of(request, &snapshot)?, Entries::of(request, &snapshot)?);
+        let question = entries.question(&snapshot)?;
+        if let Some(unit) = hits.unknown_unit {
+            // An error would have Envoy admit the request under no rule at all.
+            let detail = format!("no rule has the unit {}, so its hits were left out", unit.escape_ascii());
+            self.report(&Refusal::new(Cause::Invalid, detail));
+        }
+        let costed = |cost| Question { request: question.request.cost(cost).costs(&hits.units), ..question };
+
+        match hits.action {
+            Action::Charge => {
+                let question = costed(hits.plain.unwrap_or(1));
+                let check = server.check_for_proxy(&snapshot, self.peer, &question);
+                let verdict = with_patience(self.patience, check).await.map_err(Fault::SetUp)?;
+                Ok(answer::decided(&verdict, descriptors))
+            }
+            // The rarer calls are boxed, so that the future of a check stays small.
+            Action::Look => {
+                let standing = Box::pin(with_patience(self.patience, server.peek(&question))).await;
+                Ok(answer::decided(&standing.map_err(Fault::SetUp)?.verdict(), descriptors))
+            }
+            Action::Report => {
+                Box::pin(self.correct(&question, &hits.units)).await;
+                Ok(answer::reported(descriptors))
+            }
+            Action::Refund => {
+                let refund = async {
+                    let question = costed(hits.plain.unwrap_or(0));
+                    _ = server.refund(&question).await.inspect_err(|refusal| self.report(refusal));
+                    self.correct(&question, &Vec::from_iter(hits.units.iter().map(|&(unit, _)| (unit, 0)))).await;
+                };
+                Box::pin(refund).await;
+                let standing = Box::pin(server.peek(&question)).await.map_err(Fault::SetUp)?;
+                Ok(answer::refunded(&standing.verdict(), descriptors))
+            }
+        }
+    }
+
+    /// Replaces the question's costs with `used`. A failure is nothing for Envoy to act on.
+    async fn correct(&self, question: &Question<'_>, used: &[(&str, u64)]) {
+        if !used.is_empty()
+            && let Err(refusal) = self.server.settle(question, &Settlement::new().used(used).usage_only()).await
+        {
             self.report(&refusal);
-            return Err(Status::permission_denied(refusal.detail));
         }
-        let (result, descriptors) = match read(&mut messages).await {
-            Ok(call) => (self.decide(&call).await, call.descriptors.len()),
-            Err(fault) => (Err(fault), 0),
-        };
-        result.or_else(|fault| match fault {
-            Fault::Client(refusal) => {
-                self.report(&refusal);
-                Ok(answer::refused(refusal.cause.label(), descriptors))
-            }
-            Fault::SetUp(refusal) => {
-                self.report(&refusal);
-                Err(Status::invalid_argument(refusal.detail))
-            }
-        })
-    }
-
-    async fn decide(&self, call: &RateLimitRequest) -> Result<RateLimitResponse, Fault> {
-        let (server, descriptors) = (&*self.server, call.descriptors.len());
-        let (hits, entries) = (Hits::of(call)?, Entries::of(call)?);
-        let (Hits::Charge(cost) | Hits::Refund(cost)) = hits;
-        let question = entries.question(cost)?;
-        let snapshot = server.snapshot();
-        if question.ip.is_none() && snapshot.needs_address() {
-            let detail = "the policy needs the client's address; add the action remote_address to Envoy's rate_limits";
-            return Err(Fault::SetUp(Refusal::new(Cause::NoAddress, detail)));
-        }
-        Ok(match hits {
-            Hits::Charge(0) => answer::decided(&self.standing(&entries).await?, descriptors),
-            Hits::Charge(_) => {
-                let verdict = server.check_for_proxy(&snapshot, self.peer, &question).await.map_err(Fault::SetUp)?;
-                answer::decided(&verdict, descriptors)
-            }
-            Hits::Refund(_) => {
-                // In an outage the charge stays, which is nothing for Envoy to act on.
-                if let Err(refusal) = server.refund(&question).await {
-                    self.report(&refusal);
-                }
-                answer::refunded(&self.standing(&entries).await?, descriptors)
-            }
-        })
-    }
-
-    /// Whether a request would pass, with nothing charged.
-    async fn standing(&self, entries: &Entries<'_>) -> Result<Verdict, Fault> {
-        Ok(self.server.peek(&entries.question(1)?).await.map_err(Fault::SetUp)?.verdict())
     }
 
     fn report(&self, refusal: &Refusal) {
         self.server.telemetry.report(self.peer, refusal);
-    }
-}
-
-async fn read(messages: &mut Streaming<RateLimitRequest>) -> Result<RateLimitRequest, Fault> {
-    let malformed = |why: &str| {
-        Fault::SetUp(Refusal::new(Cause::Malformed, format!("the call is not one RateLimitRequest: {why}")))
-    };
-    let fault = |status: Status| match status.code() {
-        Code::OutOfRange => {
-            Fault::Client(Refusal::new(Cause::TooLarge, format!("the message is over {MESSAGE_LIMIT} bytes")))
-        }
-        _ => malformed(status.message()),
-    };
-    let call = messages.message().await.map_err(fault)?.ok_or_else(|| malformed("it has no message"))?;
-    match messages.message().await.map_err(fault)? {
-        None => Ok(call),
-        Some(_) => Err(malformed("it has a second message")),
     }
 }

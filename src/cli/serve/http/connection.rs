@@ -13,9 +13,9 @@ use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 use tracing::debug;
 
-use super::peer::{Peer, STALL_LIMIT, Socket};
+use super::peer::{Peer, Socket};
 use super::routes::{self, Site};
-use crate::serve::listener::{Connections, Draining};
+use crate::serve::listener::{Connections, Draining, STALL_LIMIT};
 use crate::serve::server::{Cause, HEAD_LIMIT, Refusal, Server};
 
 /// Serves the routes of `site` for as long as it is polled.

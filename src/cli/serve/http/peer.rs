@@ -12,11 +12,8 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::ReadHalf;
 use tokio::time::{Instant, sleep};
 
-/// From a request's first byte to its last, and from connecting to the first byte.
-pub const STALL_LIMIT: Duration = Duration::from_secs(5);
-/// Between requests. Above the proxies' own (nginx 60 s, Traefik 90 s), so that they close first
-/// and never send a request into a closing connection.
-const IDLE_LIMIT: Duration = Duration::from_secs(120);
+use crate::serve::listener::{IDLE_LIMIT, STALL_LIMIT};
+
 /// How often to look for the end of the stream behind bytes that have not been read yet.
 const DEPARTURE_POLL: Duration = Duration::from_millis(100);
 

@@ -127,7 +127,8 @@ impl Server {
             warn!(
                 %peer,
                 rules,
-                "a proxy cannot settle, so its checks skip these rules; check them from the application, with /v1/check"
+                "a proxy cannot settle, so its checks skip these rules; check them from the application, with /v1/check. \
+                 Envoy does apply those that need only a `unit`"
             );
         }
         Ok(verdict)

@@ -18,11 +18,12 @@ from envoy.config.route.v3.route_components_pb2 import VirtualHost
 from envoy.extensions.filters.network.http_connection_manager.v3.http_connection_manager_pb2 import HttpFilter
 from google.protobuf import descriptor_pool, json_format, message_factory
 from google.protobuf.message import Message
-from harness import PATIENCE, ROOT, eventually, free_port, http, listens, rule
+from harness import OK, OVER_LIMIT, PATIENCE, ROOT, descriptor, eventually, free_port, http, listens, rule
 from validate import validate_pb2
 
 # The types that the configs name in "@type" have to be loaded before they can be parsed.
 for module in [
+    "filters.http.header_to_metadata.v3.header_to_metadata_pb2",
     "filters.http.jwt_authn.v3.config_pb2",
     "filters.http.ratelimit.v3.rate_limit_pb2",
     "filters.http.router.v3.router_pb2",
@@ -31,7 +32,8 @@ for module in [
     importlib.import_module(f"envoy.extensions.{module}")
 
 ENVOY = (ROOT / "deploy/envoy.yaml").read_text()
-ISTIO = (ROOT / "deploy/istio.yaml").read_text()
+TOKENS = (ROOT / "deploy/envoy-tokens.yaml").read_text()
+ISTIO = list(yaml.safe_load_all((ROOT / "deploy/istio.yaml").read_text()))
 PLANS = rule("user", "1/hour", "plans = { pro = '2/hour' }", name="user")
 
 
@@ -84,7 +86,7 @@ def envoy_form(text=ENVOY):
 
 
 def istio_form():
-    patches = {each["applyTo"]: each["patch"]["value"] for each in yaml.safe_load(ISTIO)["spec"]["configPatches"]}
+    patches = {each["applyTo"]: each["patch"]["value"] for each in ISTIO[0]["spec"]["configPatches"]}
     assert list(patches) == ["HTTP_FILTER", "VIRTUAL_HOST"]
     # The patch is merged into a host that already has these.
     host = {"name": "app", "domains": ["*"], **patches["VIRTUAL_HOST"]}
@@ -111,42 +113,97 @@ def test_the_two_forms_agree():
     for settings in (ours, theirs):
         settings.rate_limit_service.ClearField("grpc_service")
     assert ours == theirs
+    assert ours.enable_x_ratelimit_headers
 
 
-def attributes(host, address, sent, claims):
-    """What a host's actions take from a request, by descriptor key."""
-    found = {}
-    for limit in host.rate_limits:
-        (action,) = limit.actions
-        kind = action.WhichOneof("action_specifier")
-        if kind == "remote_address":
-            found["remote_address"] = address
-        elif kind == "request_headers":
-            assert action.request_headers.descriptor_key not in ("user", "plan", "remote_address")
-            found[action.request_headers.descriptor_key] = sent.get(action.request_headers.header_name)
-        else:
-            source = action.metadata.metadata_key
-            payload, claim = (segment.key for segment in source.path)
-            assert (source.key, payload) == ("envoy.filters.http.jwt_authn", "payload")
-            found[action.metadata.descriptor_key] = claims.get(claim)
-    return {key: value for key, value in found.items() if value}
+def test_istios_filter_selects_the_gateway_of_istioctl_and_that_of_helm():
+    assert [each["spec"]["workloadSelector"]["labels"] for each in ISTIO] == [
+        {"istio": "ingressgateway"},
+        {"istio": "ingress"},
+    ]
+    assert {each["metadata"]["namespace"] for each in ISTIO} == {"istio-system"}, "only that reaches other namespaces"
+    assert ISTIO[0]["metadata"]["name"] != ISTIO[1]["metadata"]["name"]
+    assert ISTIO[0]["spec"]["configPatches"] == ISTIO[1]["spec"]["configPatches"]
+
+
+def entry(action, sent, claims):
+    """The key and the value that an action takes from a request."""
+    kind = action.WhichOneof("action_specifier")
+    if kind == "remote_address":
+        return "remote_address", "203.0.113.7"
+    if kind == "generic_key":
+        return action.generic_key.descriptor_key, action.generic_key.descriptor_value
+    if kind == "request_headers":
+        assert action.request_headers.descriptor_key not in ("user", "plan", "remote_address", "unit", "used")
+        sent = {":method": "GET", ":path": "/", **sent}
+        return action.request_headers.descriptor_key, sent.get(action.request_headers.header_name)
+    source = action.metadata.metadata_key
+    payload, claim = (segment.key for segment in source.path)
+    assert (source.key, payload) == ("envoy.filters.http.jwt_authn", "payload")
+    return action.metadata.descriptor_key, claims.get(claim)
+
+
+def descriptors(limits, sent, claims, formats=None):
+    """Those of a request or, given what `formats` stand for, of its end. One that lacks a value is left out."""
+    made = []
+    for limit in limits:
+        entries = dict(entry(action, sent, claims) for action in limit.actions)
+        hits = (formats or {}).get(limit.hits_addend.format)
+        is_whole = all(entries.values()) and (hits is not None or not limit.HasField("hits_addend"))
+        if is_whole and limit.apply_on_stream_done == (formats is not None):
+            made.append(descriptor(hits, **entries))
+    return made
 
 
 @pytest.mark.parametrize("form", [envoy_form, istio_form])
 def test_its_descriptors_reach_every_kind_of_rule(form, serve):
     login = rule("ip", "1/hour", "methods = ['POST']\npaths = ['/login']", name="login")
+    login += rule("ip", "1/hour", "methods = ['DELETE']", name="delete")
     server = serve(PLANS + login + rule("header:x-api-key", "1/hour", name="key"))
-    host = form()[1]
+    limits = form()[1].rate_limits
 
     def thrice(sent, claims):
-        request = attributes(host, "203.0.113.7", {":method": "GET", ":path": "/", **sent}, claims)
-        return "".join(server.letter(**request) for _ in range(3))
+        codes = [server.ask(*descriptors(limits, sent, claims)).overall_code for _ in range(3)]
+        return "".join({OK: "A", OVER_LIMIT: "D"}[code] for code in codes)
 
     assert thrice({}, {}) == "AAA"
     assert thrice({":method": "POST", ":path": "/login?next=1"}, {}) == "ADD"
+    assert thrice({":method": "POST", "x-http-method-override": "DELETE"}, {}) == "ADD"
     assert thrice({"x-api-key": "k"}, {}) == "ADD"
     assert thrice({}, {"sub": "alice"}) == "ADD"
     assert thrice({}, {"sub": "bob", "plan": "pro"}) == "AAD"
+
+
+def test_the_config_for_tokens_charges_what_each_response_used(serve):
+    def manager(config):
+        return config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
+
+    config, plain = yaml.safe_load(TOKENS), yaml.safe_load(ENVOY)
+    parsed = unpack(parse(config, Bootstrap).static_resources.listeners[0].filter_chains[0].filters[0].typed_config)
+    limits = unpack(parsed.route_config.virtual_hosts[0].typed_per_filter_config[parsed.http_filters[1].name])
+    limits, stored = limits.rate_limits, unpack(parsed.http_filters[2].typed_config).response_rules[0].on_header_present
+
+    # All the rest is envoy.yaml.
+    host = manager(config)["route_config"]["virtual_hosts"][0]
+    (own,) = host.pop("typed_per_filter_config").values()
+    host["rate_limits"] = [each for each in own["rate_limits"] if "apply_on_stream_done" not in each]
+    del manager(config)["http_filters"][2]
+    assert config == plain
+
+    tokens = rule("user", "1000/hour", "unit = 'tokens'\npaths = ['/chat']\nplans = { pro = '2000/hour' }", name="t")
+    server = serve(tokens + rule("ip", "100/hour"))
+
+    def request(used, **claims):
+        code = server.ask(*descriptors(limits, {":path": "/chat"}, claims)).overall_code
+        count = {f"%DYNAMIC_METADATA({stored.metadata_namespace}:{stored.key})%": used if code == OK else None}
+        if report := descriptors(limits, {":path": "/chat"}, claims, count):
+            assert server.ask(*report).overall_code == OK
+        return {OK: "A", OVER_LIMIT: "D"}[code]
+
+    assert "".join(request(1200, sub="alice") for _ in range(3)) == "ADD"
+    assert "".join(request(1200, sub="bob", plan="pro") for _ in range(3)) == "AAD"
+    assert request(None, sub="carol") == "A"
+    assert server.outcome("allowed") == 4
 
 
 def encode(data):

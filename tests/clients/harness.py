@@ -1,5 +1,6 @@
 """A running `weirgate serve`, and calls to it through grpcio with Envoy's own protos."""
 
+import json
 import os
 import socket
 import subprocess
@@ -92,6 +93,9 @@ class Server:
 
     def get(self, route, **sent):
         return http.open(urllib.request.Request(f"http://127.0.0.1:{self.port}{route}", headers=sent), timeout=PATIENCE)
+
+    def post(self, route, **fields):
+        return json.load(http.open(f"http://127.0.0.1:{self.port}{route}", json.dumps(fields).encode(), PATIENCE))
 
     def metric(self, series):
         lines = self.get("/metrics").read().decode().splitlines()

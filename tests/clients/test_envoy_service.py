@@ -19,9 +19,7 @@ from harness import (
     descriptor,
     eventually,
     field,
-    free_port,
     headers,
-    listens,
     refund,
     rule,
 )
@@ -56,12 +54,10 @@ def test_an_admission_and_a_denial(serve):
     told = headers(denied)
     wait = told.pop("retry-after")
     assert 1700 < int(wait) == denied.statuses[0].duration_until_reset.seconds <= 1800
-    assert 3500 < int(told.pop("x-ratelimit-reset")) <= 3600
+    # Envoy makes X-RateLimit-* from the statuses, and would send ours beside its own.
     assert told == {
         "ratelimit-policy": '"r";q=2;w=3600',
         "ratelimit": f'"r";r=0;t={wait}',
-        "x-ratelimit-limit": "2",
-        "x-ratelimit-remaining": "0",
     }
     assert (server.outcome("allowed"), server.outcome("denied")) == (2, 1)
 
@@ -126,6 +122,75 @@ def test_a_refund(serve):
     assert server.ask(descriptor(11, **IP)).overall_code == OVER_LIMIT
 
 
+TOKENS = rule("ip", "1000/day", "unit = 'tokens'", name="tokens")
+
+
+def left(server):
+    """What remains under each rule, less any debt."""
+    rules = server.post("/v1/peek", ip=IP["remote_address"])["rules"]
+    return [each["remaining"] - each["overdrawn"] for each in rules]
+
+
+@pytest.fixture(params=["memory", "files", "redis"])
+def store(request, tmp_path):
+    if request.param == "redis":
+        return ["--redis", request.getfixturevalue("redis").url, "--redis-deadline", "10s"]
+    return ["--state", tmp_path / "state"] if request.param == "files" else []
+
+
+def test_what_was_used_is_charged_into_debt_and_nothing_else_is(serve, store):
+    others = rule("ip", "5/day", "unit = 'tokens'\ncount_status = [200]", name="s")
+    server = serve(rule("ip", "10/day") + TOKENS + others, *store)
+    assert server.letter(**IP) == "A"
+    report = server.ask(descriptor(**IP), descriptor(1200, used="tokens"), descriptor(7, unit="tokens"))
+    assert [report.overall_code] + [status.code for status in report.statuses] == [OK] * 4
+    assert left(server) == [9, -200, 5]
+    denied = server.ask(descriptor(**IP))
+    assert (denied.overall_code, denied.statuses[0].current_limit.name) == (OVER_LIMIT, "tokens")
+    assert server.ask(descriptor(0, **IP)).overall_code == OVER_LIMIT
+    assert server.ask(descriptor(**IP, used="tokens"), hits=50).overall_code == OK
+    assert server.ask(descriptor(0, **IP, used="tokens")).overall_code == OK
+    assert left(server) == [9, -250, 5]
+    assert server.ask(descriptor(**IP), refund(300, used="tokens")).overall_code == OK
+    assert left(server) == [9, 50, 5]
+
+
+def test_each_rule_gets_the_hits_of_its_own_unit(serve, store):
+    server = serve(rule("ip", "10/day") + TOKENS + rule("ip", "5/day", "unit = 'images'", name="images"), *store)
+    call = [descriptor(1, **IP), descriptor(500, unit="tokens"), descriptor(2, Unit="images")]
+    assert server.ask(*call).overall_code == OK
+    assert left(server) == [9, 500, 3]
+    assert server.ask(descriptor(400, **IP, unit="tokens"), descriptor(100, unit="tokens")).overall_code == OK
+    assert left(server) == [8, 100, 3]
+    assert server.ask(*call).overall_code == OVER_LIMIT
+    assert server.ask(refund(250, **IP, unit="tokens")).overall_code == OK
+    assert left(server) == [8, 350, 3]
+
+
+def test_an_unknown_unit_is_reported_and_the_other_rules_hold(serve):
+    server = serve(rule("ip", "1/day"))
+    codes = [server.ask(descriptor(**IP), descriptor(500, unit="token")).overall_code for _ in range(2)]
+    assert (codes, server.refused("invalid")) == ([OK, OVER_LIMIT], 2)
+    eventually("it is logged", lambda: "no rule has the unit token" in server.log.read_text())
+
+
+@pytest.mark.parametrize(
+    ("key", "reader"),
+    [
+        ("generic_key", rule("header:generic_key", "9/day", name="g")),
+        ("user", "deny.users = ['mallory']\n"),
+        ("plan", rule("user", "9/day", "plans = { pro = '10/day' }", name="p")),
+        ("method", "exempt.methods = ['OPTIONS']\n"),
+        ("path", "exempt.paths = ['/healthz']\n"),
+    ],
+)
+def test_two_values_are_a_fault_only_if_the_policy_reads_their_key(serve, key, reader):
+    call = [descriptor(**IP), descriptor(**{key: "a"}), descriptor(**{key: "b"})]
+    server = serve(rule("ip", "1/day"))
+    assert [server.ask(*call).overall_code for _ in range(2)] == [OK, OVER_LIMIT]
+    assert headers(serve(reader + rule("ip", "1/day")).ask(*call)) == {"weirgate-reason": "malformed"}
+
+
 def test_a_wrong_set_up_is_an_error_and_charges_nothing(serve):
     server = serve(rule("ip", "10/day"))
     server.ask(descriptor(5, **IP))
@@ -144,7 +209,7 @@ def test_a_wrong_set_up_is_an_error_and_charges_nothing(serve):
 
 
 def test_what_a_client_can_cause_is_over_limit_and_charges_nothing(serve):
-    server = serve(rule("ip", "10/day"))
+    server = serve(rule("ip", "10/day") + rule("header:key", "1/day", name="k") + rule("user", "1/day", name="u"))
     not_utf8 = rls_pb2.RateLimitRequest(descriptors=[descriptor(**IP)]).SerializeToString() + field(
         2, field(1, field(1, b"user") + field(2, b"\xff\xfe"))
     )
@@ -156,6 +221,7 @@ def test_what_a_client_can_cause_is_over_limit_and_charges_nothing(serve):
         (lambda: server.send(not_utf8), "malformed", 2),
         (lambda: server.ask(descriptor(**IP), descriptor(path="/" * 200_000)), "too_large", 2),
         (lambda: server.ask(descriptor(**IP), descriptor(path="/" * 9_000_000)), "too_large", 0),
+        (lambda: server.ask(descriptor(**IP), *[descriptor()] * 2047), "too_large", 0),
     ]:
         before = server.refused(cause)
         response = call()
@@ -214,33 +280,18 @@ def test_health_follows_readyz_and_a_watcher_does_not_delay_the_stop(serve):
     assert "under way" not in server.log.read_text()
 
 
-def test_two_servers_share_one_limit_in_redis_and_an_outage_is_no_error(serve, run):
-    port = free_port()
-    redis, _ = run("redis-server", "--port", port, "--bind", "127.0.0.1", "--save", "")
-    eventually("Redis listens", lambda: listens(port))
-    flags = ["--redis", f"redis://127.0.0.1:{port}", "--on-outage", "deny"]
+def test_two_servers_share_one_limit_in_redis_and_an_outage_is_no_error(serve, redis):
+    flags = ["--redis", redis.url, "--on-outage", "deny"]
     one, other = (serve(rule("ip", "3/day"), *flags, "--redis-deadline", "10s") for _ in range(2))
     assert "".join(server.letter(**IP) for server in [one, other, one, other]) == "AAAD"
     assert remaining(other.ask(refund(1, **IP))) == (OK, 1)
     assert other.letter(**IP) + one.letter(**IP) == "AD"
-    assert "Envoy" in one.log.read_text()
 
     hasty = serve(rule("ip", "3/day"), *flags)
-    assert "Envoy" not in hasty.log.read_text()
     redis.send_signal(signal.SIGSTOP)
     response = hasty.ask(descriptor(remote_address="203.0.113.8"))
     assert (response.overall_code, headers(response)["weirgate-reason"]) == (OVER_LIMIT, "unavailable")
     assert hasty.ask(refund(1, **IP)).overall_code == OK
-
-    # Envoy gives up on a slow call and admits its request, so that must show in the metrics.
-    request = rls_pb2.RateLimitRequest(descriptors=[descriptor(remote_address="203.0.113.9")])
-    stub = rls_pb2_grpc.RateLimitServiceStub(one.channel)
-
-    def is_counted():
-        assert error_of(lambda: stub.ShouldRateLimit(request, timeout=0.1)).code() == grpc.StatusCode.DEADLINE_EXCEEDED
-        return one.refused("abandoned") > 0
-
-    eventually("a cancelled call is counted", is_counted)
 
 
 def test_grpcurl(serve, tmp_path):
