@@ -41,6 +41,8 @@ need() {
             cargo-*) cargo install -q --debug --locked --root .tools/cargo "$program" ;;
             faketime) from_debian faketime || from_conda libfaketime ;;
             python3) from_debian python3-venv || from_conda python ;;
+            node) from_debian nodejs || from_conda nodejs ;;
+            npm) from_debian npm || from_conda nodejs ;;
             unshare) from_debian util-linux || from_conda util-linux ;;
             promtool) from_debian promtool prometheus || from_conda prometheus ;;
             etcd) from_conda etcd ;;

@@ -12,7 +12,10 @@ spec:
     matchLabels: { app.kubernetes.io/name: redis }
   template:
     metadata:
-      labels: { app.kubernetes.io/name: redis }
+      labels:
+        app.kubernetes.io/name: redis
+        # weirgate has no sidecar, so one here could refuse it for lack of mutual TLS.
+        sidecar.istio.io/inject: "false"
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false

@@ -10,7 +10,10 @@ spec:
     matchLabels: { app.kubernetes.io/name: weirgate }
   template:
     metadata:
-      labels: { app.kubernetes.io/name: weirgate }
+      labels:
+        app.kubernetes.io/name: weirgate
+        # A sidecar adds a hop to every request, with a limit of its own on a call's headers.
+        sidecar.istio.io/inject: "false"
       annotations:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8080"

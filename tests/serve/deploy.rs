@@ -100,15 +100,17 @@ fn two_replicas_run_by_their_manifests_share_a_limit_follow_the_config_map_and_s
     }
 
     let login = |pod: &Pod| {
-        let curl = Curl::new(pod.port(&json!("http")), "/check/nginx").header("X-Real-IP: 203.0.113.7");
+        let curl = Curl::new(pod.port(&json!("http")), "/check/ingress-nginx").header("X-Real-IP: 203.0.113.7");
+        // From the address of an Istio sidecar. With auth-keepalive, only 200 admits.
+        let curl = curl.source("127.0.0.6");
         curl.header("X-Original-URL: https://a/login").header("X-Original-Method: POST").send().status
     };
-    assert_eq!([0, 1, 0, 1, 0, 1].map(|replica| login(&pods[replica])), [204, 204, 204, 204, 204, 403]);
+    assert_eq!([0, 1, 0, 1, 0, 1].map(|replica| login(&pods[replica])), [200, 200, 200, 200, 200, 403]);
 
     fs::write(volume.path().join("policy.toml"), format!("{POLICY}\n[exempt]\npaths = ['/login']")).unwrap();
     for pod in &mut pods {
         pod.process.wait_for_output("reloaded");
-        assert_eq!(login(pod), 204);
+        assert_eq!(login(pod), 200);
         pod.process.signal("TERM");
         assert!(pod.process.wait_for_exit().success());
         assert!(pod.process.output().lines().all(|line| serde_json::from_str::<Value>(line).is_ok()));
@@ -129,12 +131,15 @@ fn the_pod_is_not_root_hides_its_admin_port_and_has_time_to_stop() {
     assert!(pod["terminationGracePeriodSeconds"].as_u64().unwrap() > pause + 25);
 }
 
-/// A real nginx that asks as ingress-nginx does, with the annotations of the shipped Ingress.
+/// A real nginx that asks as ingress-nginx does, with the annotations of the shipped Ingress and its patch.
 fn ingress_nginx(weirgate: u16) -> Proxy {
     let ingress = object(include_str!("../../deploy/kubernetes/ingress-nginx.yaml"), "Ingress");
-    let [url, location, server] = ["auth-url", "configuration-snippet", "server-snippet"].map(|name| {
-        ingress["metadata"]["annotations"][format!("nginx.ingress.kubernetes.io/{name}")].as_str().unwrap()
-    });
+    let patch: Value = serde_norway::from_str(include_str!("../../deploy/kubernetes/ingress-nginx-429.yaml")).unwrap();
+    assert_eq!(ingress["metadata"]["annotations"].as_object().unwrap().len(), 1, "the defaults refuse snippets");
+    let [url, location, server] =
+        [(&ingress, "auth-url"), (&patch, "configuration-snippet"), (&patch, "server-snippet")].map(|(file, name)| {
+            file["metadata"]["annotations"][format!("nginx.ingress.kubernetes.io/{name}")].as_str().unwrap()
+        });
     let url = replace(url, "weirgate.weirgate.svc.cluster.local", "127.0.0.1");
     let config = format!(
         "server {{

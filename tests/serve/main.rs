@@ -13,6 +13,7 @@ mod lifecycle;
 mod limits;
 mod metrics;
 mod nginx;
+mod openapi;
 mod proxy;
 mod routes;
 #[cfg(target_os = "linux")]

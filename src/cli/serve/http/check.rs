@@ -1,4 +1,4 @@
-//! `/check` and `/check/nginx`: a proxy describes a request in headers, and reads the status.
+//! The routes under `/check`: a proxy describes a request in headers, and reads the status.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -21,7 +21,8 @@ pub enum Dialect {
     /// Caddy and Traefik hand a denial to the client as it is.
     Forward,
     /// `auth_request` turns a 429 into a 500, and closes the connection after any body.
-    Nginx,
+    /// ingress-nginx with `auth-keepalive` also turns any admission but 200 into a 500.
+    Nginx { admitted: StatusCode },
 }
 
 pub async fn answer(
@@ -53,7 +54,7 @@ pub async fn answer(
 
     let mut response = match dialect {
         Dialect::Forward => Problem::denied(&verdict).map(Problem::into_response).unwrap_or_default(),
-        Dialect::Nginx => nginx_response(&verdict),
+        Dialect::Nginx { admitted } => nginx_response(&verdict, admitted),
     };
     LimitHeaders::ALL.write(response.headers_mut(), &verdict);
     Ok(response)
@@ -109,7 +110,7 @@ fn cannot_hold(server: &Server, peer: IpAddr, delay: Duration, dialect: Dialect)
 
     let mut response = response::refused(refusal);
     response.headers_mut().insert(RETRY_AFTER, (delay.as_secs() + 1).into());
-    if let Dialect::Nginx = dialect {
+    if let Dialect::Nginx { .. } = dialect {
         *response.status_mut() = StatusCode::FORBIDDEN;
         response.headers_mut().remove(CONTENT_TYPE);
         response.body_mut().clear();
@@ -117,9 +118,9 @@ fn cannot_hold(server: &Server, peer: IpAddr, delay: Duration, dialect: Dialect)
     response
 }
 
-fn nginx_response(verdict: &Verdict) -> Response {
+fn nginx_response(verdict: &Verdict, admitted: StatusCode) -> Response {
     let mut response = Response::default();
-    *response.status_mut() = if verdict.is_allowed() { StatusCode::NO_CONTENT } else { StatusCode::FORBIDDEN };
+    *response.status_mut() = if verdict.is_allowed() { admitted } else { StatusCode::FORBIDDEN };
     if is_unavailable(verdict) {
         state_reason(&mut response, "unavailable");
     } else if verdict.is_blocked() {

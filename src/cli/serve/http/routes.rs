@@ -32,11 +32,13 @@ enum Route {
     Metrics,
     Health,
     Ready,
+    Description,
 }
 
-const ROUTES: [(&str, Route); 10] = [
+const ROUTES: [(&str, Route); 12] = [
     ("/check", Route::Proxy(Dialect::Forward)),
-    ("/check/nginx", Route::Proxy(Dialect::Nginx)),
+    ("/check/nginx", Route::Proxy(Dialect::Nginx { admitted: StatusCode::NO_CONTENT })),
+    ("/check/ingress-nginx", Route::Proxy(Dialect::Nginx { admitted: StatusCode::OK })),
     ("/v1/check", Route::Json(Verb::Check)),
     ("/v1/peek", Route::Json(Verb::Peek)),
     ("/v1/settle", Route::Json(Verb::Settle)),
@@ -45,6 +47,7 @@ const ROUTES: [(&str, Route); 10] = [
     ("/metrics", Route::Metrics),
     ("/healthz", Route::Health),
     ("/readyz", Route::Ready),
+    ("/openapi.json", Route::Description),
 ];
 
 impl Route {
@@ -53,7 +56,7 @@ impl Route {
             Self::Proxy(_) | Self::Json(Verb::Check | Verb::Settle) => matches!(site, Site::Main { .. }),
             Self::Json(Verb::Reset) => matches!(site, Site::Admin),
             Self::Denied => !matches!(site, Site::Main { has_admin: true }),
-            Self::Json(Verb::Peek) | Self::Metrics | Self::Health | Self::Ready => true,
+            Self::Json(Verb::Peek) | Self::Metrics | Self::Health | Self::Ready | Self::Description => true,
         }
     }
 
@@ -63,7 +66,7 @@ impl Route {
             // Some proxies ask with the client's method.
             Self::Proxy(_) => None,
             Self::Json(_) => (method != Method::POST).then_some("POST"),
-            Self::Denied | Self::Metrics | Self::Health | Self::Ready => {
+            Self::Denied | Self::Metrics | Self::Health | Self::Ready | Self::Description => {
                 (method != Method::GET && method != Method::HEAD).then_some("GET, HEAD")
             }
         }
@@ -116,6 +119,7 @@ async fn run(
         }
         Route::Health => Ok(response::ok("text/plain", "ok\n")),
         Route::Ready => Ok(admin::readiness(server)),
+        Route::Description => Ok(response::ok("application/json", include_str!("openapi.json"))),
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde_json::{Number, Value};
 use weirgate::Quota;
 use weirgate::http::forwarded_client;
 use weirgate::policy::{Client, Permit};
@@ -25,15 +25,17 @@ pub struct Body {
     pub plan: Option<String>,
     pub method: Option<String>,
     pub path: Option<String>,
+    #[serde(default, deserialize_with = "optional")]
     pub cost: Option<u64>,
     headers: Option<BTreeMap<String, String>>,
-    costs: Option<Members<u64>>,
+    costs: Option<Members<Whole<u64>>>,
     /// The text of a limit, or an integer for a `concurrent` rule.
     limits: Option<Members<Value>>,
     rules: Option<Vec<String>>,
 
+    #[serde(default, deserialize_with = "optional")]
     status: Option<u16>,
-    used: Option<Members<u64>>,
+    used: Option<Members<Whole<u64>>>,
     permit: Option<String>,
 }
 
@@ -63,8 +65,9 @@ impl Body {
         match &self.user {
             None => Ok(String::new()),
             Some(Value::String(name)) => Ok(name.clone()),
-            Some(Value::Number(id)) if !id.is_f64() => Ok(id.to_string()),
-            Some(_) => Err(Refusal::new(Cause::Malformed, "`user` is neither a string nor a 64-bit integer")),
+            Some(id) => Whole::<i128>::deserialize(id)
+                .map(|id| id.0.to_string())
+                .map_err(|_| Refusal::new(Cause::Malformed, "`user` is neither a string nor a 64-bit integer")),
         }
     }
 
@@ -73,18 +76,18 @@ impl Body {
     }
 
     pub fn costs(&self) -> Vec<(&str, u64)> {
-        members(&self.costs).map(|(unit, cost)| (unit, *cost)).collect()
+        members(&self.costs).map(|(unit, cost)| (unit, cost.0)).collect()
     }
 
     pub fn used(&self) -> Vec<(&str, u64)> {
-        members(&self.used).map(|(unit, used)| (unit, *used)).collect()
+        members(&self.used).map(|(unit, used)| (unit, used.0)).collect()
     }
 
     pub fn limits(&self) -> Result<Vec<(&str, Quota)>, Refusal> {
-        let quota = |limit: &Value| match (limit.as_str(), limit.as_u64()) {
+        let quota = |limit: &Value| match (limit.as_str(), Whole::deserialize(limit)) {
             (Some(text), _) => text.parse().map_err(|error: weirgate::Error| error.to_string()),
             // The rule's own `hold` replaces this one.
-            (_, Some(places)) => Ok(Quota::concurrent(places, Duration::from_secs(600))),
+            (_, Ok(Whole(places))) => Ok(Quota::concurrent(places, Duration::from_secs(600))),
             _ => Err(r#"expected text such as "100/min", or a whole number for a concurrent rule"#.to_owned()),
         };
         let named = members(&self.limits).map(|(rule, limit)| match quota(limit) {
@@ -108,6 +111,23 @@ impl Body {
     pub fn permit(&self) -> Result<Option<Permit>, Refusal> {
         Ok(self.permit.as_deref().map(str::parse).transpose()?)
     }
+}
+
+/// An integer, which may be written as `1500.0`: many languages write every computed number so.
+struct Whole<T>(T);
+
+impl<'de, T: TryFrom<i128>> Deserialize<'de> for Whole<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let number = Number::deserialize(deserializer)?;
+        // Beyond 2^53 a float stands for several integers.
+        let exact = number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() <= (1u64 << 53) as f64);
+        let whole = number.as_i128().or(exact.map(|float| float as i128)).and_then(|whole| whole.try_into().ok());
+        whole.map(Self).ok_or_else(|| serde::de::Error::custom(format!("{number} is not a whole number in range")))
+    }
+}
+
+fn optional<'de, T: TryFrom<i128>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    Ok(Option::<Whole<T>>::deserialize(deserializer)?.map(|whole| whole.0))
 }
 
 /// An object's members. A map would drop one of two with the same name, which the policy refuses.
