@@ -1,6 +1,9 @@
 //! What a limiter asks of the operating system and the processor.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::{
+    io,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+};
 
 use crate::Error;
 
@@ -23,26 +26,29 @@ pub(crate) fn ensure_available(bytes: usize) -> Result<(), Error> {
     if bytes > isize::MAX as usize {
         return Err(too_large(bytes, "more than can be addressed"));
     }
-    match left_for(bytes) {
+    match available(bytes).unwrap_or(usize::MAX).saturating_sub(ALL_UNTOUCHED.load(SeqCst)) {
         left if bytes > left => Err(too_large(bytes, &format!("and {} MiB are available", left >> 20))),
         _ => Ok(()),
     }
 }
 
-/// The memory that is left once this process's tables have touched all of theirs, if that bears on taking `bytes`.
-pub(crate) fn left_for(bytes: usize) -> usize {
-    available(bytes).saturating_sub(ALL_UNTOUCHED.load(SeqCst))
-}
-
 /// What the system says is left. It has no bound where the system does not say, or `_bytes` are too few to ask.
-fn available(_bytes: usize) -> usize {
+/// It fails if the system could say but cannot be asked now, as when a flood has used up the descriptors.
+fn available(_bytes: usize) -> io::Result<usize> {
     #[cfg(target_os = "linux")]
-    if _bytes >= HUGE_PAGE
-        && let Some(free) = linux::available(|path| std::fs::read_to_string(path).unwrap_or_default())
-    {
-        return free.try_into().unwrap_or(usize::MAX);
+    if _bytes >= HUGE_PAGE {
+        let failure = std::cell::Cell::new(None);
+        let free = linux::available(|path| {
+            std::fs::read_to_string(path).unwrap_or_else(|why| {
+                if !matches!(why.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) {
+                    failure.set(Some(why));
+                }
+                String::new()
+            })
+        });
+        return failure.take().map_or(Ok(free.and_then(|free| free.try_into().ok()).unwrap_or(usize::MAX)), Err);
     }
-    usize::MAX
+    Ok(usize::MAX)
 }
 
 /// Refuses a step of a table's own growth that would take more than half of the memory or disk that is `left`.
@@ -66,7 +72,9 @@ pub(crate) struct Untouched(AtomicUsize);
 impl Untouched {
     /// Sets `bytes` aside, if they are at most half of what is left. Threads that race for one step count it once.
     pub(crate) fn set_aside(&self, bytes: usize) -> Result<(), Error> {
-        let available = available(bytes);
+        let unknown =
+            |why| Error::of(crate::ErrorKind::OutOfMemory, format!("the memory that is left is unknown: {why}"));
+        let available = available(bytes).map_err(unknown)?;
         // The sum rises first and falls last, so it is never too low.
         let others = ALL_UNTOUCHED.fetch_add(bytes, SeqCst).saturating_sub(self.0.load(SeqCst));
         let verdict = ensure_half(bytes, available.saturating_sub(others), "memory");
@@ -194,7 +202,7 @@ mod linux {
 #[test]
 fn memory_that_one_table_has_not_touched_is_not_granted_to_another() {
     // Nothing is mapped, and what other tests need is small beside the rest.
-    let step = available(HUGE_PAGE) / 5 * 2;
+    let step = available(HUGE_PAGE).unwrap() / 5 * 2;
     let [first, second] = [(); 2].map(|()| Untouched::default());
     assert!(first.set_aside(step).is_ok() && first.set_aside(step).is_ok());
     assert!(second.set_aside(step).unwrap_err().to_string().contains("over half"));

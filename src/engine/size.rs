@@ -36,7 +36,8 @@ pub(super) struct Sizing {
     enough: AtomicUsize,
     /// A place in [`WHEN_FULL`].
     when_full: AtomicU8,
-    /// The time before which no step is tried, or zero if the last one did not fail.
+    /// The size from which the last step failed, and the time before which it is not tried again.
+    stuck_at: AtomicUsize,
     next_try: AtomicU64,
     #[cfg(feature = "tracing")]
     log: Log,
@@ -82,8 +83,9 @@ impl Engine {
     /// How many keys the table can come to hold by itself, as far as is known.
     #[cfg(feature = "policy")]
     pub(crate) fn most_keys(&self) -> usize {
-        let enough = if self.sizing.next_try.load(Relaxed) == 0 { self.sizing.enough.load(Relaxed) } else { 0 };
-        sizes_from(self.max_keys(), enough).last().unwrap_or(0)
+        let max_keys = self.max_keys();
+        let enough = if self.sizing.stuck_at.load(Relaxed) == max_keys { 0 } else { self.sizing.enough.load(Relaxed) };
+        sizes_from(max_keys, enough).last().unwrap_or(0)
     }
 
     /// Changes what this process does when the table has no room.
@@ -121,9 +123,11 @@ impl Engine {
     fn take_a_step(&self, from: usize, now: u64) -> bool {
         let to = sizes_from(from, self.sizing.enough.load(Relaxed)).nth(1);
         let Some(to) = to.filter(|_| now >= self.sizing.next_try.load(Relaxed)) else { return false };
-        let outcome = self.grow(from, to, Step::Needed).inspect_err(|why| self.log_failure(why, now));
-        self.sizing.next_try.store(if outcome.is_ok() { 0 } else { now.saturating_add(RETRY) }, Relaxed);
-        outcome.is_ok()
+        let Err(why) = self.grow(from, to, Step::Needed) else { return true };
+        self.log_failure(&why, now);
+        self.sizing.stuck_at.store(from, Relaxed);
+        self.sizing.next_try.store(now.saturating_add(RETRY), Relaxed);
+        false
     }
 
     /// Counts a shortage, and logs it unless the table has had a line lately.

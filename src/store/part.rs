@@ -23,7 +23,7 @@ pub(crate) enum Step {
 /// The file that a table lies in. `sizes` are the `max_keys` of its added parts, up to the one that is meant.
 pub(crate) trait Extents: Send + Sync {
     /// Gives the part its room on the disk, and makes sure that this process can map it.
-    fn allocate(&self, sizes: &[u64], step: Step) -> Result<(), Error>;
+    fn allocate(&self, sizes: &[u64], step: Step, untouched: &Untouched) -> Result<(), Error>;
 
     /// Maps the part, which has its room.
     fn map(&self, sizes: &[u64]) -> Result<MmapRaw, Error>;

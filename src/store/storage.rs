@@ -172,7 +172,9 @@ impl Storage {
             return Err(Error::new(format!("a table can grow {} times, and this one has", MOST_PARTS - 1)));
         }
         match (&self.memory, part.next()) {
-            (Memory::File(file), _) => file.allocate(&self.sizes_with(part, max_keys as u64), step).map(|()| max_keys),
+            (Memory::File(file), _) => {
+                file.allocate(&self.sizes_with(part, max_keys as u64), step, &self.untouched).map(|()| max_keys)
+            }
             (Memory::Heap(_), Some(next)) => Ok(next.max_keys),
             (Memory::Heap(_), None) => {
                 let words = Words::on_heap(max_keys, step, &self.untouched)?;

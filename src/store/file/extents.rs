@@ -10,7 +10,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use super::{mapping::Mapping, system};
 use crate::{
     Error, ErrorKind,
-    memory::{ensure_available, ensure_half, left_for},
+    memory::{Untouched, ensure_available, ensure_half},
     store::{
         Step,
         part::{Extents, part_bytes},
@@ -30,16 +30,27 @@ pub(super) fn extent(end: u64, sizes: &[u64]) -> Range<u64> {
 }
 
 pub(super) struct FileExtents {
-    pub(super) path: PathBuf,
-    pub(super) inode: Option<(u64, u64)>,
-    pub(super) mapping: Mapping,
+    path: PathBuf,
+    inode: Option<(u64, u64)>,
+    mapping: Mapping,
+    /// With a descriptor of its own, the table can grow after the process has dropped its privileges or run out of
+    /// descriptors. A policy of very many tables would use them up, so the later ones open their path again.
+    kept: Option<File>,
 }
 
 impl FileExtents {
-    /// Opens the file for `job`, which is given the part's bytes. Keeping it open would cost a descriptor a table.
+    pub(super) fn new(path: PathBuf, file: &File, inode: Option<(u64, u64)>, mapping: Mapping) -> Self {
+        Self { path, inode, mapping, kept: file.try_clone().ok().filter(system::has_descriptors_to_spare) }
+    }
+
+    /// Gives `job` the file, and the bytes of the last part in `sizes`.
     fn with_part<T>(&self, sizes: &[u64], job: impl FnOnce(&File, Range<u64>) -> io::Result<T>) -> Result<T, Error> {
-        let outcome =
-            system::reopen(&self.path, self.inode).and_then(|file| job(&file, extent(self.mapping.len(), sizes)));
+        let part = extent(self.mapping.len(), sizes);
+        // A program that becomes a daemon may have closed the descriptor, and its number may be another file's.
+        let outcome = match self.kept.as_ref().filter(|file| system::inode(file).is_ok_and(|id| id == self.inode)) {
+            Some(file) => job(file, part),
+            None => system::reopen(&self.path, self.inode).and_then(|file| job(&file, part)),
+        };
         outcome.map_err(|why| {
             why.downcast().unwrap_or_else(|why| {
                 let (path, max_keys) = (&self.path, sizes[sizes.len() - 1]);
@@ -54,33 +65,34 @@ fn map(file: &File, bytes: &Range<u64>) -> io::Result<MmapRaw> {
     MmapOptions::new().offset(bytes.start).len(length).map_raw(file)
 }
 
-/// Refuses a part that would take too much of the memory or of the disk.
-fn ensure_room(file: &File, part: &Range<u64>, step: Step) -> io::Result<()> {
-    let bytes = usize::try_from(part.end - part.start).unwrap_or(usize::MAX);
-    let (memory, disk) = (left_for(bytes), system::room_on_disk(file)?);
-    // What a racing process has allocated of this part was left too, so it is read last.
-    let allocated = system::allocated(file)?.saturating_sub(part.start);
-    let [memory, disk] =
-        [memory as u64, disk].map(|left| left.saturating_add(allocated).min(usize::MAX as u64) as usize);
+/// Refuses a part that would take too much of the disk or of the memory, which a file on tmpfs takes too.
+fn ensure_room(file: &File, part: &Range<u64>, step: Step, untouched: &Untouched) -> io::Result<()> {
+    let size = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
+    let (bytes, disk) = (size(part.end - part.start), size(system::room_on_disk(file)?));
+    // What a racing process has allocated of this part is not needed again, so it is read last.
+    let further = bytes.saturating_sub(size(system::allocated(file)?.saturating_sub(part.start)));
     match step {
-        Step::Needed => ensure_half(bytes, memory, "memory").and(ensure_half(bytes, disk, "disk")),
-        Step::Asked if bytes > disk => return Err(io::ErrorKind::StorageFull.into()),
-        Step::Asked => ensure_available(bytes.saturating_sub(allocated as usize)),
+        Step::Needed => ensure_half(further, disk, "disk").and_then(|()| untouched.set_aside(further)),
+        Step::Asked if further > disk => return Err(io::ErrorKind::StorageFull.into()),
+        Step::Asked => ensure_available(further),
     }
     .map_err(io::Error::other)
 }
 
 impl Extents for FileExtents {
-    fn allocate(&self, sizes: &[u64], step: Step) -> Result<(), Error> {
-        self.with_part(sizes, |file, part| {
-            ensure_room(file, &part, step)?;
+    fn allocate(&self, sizes: &[u64], step: Step, untouched: &Untouched) -> Result<(), Error> {
+        let outcome = self.with_part(sizes, |file, part| {
+            ensure_room(file, &part, step, untouched)?;
             map(file, &part)?;
             // The disk has each step before the next: the version that allows a longer file, and then its length.
             self.mapping.mark_as_grown();
             self.mapping.flush_settings()?;
-            system::allocate(file, part)?;
+            // A hole before the part would keep the file from opening on a full disk.
+            system::allocate(file, extent(self.mapping.len(), &sizes[..sizes.len() - 1]).end..part.end)?;
             self.mapping.flush_settings()
-        })
+        });
+        untouched.take(usize::MAX);
+        outcome
     }
 
     fn map(&self, sizes: &[u64]) -> Result<MmapRaw, Error> {

@@ -83,8 +83,7 @@ impl Description {
         bytes
     }
 
-    /// Reads the `start` of a file of `length` bytes, or says what is wrong with it. The file may be growing,
-    /// so `length` must have been read first.
+    /// Reads the `start` of a file of `length` bytes, or says what is wrong with it. It may be longer than its region.
     pub(super) fn read(start: &[u8], length: u64) -> Result<Self, String> {
         if !start.iter().zip(MAGIC).all(|(byte, magic)| *byte == magic) {
             return Err("is not a weirgate table; choose another path".into());
@@ -100,15 +99,14 @@ impl Description {
         if start.len() < DESCRIPTION_BYTES {
             return Err(too_short(format!("at least {REGION_OFFSET}")));
         }
-        let (has_grown, mut as_created) = (words[1] == GROWN, start.to_vec());
-        if has_grown {
+        let mut as_created = start.to_vec();
+        if words[1] == GROWN {
             as_created[VERSION_OFFSET] = VERSION as u8;
         }
         let description = Self::from_words(&words).filter(|description| description.to_bytes()[..] == as_created);
         let description = description.ok_or_else(|| damaged("description"))?;
         match description.file_bytes() as u64 {
             needed if length < needed => Err(too_short(needed.to_string())),
-            needed if length > needed && !has_grown => Err(damaged("length")),
             _ => Ok(description),
         }
     }

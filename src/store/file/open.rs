@@ -166,6 +166,7 @@ impl Opening<'_> {
         }
         // A power cut, or a copy of a growing file, can leave a part that is not recorded. The next must start empty.
         if !has_users && turn.file().metadata().is_ok_and(|file| file.len() > end) {
+            tracing::warn!("the table file {:?} ends in a part that it does not record, which is dropped", self.path);
             turn.file().set_len(end).map_err(|why| self.unusable(why))?;
         }
         self.allocate(turn.file(), end)?;

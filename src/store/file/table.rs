@@ -53,7 +53,7 @@ impl TableFile {
     ) -> io::Result<Self> {
         let inode = system::inode(file)?;
         Ok(Self {
-            storage: Arc::new(clock.mapping.storage(|mapping| FileExtents { path: path.clone(), inode, mapping })),
+            storage: Arc::new(clock.mapping.storage(|mapping| FileExtents::new(path.clone(), file, inode, mapping))),
             path,
             inode,
             description,

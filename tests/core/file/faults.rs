@@ -24,7 +24,7 @@ fn sound_file() -> (Place, Vec<u8>) {
 }
 
 #[test]
-fn a_foreign_short_long_or_newer_file_is_refused() {
+fn a_foreign_short_or_newer_file_is_refused() {
     let (place, sound) = sound_file();
     let newer = [&sound[..8], &[3], &sound[9..]].concat();
     for (bytes, words) in [
@@ -34,7 +34,6 @@ fn a_foreign_short_long_or_newer_file_is_refused() {
         (&sound[..5], "is too short"),
         (&sound[..100], "is too short"),
         (&sound[..sound.len() - 1], "is too short"),
-        (&[&sound[..], &[0]].concat(), "is damaged (in its length)"),
         (&newer, "has format version 3"),
     ] {
         fs::write(&place.path, bytes).unwrap();

@@ -104,16 +104,50 @@ fn a_part_that_a_power_cut_left_unrecorded_gives_no_key_a_second_slot() {
 }
 
 #[test]
-fn a_process_that_cannot_follow_denies_the_keys_that_it_cannot_find() {
+fn a_copy_that_began_before_the_first_growth_and_ended_after_it_opens() {
+    let place = Place::new();
+    let limiter = growing(&place);
+    spend(&limiter, 0..100);
+    let start = fs::read(&place.path).unwrap();
+    spend(&limiter, 100..500);
+    let copy = Place::new();
+    fs::write(&copy.path, [&start[..], &fs::read(&place.path).unwrap()[start.len()..]].concat()).unwrap();
+    assert_spent(&growing(&copy), 0..100);
+}
+
+#[test]
+fn a_file_grows_and_is_followed_when_its_path_can_no_longer_be_opened() {
     let place = Place::new();
     let (behind, grower) = (growing(&place), growing(&place));
+    fs::rename(&place.path, place.path.with_extension("moved")).unwrap();
     spend(&grower, 0..500);
-    let moved = place.path.with_extension("moved");
-    fs::rename(&place.path, &moved).unwrap();
-    assert_eq!(behind.check("498").unwrap_err().reason(), weirgate::Reason::TableFull);
-    assert_eq!((remaining(&behind, "0"), behind.stats().table_full), (2, 1));
-    fs::rename(&moved, &place.path).unwrap();
     assert_spent(&behind, 0..500);
+}
+
+#[test]
+fn a_process_that_cannot_follow_denies_the_keys_that_it_cannot_find() {
+    let place = Place::new();
+    let [mut behind, mut grower] = [(); 2].map(|()| Worker::start(&[], &place.path));
+    let open = |max_keys| format!("open 2/day token-bucket {max_keys}");
+    assert_eq!([behind.ask(&open(100)), behind.ask("take 50 1"), behind.ask("cap 4000")], ["ok", "50", "true"]);
+    assert_eq!([grower.ask(&open(500_000)), behind.ask("take 200 1")], ["ok", "50"]);
+    assert_eq!([behind.ask("cap 40000"), behind.ask("take 200 1")], ["true", "150"]);
+}
+
+#[test]
+fn a_grown_file_has_no_hole_that_a_full_disk_could_not_fill() {
+    let place = Place::new();
+    spend(&growing(&place), 0..2_000);
+    let file = fs::metadata(&place.path).unwrap();
+    assert!(std::os::unix::fs::MetadataExt::blocks(&file) * 512 >= file.len());
+}
+
+#[test]
+fn a_table_that_cannot_learn_what_memory_is_left_does_not_grow() {
+    let mut worker = Worker::start(&[], Path::new(ON_HEAP));
+    assert_eq!([worker.ask("open 1/month fixed-window 20000.."), worker.ask("use up descriptors")], ["ok", "ok"]);
+    worker.ask("take 60000 1");
+    assert_eq!(worker.ask("size"), "20000");
 }
 
 #[test]

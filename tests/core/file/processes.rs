@@ -91,6 +91,11 @@ fn worker() {
                 let pid = format!("--pid={}", std::process::id());
                 Command::new("prlimit").args([pid, limit]).status().unwrap().success().to_string()
             }
+            ["use", "up", "descriptors"] => {
+                let pid = format!("--pid={}", std::process::id());
+                assert!(Command::new("prlimit").args([&pid, "--nofile=0:"]).status().unwrap().success());
+                "ok".into()
+            }
             ["refuse", feature] => super::containers::refuse(feature),
             _ => panic!("{order}"),
         };

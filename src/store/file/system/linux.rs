@@ -101,6 +101,11 @@ pub(crate) fn allocate(file: &File, bytes: Range<u64>) -> io::Result<()> {
     step(retry_on_intr(|| fallocate(file, FallocateFlags::empty(), bytes.start, bytes.end - bytes.start)))
 }
 
+/// Whether the process uses under a quarter of its descriptors. The one that it `opened` last was the lowest free one.
+pub(crate) fn has_descriptors_to_spare(opened: &File) -> bool {
+    getrlimit(Resource::Nofile).current.is_none_or(|most| u64::from(opened.as_raw_fd().unsigned_abs()) < most / 4)
+}
+
 /// The bytes that `file` takes on its disk.
 pub(crate) fn allocated(file: &File) -> io::Result<u64> {
     Ok(file.metadata()?.blocks().saturating_mul(512))

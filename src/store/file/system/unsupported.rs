@@ -30,4 +30,8 @@ pub(crate) fn boot() -> Option<u64> {
     None
 }
 
+pub(crate) fn has_descriptors_to_spare(_: &File) -> bool {
+    false
+}
+
 pub(crate) fn unlock(_: &File, _: u64) {}
