@@ -74,10 +74,6 @@ impl StableKey for IpAddr {
     }
 }
 
-/// The most bytes that rapidhash takes in one step.
-#[cfg(feature = "policy")]
-pub(crate) const SHORT_PART: usize = 16;
-
 /// Hashes a [`StableKey`] with version 3 of rapidhash, which is frozen, and 512 secret bits.
 ///
 /// A limiter on a path has the secret of its file. The default is a new random secret.
@@ -107,7 +103,7 @@ impl StableHasher {
         fn long(secrets: &RapidSecrets, seed: u64, part: &[u8]) -> u64 {
             rapidhash_v3_inline::<true, false, false>(part, &RapidSecrets { seed, ..*secrets })
         }
-        if part.len() > SHORT_PART {
+        if part.len() > 16 {
             return long(&self.0, so_far, part);
         }
         rapidhash_v3_inline::<true, false, false>(part, &RapidSecrets { seed: so_far, ..self.0 })

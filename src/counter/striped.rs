@@ -3,6 +3,7 @@
 //! A thread that owns a stripe counts with a plain load and store. The threads beyond those share
 //! stripes, and count with an atomic add in words of their own.
 
+use std::cell::Cell;
 use std::num::NonZero;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -20,8 +21,12 @@ static OWNED: LazyLock<Box<[AtomicBool]>> = LazyLock::new(|| {
     (0..(2 * cores).clamp(16, 512)).map(|_| AtomicBool::new(false)).collect()
 });
 
+const NONE: usize = usize::MAX;
+
 thread_local! {
     static GUARD: StripeGuard = StripeGuard::acquire();
+    /// The stripe that the guard owns. With no destructor, it is read in one instruction.
+    static OWN: Cell<usize> = const { Cell::new(NONE) };
 }
 
 /// Where one thread counts. It is valid only on the thread that got it.
@@ -32,8 +37,16 @@ pub(crate) struct Stripe {
 }
 
 impl Stripe {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn mine() -> Self {
+        match OWN.get() {
+            NONE => Self::find(),
+            index => Self { index, is_owned: true },
+        }
+    }
+
+    #[cold]
+    fn find() -> Self {
         // A thread that is ending may find its guard gone.
         GUARD.try_with(|guard| guard.0).unwrap_or(Self { index: 0, is_owned: false })
     }
@@ -46,6 +59,7 @@ impl StripeGuard {
     fn acquire() -> Self {
         // Acquire pairs with the Release in `drop`: the last owner's counts are visible.
         let free = OWNED.iter().position(|owned| !owned.load(Relaxed) && !owned.swap(true, Acquire));
+        OWN.set(free.unwrap_or(NONE));
         Self(Stripe { index: free.unwrap_or_else(|| thread_number() % OWNED.len()), is_owned: free.is_some() })
     }
 }
@@ -53,6 +67,7 @@ impl StripeGuard {
 impl Drop for StripeGuard {
     fn drop(&mut self) {
         if self.0.is_owned {
+            OWN.set(NONE);
             OWNED[self.0.index].store(false, Release);
         }
     }

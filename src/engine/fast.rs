@@ -9,7 +9,7 @@ use crate::{
     algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding},
     clock::{InlineClock, coarse},
     operation::{Answer, Verb, When, step},
-    table::{Lookup, SlotSnapshot, Table},
+    table::{Home, Lookup, SlotSnapshot, Table},
 };
 
 /// A take that one CAS completes, unless the key's state has changed since.
@@ -33,26 +33,16 @@ impl Engine {
     /// Takes `cost` now. A token bucket's fast path is inlined into the caller, for the TSC and the coarse clock.
     #[inline(always)]
     pub(crate) fn check(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
-        if let Some(answer) = self.check_inline(hash, cost, limit) {
-            return answer;
-        }
-        cold_path();
-        self.check_out_of_line(hash, cost, limit)
-    }
-
-    /// The first part of [`check`](Self::check). If it gives no answer, it has charged nothing.
-    #[inline(always)]
-    pub(crate) fn check_inline(&self, hash: u64, cost: u64, limit: KeyLimit) -> Option<Answer> {
-        match &self.inline_clock {
+        let answer = match &self.inline_clock {
             #[cfg(target_arch = "x86_64")]
             Some(InlineClock::Tsc(tsc)) => self.take_at_home::<Bucket<false>>(hash, cost, limit, || tsc.try_read()),
             Some(InlineClock::Coarse) => self.take_at_home::<Bucket<false>>(hash, cost, limit, || Some(coarse())),
             None => None,
+        };
+        if let Some(answer) = answer {
+            return answer;
         }
-    }
-
-    #[inline(always)]
-    pub(crate) fn check_out_of_line(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
+        cold_path();
         (self.rest_of_check)(self, hash, cost, limit)
     }
 
@@ -117,15 +107,13 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn prepare_usual<'a>(
         &'a self,
+        home: Home<'a>,
         hash: u64,
         cost: u64,
         now: u64,
         done: impl FnOnce(Prepared<'a>, Allowed, Receipt),
     ) -> Option<bool> {
-        if self.algorithm != Algorithm::TokenBucket {
-            return None;
-        }
-        let found = self.storage.table().find(hash)?;
+        let found = home.find(hash)?;
         Some(self.prepare_slot::<Bucket<false>>(Some(found), cost, now, KeyLimit::NONE, done))
     }
 
@@ -160,6 +148,16 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn prefetch(&self, hash: u64) {
         self.storage.table().prefetch(hash);
+    }
+
+    /// Starts to load the key's home line. Returns it if it is a token bucket's, for
+    /// [`prepare_usual`](Self::prepare_usual), and the rest of the key's prefetch.
+    #[inline(always)]
+    pub(crate) fn locate(&self, hash: u64) -> (Option<Home<'_>>, impl FnOnce()) {
+        let table = self.storage.table();
+        (Some(table.prefetch_home(hash)).filter(|_| self.algorithm == Algorithm::TokenBucket), move || {
+            table.prefetch_older(hash)
+        })
     }
 
     #[inline(always)]

@@ -120,8 +120,7 @@ impl Gate {
             (caller.term_lists(), |ruling: &Ruling<'_>| self.conclude(ruling, snapshot, request, caller));
         snapshot
             .rules()
-            .check(&caller.request(request, lists.as_ref()), conclude)
-            .map_err(|error| self.bad_identity(&error))?
+            .check(&caller.request(request, lists.as_ref()), conclude, |error| Err(self.bad_identity(&error)))
     }
 
     /// Charges the request in Redis.

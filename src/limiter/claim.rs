@@ -9,6 +9,7 @@ use crate::{
     clock::nanos,
     engine::{Engine, Prepared},
     operation::{Answer, Verb, When},
+    table::Home,
 };
 
 /// A cost for one key of one limiter, made by [`Limiter::claim`](crate::Limiter::claim).
@@ -27,6 +28,8 @@ pub struct Claim<'a> {
     pub(crate) answer: Option<Answer>,
     /// The slot in which one CAS charges `receipt`, between the two passes of a check.
     pub(super) slot: Option<Prepared<'a>>,
+    /// The key's line, once it is located, if this is a cost under a token bucket's own limit.
+    pub(super) home: Option<Home<'a>>,
     /// This claim's share of the hash table in which a joint request finds repeats.
     pub(super) links: Links,
 }
@@ -54,6 +57,7 @@ impl<'a> Claim<'a> {
             receipt: Receipt::default(),
             answer: None,
             slot: None,
+            home: None,
             links: Links::default(),
         }
     }
@@ -63,6 +67,12 @@ impl<'a> Claim<'a> {
     pub(crate) fn under(mut self, limit: KeyLimit) -> Self {
         self.limit = limit;
         self
+    }
+
+    #[cfg(feature = "policy")]
+    #[inline(always)]
+    pub(crate) fn set_limit(&mut self, limit: KeyLimit) {
+        (self.limit, self.home) = (limit, self.home.filter(|_| !limit.is_given()));
     }
 
     #[inline(always)]
@@ -135,16 +145,15 @@ impl<'a> Claim<'a> {
     }
 
     /// The same claim once more.
-    #[cfg(feature = "policy")]
-    #[inline(always)]
+    #[cfg(feature = "redis")]
     pub(crate) fn again(&self) -> Self {
-        Self { ..*self }
+        Self { home: None, ..*self }
     }
 
     /// A claim on the same key for another cost.
     #[cfg(feature = "policy")]
     pub(crate) fn costing(&self, cost: u64) -> Self {
-        Self { asked: cost, cost, is_condition: false, ..*self }
+        Self { asked: cost, cost, is_condition: false, home: None, ..*self }
     }
 
     /// The same for all claims on one key of one limiter.
@@ -160,30 +169,12 @@ impl<'a> Claim<'a> {
         self.engine.check(self.hash, self.asked, self.limit)
     }
 
-    /// As [`check`](Self::check), leaving the answer in the claim. Returns whether it was charged.
-    #[cfg(feature = "policy")]
+    /// Starts to load the key's line. The rest of its prefetch is returned, to be called once the claim lies in its place.
     #[inline(always)]
-    pub(crate) fn check_alone(&mut self) -> bool {
-        let usual =
-            if self.limit.is_given() { None } else { self.engine.check_inline(self.hash, self.asked, KeyLimit::NONE) };
-        match usual {
-            Some(answer) => self.answer.insert(answer).is_ok(),
-            None => self.check_alone_anyhow(),
-        }
-    }
-
-    #[cfg(feature = "policy")]
-    #[inline(never)]
-    fn check_alone_anyhow(&mut self) -> bool {
-        let Self { engine, hash, asked, limit, .. } = *self;
-        let answer = if limit.is_given() { self.check() } else { engine.check_out_of_line(hash, asked, limit) };
-        self.answer.insert(answer).is_ok()
-    }
-
-    /// Starts to load the key's line.
-    #[inline(always)]
-    pub(crate) fn prefetch(&self) {
-        self.engine.prefetch(self.hash);
+    pub(crate) fn locate(&mut self) -> impl FnOnce() + use<'a> {
+        let (home, prefetch) = Engine::locate(self.engine, self.hash);
+        self.home = home.filter(|_| !self.is_condition && !self.limit.is_given());
+        prefetch
     }
 
     /// The answer where it lies, if the claim fitted.
@@ -193,13 +184,15 @@ impl<'a> Claim<'a> {
     }
 
     /// Whether the claim fits and one CAS can charge it, or it is a condition that is met.
+    ///
+    /// `reading` is of the limiter's clock, which for a token bucket is also its time.
     #[inline(always)]
-    pub(super) fn prepare(&mut self, now: u64) -> bool {
+    pub(super) fn prepare(&mut self, reading: u64) -> bool {
         let Self { engine, hash, cost, .. } = *self;
-        self.now = now;
-        if !self.is_condition
-            && !self.limit.is_given()
-            && engine.prepare_usual(hash, cost, now, |slot, allowed, receipt| self.keep(slot, allowed, receipt))
+        self.now = reading;
+        if let Some(home) = self.home
+            && engine
+                .prepare_usual(home, hash, cost, reading, |slot, allowed, receipt| self.keep(slot, allowed, receipt))
                 == Some(true)
         {
             return true;
@@ -215,6 +208,7 @@ impl<'a> Claim<'a> {
 
     #[inline(never)]
     fn prepare_any(&mut self) -> bool {
+        self.now = self.engine.timeline.at(self.now);
         let Self { engine, hash, cost, now, limit, .. } = *self;
         self.slot = None;
         if self.is_condition {

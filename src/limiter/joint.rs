@@ -43,7 +43,7 @@ pub struct Refusal {
 ///
 /// The [guarantees](crate::guide::guarantees#all-or-nothing) say what a concurrent caller can see.
 pub fn check_all(claims: &mut [Claim<'_>]) -> Result<Allowed, Refusal> {
-    claims.iter().for_each(Claim::prefetch);
+    claims.iter_mut().for_each(|claim| claim.locate()());
     merge_repeats(claims);
     if let Err(index) = read_clocks_and_charge(claims) {
         let denied = claims[index].answer.and_then(Result::err).expect("the claim that is refused has its denial");
@@ -64,7 +64,7 @@ pub(crate) fn check_distinct<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) -> bo
         return read_clocks_and_charge(claims).is_ok();
     }
     let reading = clock.read();
-    charge(claims, move |claim| claim.engine.timeline.at(reading)).is_ok()
+    charge(claims, move |_| reading).is_ok()
 }
 
 #[inline(never)]
@@ -160,6 +160,7 @@ pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reser
     let patience = nanos(max_wait);
     'attempt: loop {
         read_clocks(claims);
+        claims.iter_mut().for_each(|claim| claim.now = claim.engine.timeline.at(claim.now));
         let turns = claims.iter_mut().map(|claim| claim.turn(When::At(claim.now)).0).enumerate();
         let (slowest, lead) = turns.fold((0, 0), |slowest, turn| if turn.1 > slowest.1 { turn } else { slowest });
         // A place is freed when its holder gives it back, at a time that nobody can reserve.
@@ -201,14 +202,13 @@ pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reser
     }
 }
 
-/// Reads each clock once, however many of the limiters share it.
+/// Leaves a reading of its clock in each claim. It reads each clock once, however many of the limiters share it.
 fn read_clocks<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) {
     let Some(first) = claims.first().map(|claim| claim.borrow().engine) else { return };
     let reading = first.timeline.clock.read();
     for claim in each(claims) {
-        let timeline = &claim.engine.timeline;
-        let shared = timeline.clock.agrees_with(&first.timeline.clock);
-        claim.now = if shared { timeline.at(reading) } else { timeline.now() };
+        let clock = &claim.engine.timeline.clock;
+        claim.now = if clock.agrees_with(&first.timeline.clock) { reading } else { clock.read_in_order() };
     }
 }
 

@@ -102,7 +102,7 @@ impl Snapshot {
     /// [`Policy::try_check`](super::Policy::try_check), by this version's rules.
     #[inline]
     pub fn try_check(&self, request: &Request<'_>) -> Result<Decision, Error> {
-        self.0.check(request, |ruling| ruling.counted().decision())
+        self.0.check(request, |ruling| Ok(ruling.counted().decision()), Err)
     }
 
     /// [`Policy::peek`](super::Policy::peek), by this version's rules.

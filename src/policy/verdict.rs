@@ -62,14 +62,13 @@ impl fmt::Debug for Name {
 #[derive(Clone)]
 #[must_use = "the request may have been denied"]
 pub struct Verdict {
-    pub(super) is_allowed: bool,
-    /// The deciding rule's answer, without which the next three mean nothing. Nested in an `Option`, they would be
-    /// copied twice.
-    pub(super) answer: Option<Result<Allowed, Denied>>,
+    // Of the deciding rule, if there is an `answer`. Nested in an `Option`, these would be copied twice.
+    pub(super) quota: Quota,
     pub(super) name: Name,
     /// The rule's place in the version of the policy that decided.
     pub(super) index: usize,
-    pub(super) quota: Quota,
+    pub(super) answer: Option<Result<Allowed, Denied>>,
+    pub(super) is_allowed: bool,
     pub(super) notes: Notes,
     pub(super) permit: Option<Permit>,
 }

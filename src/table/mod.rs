@@ -36,6 +36,18 @@ use crate::memory::prefetch;
 use slot::{Fingerprint, Slot};
 use watermark::Watermark;
 
+/// A key's home line, in the part that was the newest.
+#[derive(Clone, Copy)]
+pub(crate) struct Home<'a>(&'a [slot::SlotWords; layout::LINE]);
+
+impl<'a> Home<'a> {
+    /// The key's slot and state, if it is live here. `None` does not mean that it is absent.
+    #[inline(always)]
+    pub(crate) fn find(self, hash: u64) -> Option<(SlotSnapshot<'a>, u64)> {
+        LikelySlot(Fingerprint::of(hash).likely_slot(self.0)).confirm(hash)
+    }
+}
+
 /// The home slot that a key is most likely to have.
 #[derive(Clone, Copy)]
 pub(crate) struct LikelySlot<'a>(Slot<'a>);
@@ -54,6 +66,14 @@ impl<'a> Table<'a> {
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64) -> Option<(SlotSnapshot<'a>, u64)> {
         self.likely_slot(hash).confirm(hash)
+    }
+
+    /// Starts to load the key's home line in this part, and returns it.
+    #[inline(always)]
+    pub(crate) fn prefetch_home(&self, hash: u64) -> Home<'a> {
+        let line = self.home_line(hash);
+        prefetch(line);
+        Home(line)
     }
 
     #[inline(always)]
@@ -76,6 +96,11 @@ impl<'a> Table<'a> {
     #[inline(always)]
     pub(crate) fn prefetch(&self, hash: u64) {
         prefetch(self.home_line(hash));
+        self.prefetch_older(hash);
+    }
+
+    #[inline(always)]
+    pub(crate) fn prefetch_older(&self, hash: u64) {
         if let Some(older) = self.older {
             older.prefetch_closed(hash);
         }

@@ -4,7 +4,7 @@ use super::by::By;
 use super::client::Address;
 use super::scope::{Method, Methods};
 use crate::policy::request::Request;
-use crate::stable_hash::{SHORT_PART, StableHasher};
+use crate::stable_hash::StableHasher;
 
 /// The parts that a rule's keys have: its `by`, in a form that is quick to test.
 #[derive(Clone, Debug)]
@@ -102,24 +102,19 @@ impl Key<'_> {
     /// keys, so they must never change.
     #[inline(always)]
     pub(crate) fn hash(&self, seed: &StableHasher) -> Option<u64> {
-        self.quick_hash(seed).or_else(|| self.hash_in_full(seed))
-    }
-
-    /// The hash, if it takes a few instructions and no call.
-    #[inline(always)]
-    pub(crate) fn quick_hash(&self, seed: &StableHasher) -> Option<u64> {
         // The limiter hashes its keys, so one that fits needs no hash of its own.
         match (self.parts.kinds, &self.source.address) {
             (IP, Some(Address::V4(bits))) => Some((*bits).into()),
-            (USER, _) if self.source.request.user.len() <= SHORT_PART => self.hash_parts(USER, seed),
-            _ => None,
+            (USER, _) => self.hash_parts(USER, seed),
+            _ => Key::hash_any(self.parts, self.source, self.endpoint, seed),
         }
     }
 
-    /// The hash of a key that has no [quick](Self::quick_hash) one.
-    #[inline(always)]
-    pub(crate) fn hash_in_full(&self, seed: &StableHasher) -> Option<u64> {
-        self.hash_parts(self.parts.kinds, seed)
+    /// Inlined into the loop over rules, the parts of this would be worked out ahead for every request.
+    /// It takes the fields one by one, so that they stay in registers.
+    #[inline(never)]
+    fn hash_any(parts: &KeyParts, source: &KeySource<'_>, endpoint: &[u8], seed: &StableHasher) -> Option<u64> {
+        Key { parts, source, endpoint }.hash_parts(parts.kinds, seed)
     }
 
     #[inline(always)]
@@ -168,7 +163,7 @@ mod tests {
             source: &KeySource {
                 request: &request,
                 address: Some(Address::V4(0xc000_0201)),
-                method: Method::new(b"GET", &mut Default::default()),
+                method: Method::usual(b"GET").unwrap(),
             },
             endpoint: b"/{}",
         };

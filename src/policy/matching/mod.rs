@@ -9,6 +9,7 @@ mod paths;
 mod pattern;
 mod routes;
 mod scope;
+mod shortcuts;
 mod text;
 
 pub use self::by::By;

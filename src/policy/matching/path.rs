@@ -139,23 +139,6 @@ pub(super) fn fold_case(text: &mut Buffer) {
 /// capital and no dot, so that it can be read in one way only.
 #[inline]
 pub(super) fn plain<const SIMPLE: bool>(target: &[u8]) -> Option<&[u8]> {
-    const DOT_OR_SLASH: u8 = 1;
-    const STOP: u8 = 2;
-    const fn classes(simple: bool) -> [u8; 256] {
-        let mut classes = [STOP; 256];
-        let mut byte = b'!';
-        while byte <= b'~' {
-            classes[byte as usize] = match byte {
-                b'.' | b'A'..=b'Z' if simple => STOP,
-                b'/' | b'.' => DOT_OR_SLASH,
-                b'?' | b'#' | b'%' | b';' | b'\\' => STOP,
-                _ => 0,
-            };
-            byte += 1;
-        }
-        classes
-    }
-
     /// The classes that cannot follow each byte.
     const FORBIDS: [u8; 256] = {
         let mut forbids = [STOP; 256];
@@ -177,6 +160,30 @@ pub(super) fn plain<const SIMPLE: bool>(target: &[u8]) -> Option<&[u8]> {
         ([b'/', ..], [] | [b'?', ..]) => Some(path),
         _ => None,
     }
+}
+
+const DOT_OR_SLASH: u8 = 1;
+const STOP: u8 = 2;
+const fn classes(simple: bool) -> [u8; 256] {
+    let mut classes = [STOP; 256];
+    let mut byte = b'!';
+    while byte <= b'~' {
+        classes[byte as usize] = match byte {
+            b'.' | b'A'..=b'Z' if simple => STOP,
+            b'/' | b'.' => DOT_OR_SLASH,
+            b'?' | b'#' | b'%' | b';' | b'\\' => STOP,
+            _ => 0,
+        };
+        byte += 1;
+    }
+    classes
+}
+
+/// Whether a segment of a [simple](plain) path can hold `byte`.
+#[inline(always)]
+pub(super) fn is_usual(byte: u8) -> bool {
+    let classes = const { &classes(true) };
+    classes[usize::from(byte)] == 0
 }
 
 /// How many bytes at the start of `target` are seen at a glance to be lower-case letters, digits, `-`, `_` and

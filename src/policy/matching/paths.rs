@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::path::{self, Buffer, Reading, Sent, fold_case};
 use super::pattern::Pattern;
 use super::routes::Routes;
+use super::shortcuts::Shortcuts;
 
 /// How many matching patterns a check holds without allocating.
 const INLINE: usize = 16;
@@ -28,9 +29,16 @@ enum Route {
     Twin(u32, u32),
 }
 
+/// What a path matches.
+pub(crate) struct Matches {
+    pub(crate) hits: Box<[(u32, u32)]>,
+    pub(crate) exempt: bool,
+}
+
 /// The patterns of all rules and exemptions.
 pub(crate) struct Paths {
     routes: Routes<Route>,
+    shortcuts: Shortcuts<Matches>,
     /// Whether rules' patterns match in any letter case.
     fold_rules: bool,
     /// Whether exemptions do so too, and clean paths are in lower case.
@@ -61,27 +69,31 @@ impl Paths {
                 routes.extend(twins[1..].iter().map(|(at, twin)| (twin.segments.clone(), Route::Twin(rule, *at))));
             }
         }
-        Self {
+        let paths = Self {
             routes: Routes::new(routes),
+            shortcuts: Shortcuts::NONE,
             fold_rules: ignore_case != Some(false),
             fold_all: ignore_case == Some(true),
-        }
+        };
+        // Long lists are not kept, or memory would grow with the square of the patterns.
+        let matches = |path: &[u8]| {
+            let mut hits = Hits::new();
+            let (_, exempt) = paths.find(path, &mut Buffer::new(), &mut hits);
+            (hits.len() <= INLINE).then(|| Matches { hits: hits[..].into(), exempt })
+        };
+        Self { shortcuts: Shortcuts::new(&paths.routes, &[], &matches), ..paths }
+    }
+
+    /// What [`find`](Self::find) would find, if the target is one of the usual.
+    #[inline(always)]
+    pub(crate) fn find_usual<'a>(&self, target: &'a [u8]) -> Option<(&'a [u8], &Matches)> {
+        self.shortcuts.find(target)
     }
 
     /// Fills `hits` for a request target. Returns its clean path, and whether that is exempt.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn find<'a>(&self, target: &'a [u8], buffer: &'a mut Buffer, hits: &mut Hits) -> (&'a [u8], bool) {
-        let found = match path::plain::<true>(target) {
-            Some(clean) => {
-                let mut exempt = false;
-                self.routes.find(clean, &mut |route| match *route {
-                    Route::Rule(rule, pattern) | Route::Twin(rule, pattern) => hits.push((rule, pattern)),
-                    Route::Exempt { .. } => exempt = true,
-                });
-                (clean, exempt)
-            }
-            None => self.find_in_every_reading(target, buffer, hits),
-        };
+        let found = self.find_in_every_reading(target, buffer, hits);
         if hits.len() > 1 {
             // Stable, so each rule's first pattern, the most specific, is the one that stays.
             hits.sort_by_key(|(rule, _)| *rule);
@@ -90,7 +102,6 @@ impl Paths {
         found
     }
 
-    #[inline(never)]
     fn find_in_every_reading<'a>(&self, target: &'a [u8], buffer: &'a mut Buffer, hits: &mut Hits) -> (&'a [u8], bool) {
         let (clean, sent) = match path::plain::<false>(target) {
             Some(clean) if !(self.fold_all && may_have_capitals(clean)) => (clean, Sent::Clean),

@@ -34,8 +34,13 @@ impl Parameter {
     }
 
     #[inline]
-    pub(crate) fn matches(&self, segment: &[u8]) -> bool {
+    pub(super) fn matches_all(&self) -> bool {
         self.fixed.0 == 0
+    }
+
+    #[inline]
+    pub(crate) fn matches(&self, segment: &[u8]) -> bool {
+        self.matches_all()
             || (segment.len() > self.fixed.0 && segment.starts_with(&self.prefix) && segment.ends_with(&self.suffix))
     }
 }

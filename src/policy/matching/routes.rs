@@ -7,15 +7,15 @@ use super::pattern::{Parameter, Segment};
 use super::text::{Digest, Text};
 
 /// Up to this many children, trying each is faster than a binary search.
-const FEW: usize = 8;
+pub(super) const FEW: usize = 8;
 
 /// A tree with one level for each segment. A match yields the values stored with the pattern.
 #[derive(Debug)]
 pub(crate) struct Routes<T> {
     ends: Vec<T>,
     /// Sorted.
-    texts: Vec<(Text, Self)>,
-    parameters: Vec<(Parameter, Self)>,
+    pub(super) texts: Vec<(Text, Self)>,
+    pub(super) parameters: Vec<(Parameter, Self)>,
     rest: Vec<T>,
 }
 
@@ -40,7 +40,7 @@ impl<T> Found<'_, T> {
 impl<T> Routes<T> {
     pub(crate) fn new(mut patterns: Vec<(Vec<Segment>, T)>) -> Self {
         /// The patterns come sorted, so a child that exists is the last one.
-        fn child<K: PartialEq, T>(children: &mut Vec<(K, Routes<T>)>, key: K) -> &mut Routes<T> {
+        fn open<K: PartialEq, T>(children: &mut Vec<(K, Routes<T>)>, key: K) -> &mut Routes<T> {
             if children.last().is_none_or(|(last, _)| *last != key) {
                 children.push((key, Routes::empty()));
             }
@@ -54,8 +54,8 @@ impl<T> Routes<T> {
             let mut node = &mut root;
             for segment in segments {
                 node = match segment {
-                    Segment::Text(text) => child(&mut node.texts, text),
-                    Segment::Parameter(parameter) => child(&mut node.parameters, parameter),
+                    Segment::Text(text) => open(&mut node.texts, text),
+                    Segment::Parameter(parameter) => open(&mut node.parameters, parameter),
                     Segment::Rest => {
                         node.rest.push(value);
                         continue 'patterns;
@@ -87,7 +87,7 @@ impl<T> Routes<T> {
         }
         self.walk(parent, &mut |found| {
             if let Found::Node(node) = found {
-                let texts = stems().filter_map(|stem| node.text_child(stem));
+                let texts = stems().filter_map(|stem| child(&node.texts, stem));
                 let parameters = node.parameters.iter().filter(|(parameter, _)| stems().any(|s| parameter.matches(s)));
                 texts.chain(parameters.map(|(_, child)| child)).flat_map(|child| &child.ends).for_each(&mut *visit);
             }
@@ -101,7 +101,7 @@ impl<T> Routes<T> {
             let end = after.iter().position(|&byte| byte == b'/');
             let (segment, below) = after.split_at(end.unwrap_or(after.len()));
             // Most nodes have one way on, which needs no recursion.
-            node = match (node.text_child(segment), &node.parameters[..], &node.rest[..]) {
+            node = match (child(&node.texts, segment), &node.parameters[..], &node.rest[..]) {
                 (Some(child), [], []) => child,
                 (None, [(parameter, child)], []) if parameter.matches(segment) => child,
                 (text, parameters, rest) => {
@@ -116,14 +116,15 @@ impl<T> Routes<T> {
         }
         visit(Found::Node(node));
     }
+}
 
-    #[inline(always)]
-    fn text_child(&self, segment: &[u8]) -> Option<&Self> {
-        let digest = Digest::of(segment);
-        let place = match self.texts.len() {
-            ..=FEW => self.texts.iter().position(|(text, _)| text.is(digest, segment)),
-            _ => self.texts.binary_search_by(|(text, _)| text.order(digest, segment)).ok(),
-        };
-        Some(&self.texts[place?].1)
-    }
+/// The child of `segment` among `texts`, which are sorted.
+#[inline(always)]
+pub(super) fn child<'a, N>(texts: &'a [(Text, N)], segment: &[u8]) -> Option<&'a N> {
+    let digest = Digest::of(segment);
+    let found = match texts.len() {
+        ..=FEW => texts.iter().find(|(text, _)| text.is(digest, segment))?,
+        _ => &texts[texts.binary_search_by(|(text, _)| text.order(digest, segment)).ok()?],
+    };
+    Some(&found.1)
 }

@@ -40,7 +40,7 @@ pub(crate) struct Method<'a> {
     /// In upper case.
     pub(super) text: &'a [u8],
     /// One of the usual methods has a bit of its own, and the rest share [`OTHER`].
-    bit: u8,
+    pub(crate) bit: u8,
 }
 
 const HEAD: u8 = 1 << 6;
@@ -49,18 +49,15 @@ const OTHER: u8 = 1 << 7;
 impl<'a> Method<'a> {
     pub(crate) const NONE: Self = Self { text: &[], bit: OTHER };
 
-    #[inline(always)]
-    pub(crate) fn new(text: &'a [u8], buffer: &'a mut Buffer) -> Self {
-        match Self::bit(text) {
-            OTHER => Self::in_upper_case(text, buffer),
-            bit => Self { text, bit },
-        }
-    }
-
-    #[inline(never)]
-    fn in_upper_case(text: &[u8], buffer: &'a mut Buffer) -> Self {
+    pub(crate) fn new(text: &[u8], buffer: &'a mut Buffer) -> Self {
         buffer.extend(text.iter().map(u8::to_ascii_uppercase));
         Self { text: buffer, bit: Self::bit(buffer) }
+    }
+
+    /// One of the usual methods as it is written, or none at all.
+    #[inline(always)]
+    pub(crate) fn usual(text: &'a [u8]) -> Option<Self> {
+        Some(Self { text, bit: Self::bit(text) }).filter(|method| method.bit != OTHER || text.is_empty())
     }
 
     #[inline(always)]
@@ -77,7 +74,7 @@ pub(crate) struct Methods {
     /// The bits of the usual ones.
     bits: u8,
     /// The bits of the methods to which a rule with this list applies, and which count as themselves there.
-    plain: u8,
+    pub(crate) plain: u8,
 }
 
 impl Methods {
@@ -96,7 +93,13 @@ impl Methods {
 
     #[inline(always)]
     pub(crate) fn contains(&self, method: &Method<'_>) -> bool {
-        self.bits & method.bit != 0 || method.bit == OTHER && self.lists(method.text)
+        self.has_bit(method) || method.bit == OTHER && self.lists(method.text)
+    }
+
+    /// [`contains`](Self::contains), for a [usual](Method::usual) method.
+    #[inline(always)]
+    pub(crate) fn has_bit(&self, method: &Method<'_>) -> bool {
+        self.bits & method.bit != 0
     }
 
     #[inline(never)]

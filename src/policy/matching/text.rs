@@ -41,6 +41,16 @@ impl Text {
         self.digest == digest && (bytes.len() <= WHOLE || *self.bytes == *bytes)
     }
 
+    /// Whether this is `bytes`, which are as long, and at most two words. It makes no call.
+    #[inline(always)]
+    pub(super) fn is_short(&self, bytes: &[u8]) -> bool {
+        let own = &self.bytes[..bytes.len()];
+        match (own.first_chunk::<WHOLE>().zip(own.last_chunk::<WHOLE>()), bytes.first_chunk().zip(bytes.last_chunk())) {
+            (Some(ends), Some(theirs)) => ends == theirs && own.len() <= 2 * WHOLE,
+            _ => self.digest.0 as u64 == Digest::of(bytes).0 as u64,
+        }
+    }
+
     /// The order of this and `bytes`, whose digest is `digest`.
     #[inline(always)]
     pub(crate) fn order(&self, digest: Digest, bytes: &[u8]) -> Ordering {

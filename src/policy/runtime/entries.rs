@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use smallvec::SmallVec;
 
 use super::entry::{Entry, Op, Role, RuleKey};
-use super::rules::{ActiveRule, Rules};
+use super::rules::{ActiveRule, Plan, Rules};
 use super::select::Facts;
 use crate::Reason;
 use crate::policy::counts::Outcome;
@@ -70,20 +70,28 @@ impl<'a, const N: usize> Entries<'a, N> {
             self.notes.refused = Some(Reason::Blocked);
             return Ok(());
         }
-        self.max_delay = request.max_delay;
-        rules.with_facts(
-            request,
+        rules.with_facts(request, |facts| self.add_all::<CHECK>(facts));
+        Ok(())
+    }
+
+    /// Adds the entries of a request that is neither mistaken nor blocked.
+    #[inline(always)]
+    pub(super) fn add_all<const CHECK: bool>(&mut self, facts: &Facts<'_>) {
+        if facts.exempt {
+            return self.exempt::<CHECK>(facts);
+        }
+        self.rules.candidates(
+            facts,
             #[inline(always)]
-            |facts| match facts.exempt {
-                true => self.exempt::<CHECK>(facts),
-                false => rules.candidates(
-                    facts,
-                    #[inline(always)]
-                    |rule, endpoint| self.add::<CHECK>(facts, rule, endpoint),
-                ),
+            |rule, endpoint| {
+                // Or all that any rule might need of the request would be worked out ahead of the loop, and spilled.
+                let (rules, facts) = (self.rules, std::hint::black_box(facts));
+                match rule.is_quick(facts) {
+                    true => self.add_quickly(rules, facts, rule, endpoint),
+                    false => self.add_any::<CHECK>(facts, rule, endpoint),
+                }
             },
         );
-        Ok(())
     }
 
     #[inline(never)]
@@ -96,40 +104,32 @@ impl<'a, const N: usize> Entries<'a, N> {
         }
     }
 
-    /// Adds a candidate's entries if it applies, and starts to fetch their keys from memory.
-    ///
-    /// Inlined into the loop over rules, all that any rule might need would be worked out ahead for every request.
-    /// It ends with its only call, so it saves no registers.
-    #[inline(never)]
-    fn add<const CHECK: bool>(&mut self, facts: &Facts<'_>, rule: &'a ActiveRule, endpoint: &[u8]) {
-        if rule.has_extras || !facts.are_surely_for(rule) || self.list.spilled() || self.list.len() == N {
-            return self.add_any::<CHECK>(facts, rule, endpoint);
-        }
-        match facts.key(rule, endpoint).quick_hash(&self.rules.seed) {
-            Some(hash) => self.add_plain(facts, rule, hash),
-            None => self.hash_and_add(facts, rule, endpoint),
-        }
-    }
-
-    #[inline(never)]
-    fn hash_and_add(&mut self, facts: &Facts<'_>, rule: &'a ActiveRule, endpoint: &[u8]) {
-        if let Some(hash) = facts.key(rule, endpoint).hash_in_full(&self.rules.seed) {
-            self.add_plain(facts, rule, hash);
-        }
-    }
-
+    /// Adds the entry of a [quick](ActiveRule::is_quick) rule, if the request has its key.
     #[inline(always)]
-    fn add_plain(&mut self, facts: &Facts<'_>, rule: &'a ActiveRule, hash: u64) {
+    fn add_quickly(&mut self, rules: &Rules, facts: &Facts<'_>, rule: &'a ActiveRule, endpoint: &[u8]) {
+        let Some(hash) = facts.key(rule, endpoint).hash(&rules.seed) else { return };
+        match &rule.plans[..] {
+            [only] if !rule.adjustable => self.push(rule.plain_entry(facts, only, hash)),
+            _ => self.add_under_own_limit(facts, rule, hash),
+        }
+    }
+
+    #[inline(never)]
+    fn add_under_own_limit(&mut self, facts: &Facts<'_>, rule: &'a ActiveRule, hash: u64) {
         let request = facts.source.request;
-        self.push(rule.key(request, hash), Role::Count, Op::Take, request.cost.saturating_mul(rule.cost));
+        let plan = rule.plan(request.plan);
+        let limit = rule.overrides.get(request.user).unwrap_or(&plan.limit);
+        let mut entry = rule.plain_entry(facts, plan, hash);
+        (entry.key.limit, entry.claim) = (Cow::Borrowed(limit), entry.claim.under(limit.local));
+        self.push(entry);
     }
 
+    /// Adds an entry, and starts to fetch its key from memory.
     #[inline(always)]
-    fn push(&mut self, key: RuleKey<'a>, role: Role, op: Op, cost: u64) {
-        let entry = key.entry(role, op, cost);
-        let claim = entry.claim.again();
+    fn push(&mut self, mut entry: Entry<'a>) {
+        let prefetch = entry.claim.locate();
         self.list.push(entry);
-        claim.prefetch();
+        prefetch();
     }
 
     #[inline(never)]
@@ -142,9 +142,9 @@ impl<'a, const N: usize> Entries<'a, N> {
                 rule.tally.add(Outcome::Skipped)
             };
         }
-        self.is_plain &= rule.is_plain;
+        (self.is_plain, self.max_delay) = (self.is_plain & rule.is_plain, request.max_delay);
         let (cost, charges) = rule.cost_of(request);
-        self.push(rule.key(request, hash), Role::Count, if charges { Op::Take } else { Op::Probe }, cost);
+        self.push(rule.key(request, hash).entry(Role::Count, if charges { Op::Take } else { Op::Probe }, cost));
         self.add_extras(request, key, CHECK && request.can_settle);
     }
 
@@ -153,15 +153,17 @@ impl<'a, const N: usize> Entries<'a, N> {
     fn add_extras(&mut self, request: &Request<'_>, key: &Key<'_>, gives_permit: bool) {
         let Some(count) = self.list.last_mut() else { return };
         self.rules.complete(&mut count.key, request, key);
-        count.claim = count.key.claim(Role::Count, count.op, count.claim.cost());
+        if count.rule().is_shared {
+            count.claim = count.key.claim(Role::Count, count.op, count.claim.cost());
+        }
+        count.claim.set_limit(count.key.limit.local);
         if gives_permit && count.rule().settles {
             (count.ticket, self.has_tickets) = (Some(Ticket::default()), true);
         }
         self.has_relatives |= count.rule().relatives.iter().any(|relative| relative.retired.is_kept());
         if count.rule().lockout.is_some() {
-            let lockout = count.key.clone().entry(Role::Lockout, Op::Probe, 1);
-            lockout.claim.prefetch();
-            self.list.push(lockout);
+            let key = count.key.clone();
+            self.push(key.entry(Role::Lockout, Op::Probe, 1));
         }
     }
 
@@ -236,10 +238,28 @@ impl Rules {
 }
 
 impl ActiveRule {
+    /// Whether the rule, which is a candidate, plainly applies if the request has its key, and needs no extras.
+    #[inline(always)]
+    pub(super) fn is_quick(&self, facts: &Facts<'_>) -> bool {
+        self.quick_methods & facts.quick_method != 0
+    }
+
+    /// The entry of a check under a rule that needs no extras.
+    #[inline(always)]
+    pub(super) fn plain_entry<'a>(&'a self, facts: &Facts<'_>, plan: &'a Plan, hash: u64) -> Entry<'a> {
+        let claim = plan.table.limiter.claim(&hash, facts.source.request.cost.saturating_mul(self.cost));
+        let key = self.key_of_plan(plan, hash);
+        Entry::new(key, Role::Count, Op::Take, claim)
+    }
+
     /// The key that has this `hash`, under its plan's limit. [`Rules::complete`] adds the rest.
     #[inline(always)]
     fn key(&self, request: &Request<'_>, hash: u64) -> RuleKey<'_> {
-        let plan = self.plan(request.plan);
+        self.key_of_plan(self.plan(request.plan), hash)
+    }
+
+    #[inline(always)]
+    fn key_of_plan<'a>(&'a self, plan: &'a Plan, hash: u64) -> RuleKey<'a> {
         RuleKey { rule: self, plan, limit: Cow::Borrowed(&plan.limit), hash, fingerprint: 0, digests: None }
     }
 

@@ -103,7 +103,7 @@ impl<'a> RuleKey<'a> {
     #[inline(always)]
     pub(super) fn entry(self, role: Role, op: Op, cost: u64) -> Entry<'a> {
         let claim = self.claim(role, op, cost);
-        Entry { key: self, role, op, claim, charged: None, ticket: None, repeat: None, outage: false }
+        Entry::new(self, role, op, claim)
     }
 
     #[inline(always)]
@@ -144,6 +144,11 @@ pub(super) fn write_key(rule: &ActiveRule, key: &Key<'_>, mut out: impl FnMut(&[
 }
 
 impl<'a> Entry<'a> {
+    #[inline(always)]
+    pub(super) fn new(key: RuleKey<'a>, role: Role, op: Op, claim: Claim<'a>) -> Self {
+        Self { key, role, op, claim, charged: None, ticket: None, repeat: None, outage: false }
+    }
+
     #[inline(always)]
     pub(crate) fn rule(&self) -> &'a ActiveRule {
         self.key.rule

@@ -126,6 +126,17 @@ pub(super) fn plain<'a>(rules: &'a Rules, entries: &'a [Entry<'a>], notes: Notes
     }
 }
 
+/// The same for a lone entry.
+#[inline(always)]
+pub(super) fn alone<'a>(rules: &'a Rules, only: &'a Entry<'a>) -> Ruling<'a> {
+    let entries = std::slice::from_ref(only);
+    if only.allowed().is_some() {
+        admit::<true, true>(rules, entries, Notes::NONE)
+    } else {
+        refuse(rules, entries, Notes::NONE, Some(only))
+    }
+}
+
 #[inline(always)]
 fn refuse<'a>(rules: &'a Rules, entries: &'a [Entry<'a>], notes: Notes, deciding: Option<&'a Entry<'a>>) -> Ruling<'a> {
     Ruling { rules, entries, deciding, is_peek: false, is_allowed: false, delay: 0, has_permit: false, notes }
@@ -155,10 +166,11 @@ fn admit<'a, const CHECK: bool, const PLAIN: bool>(
             let weight = if !PLAIN && rule.unit.is_some() { entry.claim.cost() } else { rule.cost };
             let remaining = allowed.remaining();
             let is_less = match weight == its_weight {
+                _ if deciding.is_none() => true,
                 true => remaining < least && weight > 0,
                 false => u128::from(remaining) * u128::from(its_weight) < u128::from(least) * u128::from(weight),
             };
-            if is_less || deciding.is_none() {
+            if is_less {
                 (deciding, least, its_weight) = (Some(entry), if weight == 0 { 1 } else { remaining }, weight);
             }
             if !PLAIN && rules.has_queue {
@@ -270,8 +282,16 @@ impl<'a> Ruling<'a> {
     #[inline(always)]
     fn verdict_of(&self, deciding: &Entry<'_>) -> Verdict {
         let (rule, Self { is_allowed, notes, .. }) = (deciding.rule(), *self);
-        let (quota, answer) = (&deciding.key.limit.quota, &deciding.claim.answer);
-        Verdict { is_allowed, answer: *answer, name: rule.name, index: rule.index, quota: *quota, notes, permit: None }
+        let quota = deciding.key.limit.quota;
+        Verdict {
+            is_allowed,
+            answer: deciding.claim.answer,
+            name: rule.name,
+            index: rule.index,
+            quota,
+            notes,
+            permit: None,
+        }
     }
 
     #[inline(never)]

@@ -8,35 +8,82 @@ use super::entry::{Entry, Op, limit_delay};
 use super::judge::{self, Ruling};
 use super::record::Redeemed;
 use super::rules::Rules;
+use super::select::Facts;
 use crate::limiter::joint::{check_distinct, undo};
 use crate::policy::error::Error;
 use crate::policy::request::Request;
-use crate::policy::verdict::{Notes, Verdict};
+use crate::policy::verdict::Verdict;
 
 /// A call's list of entries, which holds this many without allocating.
 pub(crate) type LocalEntries<'a> = Entries<'a, 16>;
 
 impl Rules {
-    /// Charges `request`, and lends the ruling to `then`.
+    /// Charges `request`, and lends the ruling to `then`. The error of a mistaken request goes to `fail`.
     #[inline(always)]
-    pub(crate) fn check<T>(&self, request: &Request<'_>, then: impl FnOnce(&Ruling<'_>) -> T) -> Result<T, Error> {
+    pub(crate) fn check<T>(
+        &self,
+        request: &Request<'_>,
+        then: impl FnOnce(&Ruling<'_>) -> T,
+        fail: impl FnOnce(Error) -> T,
+    ) -> T {
+        if request.has_names() || self.blocks(request) {
+            return self.check_any(request, then, fail);
+        }
+        self.with_facts(
+            request,
+            #[inline(always)]
+            |facts| {
+                // A lone entry needs no list, so it can stay in registers and take the limiter's own fast path.
+                if let Some((rule, endpoint)) = self.only_candidate(facts)
+                    && rule.is_quick(facts)
+                    && !(facts.exempt || rule.adjustable)
+                    && let Some(hash) = facts.key(rule, endpoint).hash(&self.seed)
+                {
+                    let mut only = rule.plain_entry(facts, rule.plan(request.plan), hash);
+                    only.claim.answer = Some(only.claim.check());
+                    return then(&judge::alone(self, &only));
+                }
+                self.check_listed(facts, then)
+            },
+        )
+    }
+
+    #[inline(never)]
+    fn check_listed<T>(&self, facts: &Facts<'_>, then: impl FnOnce(&Ruling<'_>) -> T) -> T {
         let mut entries = LocalEntries::new(self);
-        entries.check(request)?;
-        Ok(entries.charge(then))
+        entries.add_all::<true>(facts);
+        // Plain entries need only one step of `charge_any`, and the judge is compiled once more for them.
+        if entries.is_plain && !entries.list.spilled() && !entries.list.is_empty() {
+            let list = &mut entries.list[..];
+            let fit = check_distinct(list);
+            return then(&judge::plain(self, list, entries.notes, fit));
+        }
+        entries.charge(then)
+    }
+
+    #[inline(never)]
+    fn check_any<T>(
+        &self,
+        request: &Request<'_>,
+        then: impl FnOnce(&Ruling<'_>) -> T,
+        fail: impl FnOnce(Error) -> T,
+    ) -> T {
+        let mut entries = LocalEntries::new(self);
+        match entries.check(request) {
+            Ok(()) => entries.charge(then),
+            Err(error) => fail(error),
+        }
     }
 
     /// Charges `request`, and counts the outcome.
     #[inline(never)]
     pub(crate) fn verdict(&self, request: &Request<'_>) -> Verdict {
-        // Not through `check`, whose result would be copied once more.
-        let mut entries = LocalEntries::new(self);
-        match entries.check(request) {
-            Ok(()) => entries.charge(
-                #[inline(always)]
-                |ruling| ruling.counted().verdict(),
-            ),
-            Err(error) => Verdict::invalid(error),
-        }
+        self.check(
+            request,
+            #[inline(always)]
+            |ruling| ruling.counted().verdict(),
+            Verdict::invalid,
+        )
     }
 
     /// Lends `then` the ruling that a check would get.
@@ -81,19 +128,8 @@ impl Rules {
 
 impl LocalEntries<'_> {
     /// Answers the entries of a check, and lends the ruling to `then`.
-    #[inline(always)]
-    fn charge<T>(&mut self, then: impl FnOnce(&Ruling<'_>) -> T) -> T {
-        // Plain entries need only one step of `charge_any`, and the judge is compiled once more for them.
-        let rules = self.rules;
-        match (self.is_plain, &mut self.list[..]) {
-            (true, [only]) => charge_lone(only, rules, self.notes, then),
-            (true, entries @ [_, ..]) => charge_plain(entries, rules, self.notes, then),
-            _ => self.charge_and_weigh(then),
-        }
-    }
-
     #[inline(never)]
-    fn charge_and_weigh<T>(&mut self, then: impl FnOnce(&Ruling<'_>) -> T) -> T {
+    fn charge<T>(&mut self, then: impl FnOnce(&Ruling<'_>) -> T) -> T {
         let fit = self.charge_any();
         then(&self.ruling::<true>(fit))
     }
@@ -124,19 +160,6 @@ impl LocalEntries<'_> {
         }
         fit
     }
-}
-
-/// Alone, a cost takes the limiter's own fast path.
-#[inline(never)]
-fn charge_lone<T>(only: &mut Entry<'_>, rules: &Rules, notes: Notes, then: impl FnOnce(&Ruling<'_>) -> T) -> T {
-    let fits = only.claim.check_alone();
-    then(&judge::plain(rules, std::slice::from_ref(only), notes, fits))
-}
-
-#[inline(never)]
-fn charge_plain<T>(entries: &mut [Entry<'_>], rules: &Rules, notes: Notes, then: impl FnOnce(&Ruling<'_>) -> T) -> T {
-    let fit = check_distinct(entries);
-    then(&judge::plain(rules, entries, notes, fit))
 }
 
 fn apply(entries: &mut [Entry<'_>]) {

@@ -201,7 +201,7 @@ fn activate(
         is_shared: false,
         settles: false,
         is_plain: false,
-        has_extras: true,
+        quick_methods: 0,
         by: rule.by.clone(),
         key_parts: KeyParts::new(&rule.by).on(&rule.methods),
         methods: rule.methods.clone(),

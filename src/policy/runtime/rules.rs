@@ -88,8 +88,8 @@ pub(crate) struct ActiveRule {
     pub(crate) settles: bool,
     /// Whether it is one enforced entry that only has to be charged: no lockout, ticket, delay or relative.
     pub(crate) is_plain: bool,
-    /// Whether listing it takes more than a plain entry under the plan's limit, in a local table.
-    pub(crate) has_extras: bool,
+    /// The bits of the methods for which it is just a plain entry in a local table.
+    pub(crate) quick_methods: u8,
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     pub(crate) lease: bool,
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
@@ -150,7 +150,8 @@ impl Rules {
             let is_queue = rule.plans.iter().any(|plan| plan.limit.quota.algorithm() == Algorithm::LeakyBucket);
             rule.is_plain =
                 !(rule.settles || rule.shadow || is_queue || rule.lockout.is_some()) && rule.relatives.is_empty();
-            rule.has_extras = !rule.is_plain || rule.is_shared || rule.adjustable || rule.networks.is_some();
+            let has_extras = !rule.is_plain || rule.is_shared || rule.networks.is_some();
+            rule.quick_methods = if has_extras { 0 } else { rule.methods.plain };
         }
         self
     }

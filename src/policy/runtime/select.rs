@@ -8,6 +8,8 @@ use crate::policy::request::Request;
 pub(super) struct Facts<'a> {
     pub(super) source: KeySource<'a>,
     pub(super) exempt: bool,
+    /// The method's bit, if that is all that [`are_for`](Self::are_for) needs of a rule without networks, or else zero.
+    pub(super) quick_method: u8,
     clean_path: &'a [u8],
     hits: &'a [(u32, u32)],
 }
@@ -30,12 +32,6 @@ impl Facts<'_> {
         self.key(rule, endpoint)
     }
 
-    /// Whether [`are_for`](Self::are_for) is true at a glance, of a rule without networks.
-    #[inline(always)]
-    pub(super) fn are_surely_for(&self, rule: &ActiveRule) -> bool {
-        rule.methods.surely_catch(&self.source.method) && self.source.request.rules.is_none()
-    }
-
     /// Whether `rule` is for this method and client, and among those that the request names.
     #[inline(always)]
     fn are_for(&self, rule: &ActiveRule) -> bool {
@@ -56,26 +52,44 @@ impl Rules {
     #[inline(always)]
     pub(super) fn with_facts<T>(&self, request: &Request<'_>, then: impl FnOnce(&Facts<'_>) -> T) -> T {
         let scope = &self.scope;
-        let (mut hits, mut buffer, mut upper);
         let source = KeySource { request, address: None, method: Method::NONE };
         let exempt = scope.exempt.as_ref().is_some_and(|exempt| exempt.contains(request));
-        let mut facts = Facts { source, exempt, clean_path: &[], hits: &[] };
+        let mut buffers;
+        let mut facts = Facts { source, exempt, quick_method: 0, clean_path: &[], hits: &[] };
         if let Some(ip) = &request.ip {
             scope.client.write_address(ip, &mut facts.source.address);
         }
-        if self.reads_head {
-            (hits, buffer, upper) = (Hits::new(), Buffer::new(), Buffer::new());
-            facts.source.method = Method::new(request.method, &mut upper);
-            facts.exempt |= scope.exempt_methods.contains(&facts.source.method);
-            if scope.reads_path && !request.path.is_empty() {
-                let (clean, is_exempt) = scope.paths.find(request.path, &mut buffer, &mut hits);
-                (facts.clean_path, facts.exempt) = (clean, facts.exempt | is_exempt);
-            } else if let Some(names) = request.rules {
-                self.hit_named(names, &mut hits);
-            }
-            facts.hits = &hits;
+        if self.reads_head && !self.read_usual_head(&mut facts) {
+            buffers = Default::default();
+            self.read_any_head(&mut facts, &mut buffers);
         }
+        facts.quick_method = if request.has_names() { 0 } else { facts.source.method.bit };
         then(&facts)
+    }
+
+    /// Adds the facts of a usual method and path, and tells whether they are such.
+    #[inline(always)]
+    fn read_usual_head<'a>(&'a self, facts: &mut Facts<'a>) -> bool {
+        let (scope, request) = (&self.scope, facts.source.request);
+        let Some(method) = Method::usual(request.method) else { return false };
+        let Some((clean_path, matches)) = scope.paths.find_usual(request.path) else { return false };
+        (facts.source.method, facts.clean_path, facts.hits) = (method, clean_path, &matches.hits);
+        facts.exempt |= matches.exempt | scope.exempt_methods.has_bit(&method);
+        true
+    }
+
+    #[inline(never)]
+    fn read_any_head<'a>(&self, facts: &mut Facts<'a>, (hits, buffer, upper): &'a mut (Hits, Buffer, Buffer)) {
+        let (scope, request) = (&self.scope, facts.source.request);
+        facts.source.method = Method::new(request.method, upper);
+        facts.exempt |= scope.exempt_methods.contains(&facts.source.method);
+        if scope.reads_path && !request.path.is_empty() {
+            let (clean, is_exempt) = scope.paths.find(request.path, buffer, hits);
+            (facts.clean_path, facts.exempt) = (clean, facts.exempt | is_exempt);
+        } else if let Some(names) = request.rules {
+            self.hit_named(names, hits);
+        }
+        facts.hits = hits;
     }
 
     /// A request that names rules and gives no path is taken to match their paths.
@@ -91,12 +105,33 @@ impl Rules {
     /// Visits each rule whose paths match, with what stands for the endpoint in its keys.
     #[inline(always)]
     pub(super) fn candidates<'a>(&'a self, facts: &Facts<'_>, mut visit: impl FnMut(&'a ActiveRule, &[u8])) {
-        for &rule in &self.everywhere {
-            visit(&self.rules[rule], facts.clean_path);
+        // One loop, so that `visit` is compiled once.
+        let (mut everywhere, mut hits) = (self.everywhere.iter(), facts.hits.iter());
+        loop {
+            let (rule, endpoint) = if let Some(&rule) = everywhere.next() {
+                (&self.rules[rule], facts.clean_path)
+            } else if let Some(&hit) = hits.next() {
+                self.hit(hit)
+            } else {
+                return;
+            };
+            visit(rule, endpoint);
         }
-        for &(rule, pattern) in facts.hits {
-            let rule = &self.rules[rule as usize];
-            visit(rule, &rule.endpoints[pattern as usize]);
+    }
+
+    #[inline(always)]
+    fn hit(&self, (rule, pattern): (u32, u32)) -> (&ActiveRule, &[u8]) {
+        let rule = &self.rules[rule as usize];
+        (rule, &rule.endpoints[pattern as usize])
+    }
+
+    /// The candidate, if there is just one.
+    #[inline(always)]
+    pub(super) fn only_candidate<'a>(&'a self, facts: &Facts<'a>) -> Option<(&'a ActiveRule, &'a [u8])> {
+        match (&self.everywhere[..], facts.hits) {
+            (&[rule], []) => Some((&self.rules[rule], facts.clean_path)),
+            ([], &[hit]) => Some(self.hit(hit)),
+            _ => None,
         }
     }
 

@@ -1,0 +1,106 @@
+//! What the usual paths match, worked out when the policy is loaded.
+//!
+//! Most targets need no cleaning, and lead along one branch of the tree of patterns. All that end at the same
+//! place match the same rules. So a check reads such a target once, and finds its answer waiting there.
+
+use super::path::{is_usual, plain};
+use super::routes::{FEW, Routes, child};
+use super::text::Text;
+
+/// A node of the tree, with the answers `A` for the targets that pass it.
+pub(super) struct Shortcuts<A> {
+    /// For a path that ends here.
+    end: Option<A>,
+    /// Sorted.
+    texts: Vec<(Text, Self)>,
+    /// For any other segment.
+    other: Other<A>,
+}
+
+enum Other<A> {
+    Parameter(Box<Shortcuts<A>>),
+    /// No pattern looks at the rest of the path.
+    Rest(Option<A>),
+}
+
+impl<A> Shortcuts<A> {
+    /// Where a path can lead along several branches.
+    pub(super) const NONE: Self = Self { end: None, texts: Vec::new(), other: Other::Rest(None) };
+
+    /// `path` leads to `node`. `answer` gives the answer for a path, if that is to be kept.
+    pub(super) fn new<T>(node: &Routes<T>, path: &[u8], answer: &impl Fn(&[u8]) -> Option<A>) -> Self {
+        let below = |segment: &[u8]| [path, b"/", segment].concat();
+        let end = answer(if path.is_empty() { b"/" } else { path });
+        // It stands for every segment that no text matches.
+        let mut other = b"~".to_vec();
+        while child(&node.texts, &other).is_some() {
+            other.push(b'~');
+        }
+        let other = match &node.parameters[..] {
+            [] => Other::Rest(answer(&below(&other))),
+            [(any, next)] if any.matches_all() => Other::Parameter(Box::new(Self::new(next, &below(&other), answer))),
+            _ => return Self { end, ..Self::NONE },
+        };
+        let texts = node.texts.iter().filter(|(text, _)| text.bytes.iter().copied().all(is_usual));
+        let texts = texts.map(|(text, next)| match other {
+            Other::Rest(_) => (text.clone(), Self::new(next, &below(&text.bytes), answer)),
+            Other::Parameter(_) => (text.clone(), Self::NONE),
+        });
+        Self { end, texts: texts.collect(), other }
+    }
+
+    /// The path of `target` and the answer for it, if it has a shortcut.
+    #[inline(always)]
+    pub(super) fn find<'t>(&self, target: &'t [u8]) -> Option<(&'t [u8], &A)> {
+        let (rest, answer) = self.follow(target);
+        Some((target.get(..target.len() - rest)?, answer?))
+    }
+
+    /// Also returns the length of the query.
+    #[inline(never)]
+    fn follow(&self, target: &[u8]) -> (usize, Option<&A>) {
+        let (mut node, mut rest) = (self, target);
+        while let [b'/', after @ ..] = rest {
+            let known = node.texts.iter().take(FEW).find_map(|(text, next)| {
+                let (segment, below) = after.split_at_checked(text.bytes.len())?;
+                (matches!(below, [] | [b'/' | b'?', ..]) && text.is_short(segment)).then_some((next, below))
+            });
+            (node, rest) = match (known, &node.other) {
+                (Some(known), _) => known,
+                (None, Other::Parameter(next)) if node.texts.is_empty() => match split_segment(after) {
+                    ([], _) => return node.follow_any(target, rest),
+                    (_, below) => (&**next, below),
+                },
+                _ => return node.follow_any(target, rest),
+            };
+        }
+        (rest.len(), node.end.as_ref().filter(|_| matches!(rest, [] | [b'?', ..]) && rest.len() < target.len()))
+    }
+
+    /// The same from this node on, where `rest` starts with a slash.
+    #[inline(never)]
+    fn follow_any(&self, target: &[u8], rest: &[u8]) -> (usize, Option<&A>) {
+        let (segment, below) = split_segment(&rest[1..]);
+        let next = match (child(&self.texts, segment), &self.other) {
+            // Only the path `/` ends with a slash.
+            _ if segment.is_empty() && rest.len() < target.len() => return (0, None),
+            _ if segment.is_empty() => self,
+            (Some(next), _) => next,
+            (None, Other::Parameter(next)) => next,
+            (None, Other::Rest(answer)) => {
+                let whole = if below.is_empty() { Some(rest) } else { plain::<true>(rest) };
+                return whole.map_or((0, None), |path| (rest.len() - path.len(), answer.as_ref()));
+            }
+        };
+        match below {
+            [] | [b'?', ..] => (below.len(), next.end.as_ref()),
+            [b'/', byte, ..] if is_usual(*byte) && !segment.is_empty() => next.follow(below),
+            _ => (0, None),
+        }
+    }
+}
+
+#[inline(always)]
+fn split_segment(text: &[u8]) -> (&[u8], &[u8]) {
+    text.split_at(text.iter().position(|byte| !is_usual(*byte)).unwrap_or(text.len()))
+}
