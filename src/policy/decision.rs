@@ -44,6 +44,13 @@ impl Decision {
     }
 }
 
+/// The [`verdict`](Decision::verdict), without a copy.
+impl AsRef<Verdict> for Decision {
+    fn as_ref(&self) -> &Verdict {
+        &self.verdict
+    }
+}
+
 /// Where a request's key stands under one rule.
 ///
 /// When a check is denied, only the rules that denied it have figures. Use `peek` to see all.

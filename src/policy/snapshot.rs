@@ -9,6 +9,7 @@ use super::error::Error;
 use super::matching::{By, Client};
 use super::permit::Settlement;
 use super::request::Request;
+use super::runtime::judge::Ruling;
 use super::runtime::rules::{ActiveRule, Rules};
 use super::verdict::Verdict;
 
@@ -103,6 +104,18 @@ impl Snapshot {
     #[inline]
     pub fn try_check(&self, request: &Request<'_>) -> Result<Decision, Error> {
         self.0.check(request, |ruling| Ok(ruling.counted().decision()), Err)
+    }
+
+    /// As [`try_check`](Self::try_check), in place of an earlier decision. That is large, and slow to move.
+    #[doc(hidden)]
+    pub fn try_check_into(&self, request: &Request<'_>, decision: &mut Decision) -> Result<(), Error> {
+        let replace = |ruling: &Ruling<'_>| {
+            decision.verdict = ruling.counted().verdict();
+            decision.rules.clear();
+            ruling.add_answers(decision);
+            Ok(())
+        };
+        self.0.check(request, replace, Err)
     }
 
     /// [`Policy::peek`](super::Policy::peek), by this version's rules.

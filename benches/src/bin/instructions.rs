@@ -6,7 +6,7 @@ use std::{error::Error, fmt::Write, hint::black_box, process::Command};
 
 use clap::Parser;
 use weirgate::{Algorithm, Builder, Clock, Limiter, Quota};
-use weirgate_benches::{keys, rivals::Limit};
+use weirgate_benches::{keys, policies, rivals::Limit};
 
 const RECORD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/instructions.txt");
 const ALLOWED_GROWTH: f64 = 1.05;
@@ -36,7 +36,7 @@ struct Options {
     #[arg(long)]
     record: bool,
     /// Do one work and count nothing: this is what runs under callgrind.
-    #[arg(long, value_parser = WORKS)]
+    #[arg(long, value_parser = clap::builder::PossibleValuesParser::new(WORKS.iter().chain(&policies::WORKS)))]
     work: Option<String>,
 }
 
@@ -97,6 +97,10 @@ fn run(work: &str) {
     let (all, one, in_debt) = (keys::distinct(5 * KEYS), vec![keys::nth(0); KEYS], Limit::IN_DEBT.quota());
     let (some, others) = all.split_at(KEYS);
     let admitted = match work {
+        _ if policies::WORKS.contains(&work) => {
+            let (policy, clients) = policies::work(work, policies::CLIENTS);
+            (0..KEYS / clients.len()).map(|_| policies::counted_checks(&policy, &clients)).sum()
+        }
         "one-key" => counted_singly(&limiter(in_debt, &one), &one),
         "denied" => counted_singly(&limiter(Limit::STRICT.quota(), &one), &one),
         "given-quota" => {
@@ -142,12 +146,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let recorded = std::fs::read_to_string(RECORD)?;
     let (mut counts, mut grown) = (String::new(), Vec::new());
-    println!("{:<16}{:>14}{:>10}", "work", "instructions", "recorded");
-    for work in WORKS {
+    println!("{:<20}{:>14}{:>10}", "work", "instructions", "recorded");
+    for work in WORKS.into_iter().chain(policies::WORKS) {
         let now = count(work)?;
         let before =
             recorded.lines().find_map(|line| line.strip_prefix(work)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0.0);
-        println!("{work:<16}{now:>14.1}{before:>10.1}");
+        println!("{work:<20}{now:>14.1}{before:>10.1}");
         writeln!(counts, "{work} {now:.1}")?;
         if now > before * ALLOWED_GROWTH {
             grown.push(work);

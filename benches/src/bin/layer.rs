@@ -27,7 +27,7 @@ use tower::{Layer, Service, service_fn};
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
 use weirgate::Quota;
-use weirgate::http::{LimitHeaders, Limits, RateLimitLayer};
+use weirgate::http::{LimitHeaders, RateLimitLayer};
 use weirgate::policy::Policy;
 
 const CLIENTS: u32 = 10_000;
@@ -39,8 +39,6 @@ struct Row {
     ours: LimitHeaders,
     their_headers: bool,
     admitted: bool,
-    /// A policy of one rule, which can be reloaded and keeps counts, in place of a single quota.
-    as_policy: bool,
 }
 
 /// Times one round, in nanoseconds a request, and counts the requests that were admitted.
@@ -74,8 +72,7 @@ fn subjects(row: &Row, in_router: bool) -> [Subject; 3] {
     let (interval, burst) =
         if row.admitted { (Duration::from_millis(1), 2_000) } else { (Duration::from_secs(3_600), 1) };
     let quota = Quota::new(1, interval).burst(burst.into());
-    let limits: Limits = if row.as_policy { Policy::from_quota(quota).unwrap().into() } else { quota.into() };
-    let ours = RateLimitLayer::new(limits).headers(row.ours);
+    let ours = RateLimitLayer::new(Policy::from_quota(quota).unwrap()).headers(row.ours);
     let mut builder = GovernorConfigBuilder::default();
     builder.period(interval).burst_size(burst);
 
@@ -129,13 +126,11 @@ fn main() {
     });
     // The two that tower_governor's `use_headers` puts on an allowed response.
     let same = LimitHeaders::X_LIMIT | LimitHeaders::X_REMAINING;
-    let row = |name, ours, their_headers, admitted| Row { name, ours, their_headers, admitted, as_policy: false };
+    let row = |name, ours, their_headers, admitted| Row { name, ours, their_headers, admitted };
     let rows = [
         row("the same two headers", same, true, true),
         row("no headers", LimitHeaders::NONE, false, true),
         row("our five headers, their two", LimitHeaders::ALL, true, true),
-        Row { as_policy: true, ..row("a policy, the same two headers", same, true, true) },
-        Row { as_policy: true, ..row("a policy, no headers", LimitHeaders::NONE, false, true) },
         row("denied, the same headers", same | LimitHeaders::X_RESET, true, false),
     ];
 

@@ -2,8 +2,7 @@
 //! scan its whole table each time.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-use std::collections::binary_heap::PeekMut;
+use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
 use ahash::HashMap;
@@ -29,8 +28,44 @@ pub struct Debts {
     full_at: FullAt,
     in_debt: u64,
     /// Each key in debt, at a time no later than its `full_at`. A key that was refunded may be here twice.
-    due: BinaryHeap<Reverse<(u64, u64)>>,
+    due: Due,
     pub peak: Peak,
+}
+
+/// Keys by time. Most come in order, since a first charge always takes as long to refill, and need no sorting.
+#[derive(Default)]
+struct Due {
+    in_order: VecDeque<(u64, u64)>,
+    others: BinaryHeap<Reverse<(u64, u64)>>,
+}
+
+impl Due {
+    #[inline]
+    fn push(&mut self, time: u64, key: u64) -> Result<()> {
+        if self.in_order.back().is_none_or(|(last, _)| *last <= time) {
+            self.in_order.try_reserve(1).map_err(exhausted)?;
+            self.in_order.push_back((time, key));
+            return Ok(());
+        }
+        self.push_late(time, key)
+    }
+
+    /// For a key that comes again, whose time would hold up those that come in order.
+    fn push_late(&mut self, time: u64, key: u64) -> Result<()> {
+        self.others.try_reserve(1).map_err(exhausted)?;
+        self.others.push(Reverse((time, key)));
+        Ok(())
+    }
+
+    /// A key whose time has come.
+    #[inline]
+    fn pop(&mut self, now: u64) -> Option<u64> {
+        match (self.in_order.front(), self.others.peek()) {
+            (Some((time, _)), _) if *time <= now => self.in_order.pop_front().map(|(_, key)| key),
+            (_, Some(Reverse((time, _)))) if *time <= now => self.others.pop().map(|Reverse((_, key))| key),
+            _ => None,
+        }
+    }
 }
 
 /// By key: when its bucket is full again, or zero if it is not in debt.
@@ -41,14 +76,6 @@ enum FullAt {
 }
 
 impl FullAt {
-    #[inline]
-    fn get(&self, key: u64) -> u64 {
-        match self {
-            Self::Numbered(times) => times[key as usize],
-            Self::Hashed(times) => times.get(&key).copied().unwrap_or(0),
-        }
-    }
-
     #[inline]
     fn replace(&mut self, key: u64, time: u64) -> Result<u64> {
         Ok(match self {
@@ -74,7 +101,7 @@ impl Debts {
     }
 
     fn new(full_at: FullAt) -> Self {
-        Self { full_at, in_debt: 0, due: BinaryHeap::new(), peak: Peak::default() }
+        Self { full_at, in_debt: 0, due: Due::default(), peak: Peak::default() }
     }
 
     /// Records where `key` stands at `now`.
@@ -85,8 +112,7 @@ impl Debts {
         if full_at == 0 {
             self.in_debt -= u64::from(before > 0);
         } else if before == 0 || full_at < before {
-            self.due.try_reserve(1).map_err(exhausted)?;
-            self.due.push(Reverse((full_at, key)));
+            self.due.push(full_at, key)?;
             self.in_debt += u64::from(before == 0);
             self.expire(now)?;
             if self.in_debt > self.peak.keys {
@@ -97,14 +123,13 @@ impl Debts {
     }
 
     fn expire(&mut self, now: u64) -> Result<()> {
-        while let Some(mut next) = self.due.peek_mut().filter(|next| next.0.0 <= now) {
-            let key = next.0.1;
-            let full_at = self.full_at.get(key);
-            if full_at > now {
-                next.0.0 = full_at;
-            } else {
-                self.in_debt -= u64::from(self.full_at.replace(key, 0)? > 0);
-                PeekMut::pop(next);
+        while let Some(key) = self.due.pop(now) {
+            match self.full_at.replace(key, 0)? {
+                full_at if full_at <= now => self.in_debt -= u64::from(full_at > 0),
+                full_at => {
+                    self.full_at.replace(key, full_at)?;
+                    self.due.push_late(full_at, key)?;
+                }
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use weirgate::policy::{self, Config, Policy, RuleStats, Settlement};
+use weirgate::policy::{self, Config, Policy, Request, RuleStats, Settlement, Snapshot};
 use weirgate::{Allowed, Denied, Limiter, ManualClock, Quota};
 
 use super::debts::{Debts, Peak};
@@ -82,7 +82,7 @@ pub struct Engine {
 
 enum Judge {
     Quota { limiter: Limiter<u32>, debts: Debts },
-    Policy { policy: Policy, name: String, rules: Vec<RuleDebts> },
+    Policy { policy: Policy, snapshot: Snapshot, decision: Box<policy::Decision>, name: String, rules: Vec<RuleDebts> },
 }
 
 struct RuleDebts {
@@ -105,10 +105,19 @@ impl Engine {
                 let start =
                     |rule: &RuleStats| RuleDebts { debts: Debts::hashed(), held: 0, next_count: rule.most_keys as u64 };
                 let rules = policy.stats().rules.iter().map(start).collect();
-                Judge::Policy { policy, name, rules }
+                let (snapshot, decision) = (policy.snapshot(), Box::new(policy.peek(&Request::new())?));
+                Judge::Policy { policy, snapshot, decision, name, rules }
             }
         };
         Ok(Self { clock, judge })
+    }
+
+    /// Starts to fetch the memory of a record that is soon to be decided.
+    #[inline]
+    pub fn prefetch(&self, record: &Record) {
+        if let Judge::Quota { limiter, .. } = &self.judge {
+            limiter.prefetch(&record.client);
+        }
     }
 
     /// Decides `record`, and shows the decision to `each`.
@@ -132,9 +141,10 @@ impl Engine {
                 let delay = answer.map_or(Duration::ZERO, |allowed| allowed.delay());
                 each(&Decision { answer: Some(answer), delay, policy: None })
             }
-            Judge::Policy { policy, rules, .. } => {
+            Judge::Policy { policy, snapshot, decision, rules, .. } => {
                 let request = traffic.details.request(record);
-                let decision = &policy.try_check(&request)?;
+                snapshot.try_check_into(&request, decision)?;
+                let decision = &**decision;
                 match decision.permit() {
                     None => track(rules, policy, decision, record.time)?,
                     // A log does not say how long a request took, so it ends at once.
@@ -145,7 +155,7 @@ impl Engine {
                         track(rules, policy, &policy.peek(&request.cost(0))?, record.time)?;
                     }
                 }
-                let verdict = decision.verdict();
+                let verdict = decision.as_ref();
                 each(&Decision { answer: verdict.answer(), delay: verdict.delay(), policy: Some(decision) })
             }
         }
@@ -158,7 +168,7 @@ impl Engine {
                 let of = Subject::Quota { quota: limiter.quota(), peak: debts.peak };
                 Usage { evictions: stats.evictions, log_merges: stats.log_merges, of }
             }
-            Judge::Policy { policy, name, rules } => {
+            Judge::Policy { policy, name, rules, .. } => {
                 let usage = |(stats, rule): (RuleStats, &RuleDebts)| {
                     let peak = rule.debts.peak.keys;
                     let held = if stats.evictions == 0 { peak } else { rule.held.max(stats.keys_in_debt as u64) };

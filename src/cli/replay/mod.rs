@@ -121,8 +121,11 @@ fn decide(
     mut progress: Option<Progress>,
     mut each: impl FnMut(&Record, &Decision) -> Result<()>,
 ) -> Result<()> {
+    /// How many records ahead a key is fetched.
+    const AHEAD: usize = 8;
     let total = grouped(traffic.records.len() as u64);
     for (done, record) in traffic.records.iter().enumerate() {
+        traffic.records.get(done + AHEAD).into_iter().for_each(|ahead| engine.prefetch(ahead));
         engine.decide(traffic, record, |decision| each(record, decision))?;
         if let Some(progress) = &mut progress {
             progress.step(|| format!("deciding: {} of {total} requests", grouped(done as u64)));

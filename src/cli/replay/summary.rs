@@ -98,7 +98,7 @@ impl<'a> Tally<'a> {
         totals.requests += 1;
         client.requests += 1;
         if let Some(decision) = decision.policy {
-            let verdict = decision.verdict();
+            let verdict = decision.as_ref();
             totals.exempt += u64::from(verdict.is_exempt());
             if verdict.shadow_denied() {
                 totals.shadow_denied += 1;

@@ -109,7 +109,7 @@ impl<'a, const N: usize> Entries<'a, N> {
     fn add_quickly(&mut self, rules: &Rules, facts: &Facts<'_>, rule: &'a ActiveRule, endpoint: &[u8]) {
         let Some(hash) = facts.key(rule, endpoint).hash(&rules.seed) else { return };
         match &rule.plans[..] {
-            [only] if !rule.adjustable => self.push(rule.plain_entry(facts, only, hash)),
+            [only] if rule.is_fixed => self.push(rule.plain_entry(facts, only, hash)),
             _ => self.add_under_own_limit(facts, rule, hash),
         }
     }
@@ -117,6 +117,7 @@ impl<'a, const N: usize> Entries<'a, N> {
     #[inline(never)]
     fn add_under_own_limit(&mut self, facts: &Facts<'_>, rule: &'a ActiveRule, hash: u64) {
         let request = facts.source.request;
+        (self.is_plain, self.max_delay) = (self.is_plain & rule.is_plain, request.max_delay);
         let plan = rule.plan(request.plan);
         let limit = rule.overrides.get(request.user).unwrap_or(&plan.limit);
         let mut entry = rule.plain_entry(facts, plan, hash);

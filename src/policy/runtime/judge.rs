@@ -307,6 +307,12 @@ impl<'a> Ruling<'a> {
     /// The verdict with each rule's own answer.
     pub(crate) fn decision(&self) -> Decision {
         let mut decision = Decision { verdict: self.verdict(), rules: Default::default() };
+        self.add_answers(&mut decision);
+        decision
+    }
+
+    #[inline(never)]
+    pub(crate) fn add_answers(&self, decision: &mut Decision) {
         for entry in self.entries.iter().filter(|entry| entry.role == Role::Count) {
             let rule = entry.rule();
             // After a denial, the figures of a rule that had room would count a cost that it was not charged.
@@ -322,7 +328,6 @@ impl<'a> Ruling<'a> {
             });
         }
         decision.rules.sort_unstable_by_key(|rule| rule.index);
-        decision
     }
 
     /// The permit of an admitted check, if one of its rules has to be settled.

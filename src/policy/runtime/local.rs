@@ -36,7 +36,8 @@ impl Rules {
                 // A lone entry needs no list, so it can stay in registers and take the limiter's own fast path.
                 if let Some((rule, endpoint)) = self.only_candidate(facts)
                     && rule.is_quick(facts)
-                    && !(facts.exempt || rule.adjustable)
+                    && rule.is_fixed
+                    && !facts.exempt
                     && let Some(hash) = facts.key(rule, endpoint).hash(&self.seed)
                 {
                     let mut only = rule.plain_entry(facts, rule.plan(request.plan), hash);

@@ -201,6 +201,7 @@ fn activate(
         is_shared: false,
         settles: false,
         is_plain: false,
+        is_fixed: false,
         quick_methods: 0,
         by: rule.by.clone(),
         key_parts: KeyParts::new(&rule.by).on(&rule.methods),

@@ -88,7 +88,9 @@ pub(crate) struct ActiveRule {
     pub(crate) settles: bool,
     /// Whether it is one enforced entry that only has to be charged: no lockout, ticket, delay or relative.
     pub(crate) is_plain: bool,
-    /// The bits of the methods for which it is just a plain entry in a local table.
+    /// Whether it is plain, and each key has its table's own limit.
+    pub(crate) is_fixed: bool,
+    /// The bits of the methods for which it is just one entry in a local table.
     pub(crate) quick_methods: u8,
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     pub(crate) lease: bool,
@@ -148,9 +150,10 @@ impl Rules {
                 fingerprint([rule.name.as_str(), &by, rule.unit.as_deref().unwrap_or_default()].join("\n").bytes());
             (rule.is_shared, rule.settles) = (self.storage.shares(rule.local), rule.needs_settling());
             let is_queue = rule.plans.iter().any(|plan| plan.limit.quota.algorithm() == Algorithm::LeakyBucket);
-            rule.is_plain =
-                !(rule.settles || rule.shadow || is_queue || rule.lockout.is_some()) && rule.relatives.is_empty();
-            let has_extras = !rule.is_plain || rule.is_shared || rule.networks.is_some();
+            let is_one_entry = !(rule.settles || rule.lockout.is_some()) && rule.relatives.is_empty();
+            rule.is_plain = is_one_entry && !rule.shadow && !is_queue;
+            rule.is_fixed = rule.is_plain && !rule.adjustable;
+            let has_extras = !is_one_entry || rule.is_shared || rule.networks.is_some();
             rule.quick_methods = if has_extras { 0 } else { rule.methods.plain };
         }
         self

@@ -155,7 +155,7 @@ impl StoreInner {
         for (index, part) in parts.iter_mut().enumerate() {
             let (Some(key), None) = (&part.shared, &part.answer) else { continue };
             // The reply updates it.
-            part.fallback().into_iter().for_each(crate::Claim::prefetch);
+            part.fallback().into_iter().for_each(|claim| claim.again().locate()());
             let goes_on = !refused && !part.barred;
             let (ask, pays) = (part.ask(), matches!(part.op, Op::Take) && part.cost > 0 && goes_on);
             let renewal = (pays && key.lease).then(|| self.renew(key, ask.cost, asked)).flatten();
