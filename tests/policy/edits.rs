@@ -151,3 +151,8 @@ fn a_process_that_is_killed_while_it_carries_loses_and_doubles_nothing() {
     let new = open(&adjustable, directory.path());
     names.iter().for_each(|name| assert_eq!(remaining(&new, user(name)), [5]));
 }
+
+#[tokio::test]
+async fn a_faster_limit_keeps_its_retry_time_and_its_rate() {
+    super::scenarios::edits::a_faster_limit_keeps_its_retry_time_and_its_rate::<Policy>().await;
+}

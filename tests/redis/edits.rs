@@ -31,7 +31,7 @@ async fn restarts_and_two_versions_side_by_side_hold_one_limit() {
     for (url, (case, (shapes, first))) in cases.flat_map(|case| [(server.url(), case.clone()), (cluster.url(), case)]) {
         // Redis's own clock, in windows that are too long to end during the test.
         let shapes = shapes.map(|rule| rule.replace("/day", "/400days"));
-        let store = async || connected(patient(&url).prefix(&case.to_string())).await;
+        let store = || connected(patient(&url).prefix(&case.to_string()));
         let old = start(&store().await, &shapes[first]);
         assert_eq!(verdicts(&old, user("al"), 2).await + &verdicts(&old, user("cy"), 4).await, "AAAAAA");
         let (new, restarted) = (start(&store().await, &shapes[1 - first]), start(&store().await, &shapes[first]));

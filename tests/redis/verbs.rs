@@ -56,6 +56,7 @@ async fn the_scenarios_hold_in_redis() {
     let server = Server::redis();
     URL.set(server.url());
     every_scenario().await;
+    scenarios::edits::a_faster_limit_keeps_its_retry_time_and_its_rate::<SharedPolicy>().await;
 }
 
 #[tokio::test]

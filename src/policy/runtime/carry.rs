@@ -10,7 +10,7 @@
 //!    then sees all usage, though it knows nothing of this one. Of two versions, the later one knows the earlier.
 //! 3. A refund or a reset goes to the relatives first, or step 1 would bring the units back.
 //!
-//! No relative is ever emptied, so going back is the same change once more. Redis follows the same steps.
+//! Relatives keep what they hold, so going back is the same change once more. Redis follows the same steps.
 
 use std::sync::Arc;
 
@@ -30,6 +30,8 @@ pub(crate) struct Relative {
     pub(super) id: u64,
     /// The place of the plan whose buckets it holds, or `None` if it holds those of all.
     pub(super) plan: Option<usize>,
+    /// Whether it holds counts or settled failures.
+    pub(super) role: Role,
 }
 
 /// What a key has used in all, from its `own` bucket and from relatives, each with its plan or `None`.
@@ -51,16 +53,27 @@ pub(crate) fn merged(own: Usage, relatives: impl Iterator<Item = (Option<usize>,
 }
 
 impl Table {
+    fn is_adjustable(&self) -> bool {
+        matches!(self.purpose.holds, Holds::AllPlans | Holds::Failures(None))
+    }
+
+    /// Whether it is a bucket that earns its units back more slowly than `quota` does.
+    fn is_slower_than(&self, quota: &Quota) -> bool {
+        let earns = |one: &Quota, other: &Quota| u128::from(one.count()) * other.period().as_nanos();
+        let is_bucket = matches!(quota.algorithm(), Algorithm::TokenBucket | Algorithm::LeakyBucket);
+        is_bucket && !self.is_adjustable() && earns(&self.quota, quota) < earns(quota, &self.quota)
+    }
+
     /// Whether its usage counts under `quota`. That of a longer period does not: it would be carried into each of the
     /// shorter ones. An adjustable bucket holds the time that a key owes, which counts under any limit.
     pub(super) fn carries_to(&self, quota: &Quota) -> bool {
         let is_bucket = matches!(quota.algorithm(), Algorithm::TokenBucket | Algorithm::LeakyBucket);
-        self.quota.period() <= quota.period() || is_bucket && self.purpose.holds == Holds::AllPlans
+        self.quota.period() <= quota.period() || is_bucket && self.is_adjustable()
     }
 
     /// As much of `usage` as it can hold in the present window. Beyond that a plain one would charge the next.
     fn at_most(&self, usage: Usage) -> Usage {
-        let spills = self.purpose.algorithm == Algorithm::FixedWindow && self.purpose.holds != Holds::AllPlans;
+        let spills = self.purpose.algorithm == Algorithm::FixedWindow && !self.is_adjustable();
         if spills { usage.min(Usage::of_units(self.quota.count())) } else { usage }
     }
 }
@@ -120,7 +133,7 @@ impl Family {
 
     fn of(entry: &Entry<'_>) -> Self {
         let (rule, quota) = (entry.rule(), &entry.key.limit.quota);
-        if entry.role != Role::Count || rule.relatives.is_empty() {
+        if rule.relatives.is_empty() {
             return Self::default();
         }
         let place = rule.place_of(entry.key.plan.name.as_bytes());
@@ -141,7 +154,7 @@ impl Family {
             Some(Member { table, plan, limit, carries, is_in_use, mirror, usage })
         };
         Self {
-            members: rule.relatives.iter().filter_map(member).collect(),
+            members: rule.relatives.iter().filter(|relative| relative.role == entry.role).filter_map(member).collect(),
             hash: entry.key.hash,
             usage: Usage::default(),
         }
@@ -177,6 +190,14 @@ impl Family {
         if self.usage.is_none() && holders.clone().count() > 1 {
             for member in holders.filter(|member| member.is_in_use) {
                 member.claim(hash, 0).raise(member.table.at_most(total), time);
+            }
+        }
+        // A slower bucket that alone would deny the key would go on doing so after the retry time. It hands its units over.
+        let quota = &entry.key.limit.quota;
+        let denies = |usage: Usage| usage.units.saturating_add(own.cost()) >= quota.capacity();
+        for member in self.members.iter().filter(|member| !member.is_in_use && member.table.is_slower_than(quota)) {
+            if denies(member.usage) && !own.usage(None).is_none() {
+                member.claim(hash, 0).subtract(member.usage);
             }
         }
         false

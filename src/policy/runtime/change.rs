@@ -40,9 +40,9 @@ impl fmt::Display for Change {
         match self {
             Self::Kept => f.write_str("keeps its state"),
             Self::KeptOldTable => f.write_str("keeps its state, and with it the old log budget until a restart"),
-            Self::KeptUntilExpiry => {
-                f.write_str("keeps its state, and a scan of Redis puts off the expiry of its keys")
-            }
+            Self::KeptUntilExpiry => f.write_str(
+                "keeps its state; Redis forgets only a key that the old limit refills before a scan reaches it",
+            ),
             Self::KeptOldSize => f.write_str("keeps its state, and with it the old max_keys"),
             Self::Fresh(why) => write!(f, "starts fresh: {why}"),
             Self::Added => f.write_str("is new"),

@@ -116,7 +116,7 @@ impl Rules {
             (_, Op::Reset) => self.mark_reset(count),
             _ => {}
         }
-        count.claim.answer = Some(Family::raise(count).change(count));
+        apply(std::slice::from_mut(count));
         if count.denied().is_some() {
             return self.hand_back(count);
         }
@@ -164,7 +164,7 @@ impl LocalEntries<'_> {
 }
 
 fn apply(entries: &mut [Entry<'_>]) {
-    entries.iter_mut().for_each(|entry| entry.claim.answer = Some(entry.op.apply(&entry.claim)));
+    entries.iter_mut().for_each(|entry| entry.claim.answer = Some(Family::raise(entry).change(entry)));
 }
 
 fn start_lockouts(entries: &mut [Entry<'_>]) {

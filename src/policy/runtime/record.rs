@@ -12,7 +12,7 @@
 use std::time::Duration;
 
 use super::entry::Entry;
-use super::rules::{ActiveRule, Rules};
+use super::rules::{ActiveRule, Plan, Rules};
 use crate::Claim;
 use crate::algorithm::KeyLimit;
 use crate::clock::nanos;
@@ -73,16 +73,16 @@ impl Rules {
         self.in_record(count.ticket?.id ^ count.rule().id)
     }
 
-    fn mark_of(&self, count: &Entry<'_>) -> Option<Claim<'_>> {
-        let plan = if count.rule().adjustable { 0 } else { count.key.plan.id() };
-        self.in_record(count.key.hash ^ count.rule().id.rotate_left(1) ^ plan).filter(|_| count.rule().settles)
+    /// Each plan has its own, also in an adjustable rule, so that a mark means the same after an edit.
+    fn mark_of(&self, count: &Entry<'_>, plan: &Plan) -> Option<Claim<'_>> {
+        self.in_record(count.key.hash ^ count.rule().id.rotate_left(1) ^ plan.id()).filter(|_| count.rule().settles)
     }
 
     /// Notes the marks of a check's local rules, before it charges them.
     #[inline(never)]
     pub(crate) fn read_marks(&self, entries: &mut [Entry<'_>]) {
         for count in entries.iter_mut().filter(|entry| entry.ticket.is_some() && !entry.rule().is_shared) {
-            let mark = self.mark_of(count).map_or(0, |mark| look(&mark).0);
+            let mark = self.mark_of(count, count.key.plan).map_or(0, |mark| look(&mark).0);
             count.ticket.iter_mut().for_each(|ticket| ticket.mark = mark);
         }
     }
@@ -113,7 +113,7 @@ impl Rules {
                 return Redeemed::Before;
             }
         }
-        match self.mark_of(count).map_or(0, |mark| look(&mark).0) {
+        match self.mark_of(count, count.key.plan).map_or(0, |mark| look(&mark).0) {
             mark if mark == 0 || mark == ticket.mark => Redeemed::Now,
             _ => Redeemed::AfterReset,
         }
@@ -136,7 +136,8 @@ impl Rules {
 
     /// Raises the mark of a bucket that is reset.
     pub(super) fn mark_reset(&self, count: &Entry<'_>) {
-        if let Some(mark) = self.mark_of(count) {
+        let plans = if count.rule().adjustable { &count.rule().plans } else { std::slice::from_ref(count.key.plan) };
+        for mark in plans.iter().filter_map(|plan| self.mark_of(count, plan)) {
             prolong(&mark, (count.rule().guard() + SLACK).saturating_sub(look(&mark).1));
         }
     }

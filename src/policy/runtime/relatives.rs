@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::carry::Relative;
+use super::entry::Role;
 use super::retired::Retired;
 use super::rules::ActiveRule;
 use super::table::{Holds, Purpose, Table};
@@ -16,8 +17,8 @@ impl ActiveRule {
             |table: &Table| Purpose { holds: purpose.holds.clone(), ..Purpose::clone(&table.purpose) } == *purpose;
         match &purpose.holds {
             _ if purpose.is_fallback => None,
-            Holds::AllPlans => self.tables().any(shares_kind).then_some(None),
-            Holds::Plan(name) => {
+            Holds::AllPlans | Holds::Failures(None) => self.tables().any(shares_kind).then_some(None),
+            Holds::Plan(name) | Holds::Failures(Some(name)) => {
                 self.place_of(name.as_bytes()).filter(|&place| shares_kind(&self.plans[place].table)).map(Some)
             }
             _ => None,
@@ -32,7 +33,8 @@ impl ActiveRule {
             if relation.is_some() || !table.is_file {
                 retired.push(Arc::new(Retired::new(table)));
             }
-            let relative = |plan| Some(Relative { retired: retired.last()?.clone(), id: table.id, plan });
+            let role = if let Holds::Failures(_) = table.purpose.holds { Role::Failures } else { Role::Count };
+            let relative = |plan| Some(Relative { retired: retired.last()?.clone(), id: table.id, plan, role });
             self.relatives.extend(relation.and_then(relative));
         }
     }
@@ -46,7 +48,8 @@ impl ActiveRule {
     ) -> Result<Vec<Table>, crate::Error> {
         let purposes = self.plans.iter().flat_map(|plan| {
             let of = |holds| (Purpose { holds, ..Purpose::clone(&plan.table.purpose) }, plan.limit.quota);
-            [of(Holds::Plan(plan.name.clone())), of(Holds::AllPlans)]
+            let name = || plan.name.clone();
+            [Holds::Plan(name()), Holds::AllPlans, Holds::Failures(Some(name())), Holds::Failures(None)].map(of)
         });
         let own = Vec::from_iter(self.all_tables().map(|table| table.limiter.file().path.as_path()));
         let found = visit.others(self.name.as_str(), &own, &Vec::from_iter(purposes))?;

@@ -56,13 +56,11 @@ impl StoreInner {
         entries: &[Entry<'a>],
         parts: &mut [Part<'a>],
     ) -> Mirrors<'a> {
-        let (mut mirrors, mut failure, mut first) = (Mirrors::default(), None, 0);
-        for of_rule in entries.chunk_by(Entry::same_rule) {
-            let (count, parts) = (&of_rule[0], &mut parts[first..first + of_rule.len()]);
-            if count.rule().is_shared && failure.is_none() {
-                failure = self.carry_key(rules, request, (first, count), &mut parts[0], &mut mirrors).await.err();
+        let (mut mirrors, mut failure) = (Mirrors::default(), None);
+        for (place, (entry, part)) in entries.iter().zip(&mut *parts).enumerate() {
+            if entry.rule().is_shared && matches!(entry.role, Role::Count | Role::Failures) && failure.is_none() {
+                failure = self.carry_key(rules, request, (place, entry), part, &mut mirrors).await.err();
             }
-            first += of_rule.len();
         }
         // A key that is not raised would be decided without its usage, so the outage setting answers. A change is still sent.
         parts.iter_mut().for_each(|part| part.failure = failure);
@@ -85,14 +83,11 @@ impl StoreInner {
         let own_plan = rule.place_of(entry.key.plan.name.as_bytes());
         let (digests, is_whole) = entry.key.digests_of_relatives(rules, request);
         let member = |(plan, digest): (Option<usize>, u128)| {
-            let quota = plan.map_or(&entry.key.limit.quota, |plan| &rule.plans[plan].limit.quota);
-            let key = self.key_of_rule(
-                rule.name.as_str(),
-                ScriptQuota::of(quota, plan.is_none()),
-                false,
-                Role::Count,
-                digest,
-            );
+            // Its own plan's key is read under its own limit, so that it refills no more slowly.
+            let quota =
+                &plan.filter(|_| plan != own_plan).map_or(&*entry.key.limit, |plan| &rule.plans[plan].limit).quota;
+            let key =
+                self.key_of_rule(rule.name.as_str(), ScriptQuota::of(quota, plan.is_none()), false, entry.role, digest);
             let is_mirror = if plan.is_some() { plan == own_plan } else { rule.plans.len() == 1 };
             Member { key, plan, is_mirror, state: KeyState::default() }
         };
@@ -118,6 +113,7 @@ impl StoreInner {
         let mut held = family.pop().map_or_else(Usage::default, |own| own.usage());
 
         let total = merged(held, family.iter().map(|member| (member.plan, member.usage())));
+        let is_whole = is_whole || entry.role == Role::Failures;
         if !is_whole && held.is_none() {
             // A permit names only its own plan's key. The sum waits for a request, and the relative is settled alone.
             part.relatives = family.iter().map(|member| member.key).collect();
@@ -152,8 +148,16 @@ impl StoreInner {
                     let (quota, op) = (entry.key.limit.quota, (Op::Take, part.cost));
                     mirrors.deciding.push((place, Part::new(Some(member.key), None, quota, op, OnOutage::Allow)));
                 }
-                Op::Take if member.is_mirror && member.state.balance(&member.key.limit).0 >= part.cost => {
-                    mirrors.others.push((place, member.key));
+                Op::Take if member.is_mirror => {
+                    let limit =
+                        member.plan.map_or(member.key.limit, |_| ScriptQuota::of(&entry.key.plan.limit.quota, false));
+                    // A slower bucket that holds as much as the key's own would come to deny it.
+                    let would_deny = limit.capacity >= own.limit.capacity
+                        && !has_limit(member)
+                        && matches!(limit.kind, Kind::Bucket | Kind::Leaky);
+                    if !would_deny && member.state.balance(&limit).0 >= part.cost {
+                        mirrors.others.push((place, SharedKey { limit, ..member.key }));
+                    }
                 }
                 Op::Charge if member.is_mirror && has_limit(member) => part.relatives.push(member.key),
                 Op::Refund(_) if member.is_mirror || would_raise() => part.relatives.push(member.key),

@@ -34,14 +34,25 @@ impl Part<'_> {
         self.on_record(store, Some(index), ScriptOp::Redeem(ticket))
     }
 
-    /// The step that notes a reset.
-    pub(super) fn mark(&self, store: &StoreInner) -> Option<StepCall> {
+    /// The steps that note a reset, also for the permits of the rule's other shape.
+    pub(super) fn mark(&self, store: &StoreInner) -> impl Iterator<Item = StepCall> {
         let is_due = self.guard > 0 && matches!(self.op, Op::Reset);
-        self.on_record(store, None, is_due.then_some(ScriptOp::Mark { always: self.marks_always })?)
+        let buckets = self.shared.iter().chain(&self.relatives).filter(move |_| is_due);
+        buckets
+            .filter_map(|bucket| self.on_record_of(*bucket, store, None, ScriptOp::Mark { always: self.marks_always }))
     }
 
     fn on_record(&self, store: &StoreInner, part: Option<usize>, op: ScriptOp) -> Option<StepCall> {
-        let bucket = self.shared?;
+        self.on_record_of(self.shared?, store, part, op)
+    }
+
+    fn on_record_of(
+        &self,
+        bucket: SharedKey<'_>,
+        store: &StoreInner,
+        part: Option<usize>,
+        op: ScriptOp,
+    ) -> Option<StepCall> {
         let key = match (op, bucket.identity) {
             // The rule may have had another shape at the check.
             (ScriptOp::Redeem(Ticket { issuer: Some(issuer), .. }), _) => {
@@ -62,6 +73,12 @@ impl Part<'_> {
             Record::Repeat(state) => self.repeat = Some((state.time + guard).saturating_sub(ticket.until) * 1_000),
             Record::Fits { units: 1, before } if charged => {
                 (ticket.mark, ticket.until) = (before.carry, before.time + guard)
+            }
+            // The bucket has been reset since the check.
+            Record::Fits { before, .. }
+                if matches!(self.op, Op::Refund(_)) && ![0, ticket.mark].contains(&before.carry) =>
+            {
+                self.cost = 0
             }
             Record::Refused(state) => ticket.mark = state.carry,
             Record::Foreign => UNREADABLE.call_once(|| {

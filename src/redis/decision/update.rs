@@ -54,9 +54,12 @@ impl StoreInner {
             calls.get_mut(start).into_iter().for_each(|call| call.starts_group = true);
             first += of_rule.len();
         }
-        for (ticket, rest) in early {
+        for (ticket, mut rest) in early {
             let count = ticket.part.unwrap_or(0);
             if self.send_updates(parts, vec![ticket]).await && parts[count].repeat.is_none() {
+                // After a reset nothing goes back, and the steps that would do so are those that nobody waits for.
+                let was_reset = matches!(parts[count].op, Op::Refund(_)) && parts[count].cost == 0;
+                rest.retain(|call| !was_reset || call.part.is_some());
                 self.send_updates(parts, rest).await;
             }
         }

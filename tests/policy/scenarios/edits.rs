@@ -54,7 +54,7 @@ pub async fn plans_are_summed_once_however_often_the_shape_changes<S: Subject>()
         let (plain, free, pro) = (shapes(limit)[0].clone(), user("al"), user("al").plan("pro"));
         let (rig, adjustable) = (Rig::<S>::new(&[&plain]).await, format!("{plain}, adjustable = true"));
         assert_eq!([rig.admitted(&free, 3).await, rig.admitted(&pro, 2).await], [3, 2]);
-        let left = async || [rig.remaining(&free).await[0], rig.remaining(&pro).await[0]];
+        let left = || async { [rig.remaining(&free).await[0], rig.remaining(&pro).await[0]] };
         for _ in 0..3 {
             for rule in [&adjustable, &plain] {
                 rig.reload(&[rule]);
@@ -132,4 +132,55 @@ pub async fn a_limit_beyond_the_range_of_its_table_keeps_the_usage<S: Subject>()
     assert_eq!((rig.admitted(&user("al"), 1).await, rig.remaining(&user("al")).await), (1, vec![999_995]));
     rig.reload(&[&format!("{}, adjustable = true", rule(10))]);
     assert_eq!(rig.remaining(&user("al")).await, [5]);
+}
+
+pub async fn a_permit_from_before_a_reset_in_the_other_shape_gives_nothing_back<S: Subject>() {
+    for (first, goes_back) in [(0, false), (0, true), (1, false), (1, true)] {
+        let shapes = shapes("limit = '10/month', plans.pro = '20/month', unit = 'tokens'");
+        let (rig, al) = (Rig::<S>::new(&[&shapes[first]]).await, user("al").plan("pro"));
+        let permit = rig.admit(&al.costs(&[("tokens", 5)])).await;
+        rig.reload(&[&shapes[1 - first]]);
+        rig.policy.reset(&al.rules(&["r"])).await.unwrap();
+        rig.reload(&[&shapes[if goes_back { first } else { 1 - first }]]);
+        rig.admit(&al.costs(&[("tokens", 9)])).await;
+        rig.settle(&Request::new(), Settlement::new().permit(&permit).used(&[("tokens", 0)])).await;
+        assert_eq!(rig.remaining(&al).await, [11], "{first} {goes_back}");
+    }
+}
+
+pub async fn settled_failures_are_carried_and_reset_in_both_shapes<S: Subject>() {
+    for first in 0..2 {
+        let shapes = shapes("limit = '10/h', count_status = [401], lockout = '1day'");
+        let (rig, al) = (Rig::<S>::new(&[&shapes[first]]).await, user("al"));
+        let (rig, al) = (&rig, al);
+        let fail = |times| async move {
+            for _ in 0..times {
+                rig.settle(&Request::new(), Settlement::new().permit(&rig.admit(&al).await).status(401)).await;
+            }
+        };
+        fail(9).await;
+        rig.reload(&[&shapes[1 - first]]);
+        fail(1).await;
+        assert_eq!(rig.denial(&al).await.0, Reason::LockedOut);
+        rig.policy.reset(&al.rules(&["r"])).await.unwrap();
+        rig.reload(&[&shapes[first]]);
+        fail(9).await;
+        assert_eq!(rig.admitted(&al, 2).await, 1);
+    }
+}
+
+/// It does not hold while the old version runs beside the new, so it is not among those that every subject passes.
+pub async fn a_faster_limit_keeps_its_retry_time_and_its_rate<S: Subject>() {
+    let slow = "name = 'r', by = ['user'], limit = '100/h'";
+    let fast = "'10000/h burst 50'";
+    for edited in [slow.replace("'100/h'", fast) + ", adjustable = true", format!("{slow}, overrides.al = {fast}")] {
+        let rig = Rig::<S>::new(&[slow]).await;
+        assert_eq!(rig.admitted(&user("al").cost(100), 1).await, 1);
+        rig.reload(&[&edited]);
+        for most in [19_000].into_iter().chain([360; 60]) {
+            let wait = rig.denial(&user("al")).await.1;
+            rig.clock.advance(wait);
+            assert!(wait.as_millis() <= most && rig.admitted(&user("al"), 1).await == 1, "{edited}: {wait:?}");
+        }
+    }
 }

@@ -78,6 +78,8 @@ macro_rules! test_scenarios {
             edits::plans_are_summed_once_however_often_the_shape_changes
             edits::carried_usage_refills_as_if_nothing_had_been_edited
             edits::a_permit_from_before_the_edit_settles
+            edits::a_permit_from_before_a_reset_in_the_other_shape_gives_nothing_back
+            edits::settled_failures_are_carried_and_reset_in_both_shapes
             edits::places_from_before_the_edit_stay_taken_and_come_back
             edits::a_limit_beyond_the_range_of_its_table_keeps_the_usage
             concurrency::five_places_admit_five
