@@ -82,6 +82,15 @@ fn row(name: &str, count: usize, threads: usize) {
     println!("| {name} | {count} | {threads} | {:.0} | {} |", nanos(0), others.join(" | "));
 }
 
+/// The time of a check under the policy `name`, as a multiple of one under the plain three rules.
+fn beside_three_rules(name: &str) -> f64 {
+    let works = [work(name, CLIENTS), work("three-rules", CLIENTS)];
+    let timed = |(policy, clients): &(Policy, Vec<Client>)| {
+        time(1, CHECKS, clients, &|client| policy.check(&client.request()).is_allowed())
+    };
+    median((0..ROUNDS).map(|_| timed(&works[0]) / timed(&works[1])))
+}
+
 /// Each of `count` rules has a path of its own, and the requests go to ten of them. Then none has a path.
 fn many_rules(count: usize) {
     let one = |i| rule(&format!("r{i}"), &["ip"], &format!("max_keys = {CLIENTS}\npaths = ['/api/r{i}/{{id}}']"));
@@ -114,11 +123,14 @@ fn main() {
     println!("Nanoseconds a request, and in brackets the policy's time as a multiple of that.\n");
     println!("| Policy | Clients | Threads | Time | Bare checks | governor | governor with aHash |");
     println!("|---|--:|--:|--:|--:|--:|--:|");
-    for name in ["one-rule", "three-rules", "month-login", "lockout"] {
-        row(name, CLIENTS, 1);
-    }
+    row("one-rule", CLIENTS, 1);
+    row("three-rules", CLIENTS, 1);
     row("three-rules", CLIENTS, 2);
     row("three-rules", 1_000_000, 1);
+    println!("\n| Policy | Time beside the plain three rules |\n|---|--:|");
+    for name in ["exemptions", "shadow", "month-login", "lockout"] {
+        println!("| {name} | {:.2} |", beside_three_rules(name));
+    }
     println!("\n| Rules | Load | Reload | Memory | A check that one rule matches | That all match |");
     println!("|--:|--:|--:|--:|--:|--:|");
     [10, 100, 1_000].into_iter().for_each(many_rules);
