@@ -135,22 +135,20 @@ pub(super) fn fold_case(text: &mut Buffer) {
     }
 }
 
-/// The part of `target` before its query, if that plainly needs no cleaning. With `SIMPLE`, it also has no
-/// capital and no dot, so that it can be read in one way only.
+/// The part of `target` before its query, if that plainly needs no cleaning.
 #[inline]
-pub(super) fn plain<const SIMPLE: bool>(target: &[u8]) -> Option<&[u8]> {
+pub(super) fn plain(target: &[u8]) -> Option<&[u8]> {
     /// The classes that cannot follow each byte.
     const FORBIDS: [u8; 256] = {
         let mut forbids = [STOP; 256];
-        forbids[b'/' as usize] = STOP | DOT_OR_SLASH;
+        forbids[b'/' as usize] = STOP | SLASH | DOT;
         forbids
     };
 
-    let classes = const { &classes(SIMPLE) };
     // From the last usual byte on, since that says what may follow it.
     let (start, mut forbidden) = (usual_length(target).saturating_sub(1), STOP);
     let end = target[start..].iter().position(|&byte| {
-        let stop = classes[usize::from(byte)] & forbidden != 0;
+        let stop = is_in(forbidden, byte);
         forbidden = FORBIDS[usize::from(byte)];
         stop
     });
@@ -162,28 +160,32 @@ pub(super) fn plain<const SIMPLE: bool>(target: &[u8]) -> Option<&[u8]> {
     }
 }
 
-const DOT_OR_SLASH: u8 = 1;
-const STOP: u8 = 2;
-const fn classes(simple: bool) -> [u8; 256] {
+/// Classes of bytes.
+pub(super) const SLASH: u8 = 1;
+pub(super) const DOT: u8 = 2;
+pub(super) const CAPITAL: u8 = 4;
+/// No plain path holds one of these.
+pub(super) const STOP: u8 = 8;
+
+static CLASSES: [u8; 256] = {
     let mut classes = [STOP; 256];
     let mut byte = b'!';
     while byte <= b'~' {
         classes[byte as usize] = match byte {
-            b'.' | b'A'..=b'Z' if simple => STOP,
-            b'/' | b'.' => DOT_OR_SLASH,
+            b'/' => SLASH,
+            b'.' => DOT,
+            b'A'..=b'Z' => CAPITAL,
             b'?' | b'#' | b'%' | b';' | b'\\' => STOP,
             _ => 0,
         };
         byte += 1;
     }
     classes
-}
+};
 
-/// Whether a segment of a [simple](plain) path can hold `byte`.
 #[inline(always)]
-pub(super) fn is_usual(byte: u8) -> bool {
-    let classes = const { &classes(true) };
-    classes[usize::from(byte)] == 0
+pub(super) fn is_in(classes: u8, byte: u8) -> bool {
+    CLASSES[usize::from(byte)] & classes != 0
 }
 
 /// How many bytes at the start of `target` are seen at a glance to be lower-case letters, digits, `-`, `_` and

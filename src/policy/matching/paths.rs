@@ -87,7 +87,7 @@ impl Paths {
     /// What [`find`](Self::find) would find, if the target is one of the usual.
     #[inline(always)]
     pub(crate) fn find_usual<'a>(&self, target: &'a [u8]) -> Option<(&'a [u8], &Matches)> {
-        self.shortcuts.find(target)
+        self.shortcuts.find(target).filter(|(path, _)| !(self.fold_all && may_have_capitals(path)))
     }
 
     /// Fills `hits` for a request target. Returns its clean path, and whether that is exempt.
@@ -103,7 +103,7 @@ impl Paths {
     }
 
     fn find_in_every_reading<'a>(&self, target: &'a [u8], buffer: &'a mut Buffer, hits: &mut Hits) -> (&'a [u8], bool) {
-        let (clean, sent) = match path::plain::<false>(target) {
+        let (clean, sent) = match path::plain(target) {
             Some(clean) if !(self.fold_all && may_have_capitals(clean)) => (clean, Sent::Clean),
             _ => {
                 let sent = path::clean(target, buffer);
@@ -156,4 +156,37 @@ impl Paths {
 
 fn may_have_capitals(path: &[u8]) -> bool {
     path.iter().fold(false, |found, byte| found | byte.is_ascii_uppercase() | !byte.is_ascii())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shortcut_gives_the_answer_of_the_long_way() {
+        const SEGMENTS: [&str; 9] = ["a", "b", "A", "a.b", "ab", "{x}", "{x}", "a{x}", "{*rest}"];
+        const PIECES: [&str; 14] = ["/a", "/a", "/b", "/A", "/c", "/", ".", ".b", "b", "B", "?", "#", ";", "%61"];
+        let (rng, mut taken) = (&mut fastrand::Rng::with_seed(1), 0);
+        for _ in 0..300 {
+            let ignore_case = [None, None, Some(true), Some(false)][rng.usize(..4)];
+            let mut patterns = |most| {
+                let pattern = |_| {
+                    let segments = Vec::from_iter((0..rng.usize(..4)).map(|_| SEGMENTS[rng.usize(..SEGMENTS.len())]));
+                    Pattern::parse(&format!("/{}", segments.join("/")), ignore_case == Some(true)).ok()
+                };
+                Vec::from_iter((0..most).filter_map(pattern))
+            };
+            let (exempt, rules) = (patterns(1), [patterns(2), patterns(1)]);
+            let paths = Paths::new(exempt, rules.iter().map(|rule| &rule[..]), ignore_case);
+            for _ in 0..200 {
+                let target = String::from_iter((0..rng.usize(1..6)).map(|_| PIECES[rng.usize(..PIECES.len())]));
+                let Some((path, matches)) = paths.find_usual(target.as_bytes()) else { continue };
+                let (mut buffer, mut hits) = (Buffer::new(), Hits::new());
+                let found = paths.find(target.as_bytes(), &mut buffer, &mut hits);
+                assert_eq!(((path, matches.exempt), &*matches.hits), (found, &hits[..]), "{target} in {rules:?}");
+                taken += 1;
+            }
+        }
+        assert!(taken > 3_000, "{taken}");
+    }
 }

@@ -3,9 +3,12 @@
 //! Most targets need no cleaning, and lead along one branch of the tree of patterns. All that end at the same
 //! place match the same rules. So a check reads such a target once, and finds its answer waiting there.
 
-use super::path::{is_usual, plain};
+use super::path::{CAPITAL, DOT, SLASH, STOP, is_in, plain};
 use super::routes::{FEW, Routes, child};
 use super::text::Text;
+
+/// The bytes that end a segment which may be a fixed text. In another case or without a suffix, it could be one too.
+const ODD: u8 = SLASH | STOP | DOT | CAPITAL;
 
 /// A node of the tree, with the answers `A` for the targets that pass it.
 pub(super) struct Shortcuts<A> {
@@ -13,6 +16,8 @@ pub(super) struct Shortcuts<A> {
     end: Option<A>,
     /// Sorted.
     texts: Vec<(Text, Self)>,
+    /// Whether any pattern has a fixed text here, with or without a shortcut.
+    has_texts: bool,
     /// For any other segment.
     other: Other<A>,
 }
@@ -25,7 +30,7 @@ enum Other<A> {
 
 impl<A> Shortcuts<A> {
     /// Where a path can lead along several branches.
-    pub(super) const NONE: Self = Self { end: None, texts: Vec::new(), other: Other::Rest(None) };
+    pub(super) const NONE: Self = Self { end: None, texts: Vec::new(), has_texts: true, other: Other::Rest(None) };
 
     /// `path` leads to `node`. `answer` gives the answer for a path, if that is to be kept.
     pub(super) fn new<T>(node: &Routes<T>, path: &[u8], answer: &impl Fn(&[u8]) -> Option<A>) -> Self {
@@ -41,12 +46,12 @@ impl<A> Shortcuts<A> {
             [(any, next)] if any.matches_all() => Other::Parameter(Box::new(Self::new(next, &below(&other), answer))),
             _ => return Self { end, ..Self::NONE },
         };
-        let texts = node.texts.iter().filter(|(text, _)| text.bytes.iter().copied().all(is_usual));
+        let texts = node.texts.iter().filter(|(text, _)| !text.bytes.iter().any(|byte| is_in(ODD, *byte)));
         let texts = texts.map(|(text, next)| match other {
             Other::Rest(_) => (text.clone(), Self::new(next, &below(&text.bytes), answer)),
             Other::Parameter(_) => (text.clone(), Self::NONE),
         });
-        Self { end, texts: texts.collect(), other }
+        Self { end, texts: texts.collect(), has_texts: !node.texts.is_empty(), other }
     }
 
     /// The path of `target` and the answer for it, if it has a shortcut.
@@ -67,8 +72,8 @@ impl<A> Shortcuts<A> {
             });
             (node, rest) = match (known, &node.other) {
                 (Some(known), _) => known,
-                (None, Other::Parameter(next)) if node.texts.is_empty() => match split_segment(after) {
-                    ([], _) => return node.follow_any(target, rest),
+                (None, Other::Parameter(next)) if !node.has_texts => match split_at(SLASH | STOP, after) {
+                    ([] | [b'.', ..], _) => return node.follow_any(target, rest),
                     (_, below) => (&**next, below),
                 },
                 _ => return node.follow_any(target, rest),
@@ -80,7 +85,10 @@ impl<A> Shortcuts<A> {
     /// The same from this node on, where `rest` starts with a slash.
     #[inline(never)]
     fn follow_any(&self, target: &[u8], rest: &[u8]) -> (usize, Option<&A>) {
-        let (segment, below) = split_segment(&rest[1..]);
+        let (segment, below) = split_at(if self.has_texts { ODD } else { SLASH | STOP }, &rest[1..]);
+        if segment.starts_with(b".") || !matches!(below, [] | [b'/' | b'?', ..]) {
+            return (0, None);
+        }
         let next = match (child(&self.texts, segment), &self.other) {
             // Only the path `/` ends with a slash.
             _ if segment.is_empty() && rest.len() < target.len() => return (0, None),
@@ -88,19 +96,19 @@ impl<A> Shortcuts<A> {
             (Some(next), _) => next,
             (None, Other::Parameter(next)) => next,
             (None, Other::Rest(answer)) => {
-                let whole = if below.is_empty() { Some(rest) } else { plain::<true>(rest) };
+                let whole = if below.is_empty() { Some(rest) } else { plain(rest) };
                 return whole.map_or((0, None), |path| (rest.len() - path.len(), answer.as_ref()));
             }
         };
         match below {
             [] | [b'?', ..] => (below.len(), next.end.as_ref()),
-            [b'/', byte, ..] if is_usual(*byte) && !segment.is_empty() => next.follow(below),
+            [b'/', byte, ..] if !is_in(SLASH | STOP, *byte) && !segment.is_empty() => next.follow(below),
             _ => (0, None),
         }
     }
 }
 
 #[inline(always)]
-fn split_segment(text: &[u8]) -> (&[u8], &[u8]) {
-    text.split_at(text.iter().position(|byte| !is_usual(*byte)).unwrap_or(text.len()))
+fn split_at(classes: u8, text: &[u8]) -> (&[u8], &[u8]) {
+    text.split_at(text.iter().position(|byte| is_in(classes, *byte)).unwrap_or(text.len()))
 }
