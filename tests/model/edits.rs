@@ -35,7 +35,7 @@ impl Model {
                     self.open.insert(id.owner.clone(), open);
                 }
             }
-            let shared = ids.iter().map(|id| BucketId { plan: None, of_failures: false, ..id.clone() });
+            let shared = ids.iter().map(|id| BucketId { plan: None, ..id.clone() });
             for id in shared.filter(|_| changes_shape).collect::<BTreeSet<_>>() {
                 if let Err(open) = self.change_shape(&id, rule) {
                     self.open.insert(id.owner, open);
@@ -68,7 +68,7 @@ impl Model {
     /// When plans come to share the bucket `shared`, what each has used is summed. Going back, each starts from that.
     fn change_shape(&mut self, shared: &BucketId, rule: &Rule) -> Result<(), Open> {
         let family = || self.buckets.iter().filter(|(id, it)| id.is_beside(shared) && !it.ledger.is_empty());
-        let is_lost = |id: &BucketId| id.of_failures || id.plan.is_some_and(|plan| rule.limit_of(plan).is_none());
+        let is_lost = |id: &BucketId| id.plan.is_some_and(|plan| rule.limit_of(plan).is_none());
         if family().any(|(id, bucket)| is_lost(id) || bucket.ledger.was_overdrawn || bucket.is_unread_sum) {
             return Err(Open::Carry);
         }
@@ -80,7 +80,7 @@ impl Model {
         let sum = added.iter().fold(base, Ledger::plus);
 
         if !sum.is_empty() {
-            self.rates.entry(shared.clone()).or_default().1 = true;
+            self.rates.entry(BucketId { of_failures: false, ..shared.clone() }).or_default().1 = true;
             self.note_rate(shared, rule.limit)?;
         }
         // Buckets that refill side by side have no one sum, and a log's units are carried at the time of its newest.

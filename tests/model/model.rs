@@ -90,9 +90,9 @@ pub struct Bucket {
 }
 
 impl BucketId {
-    /// Whether it is the same key's, under the same rule and algorithm.
+    /// Whether it counts the same for the same key, under any plan.
     pub fn is_beside(&self, other: &Self) -> bool {
-        (&self.owner, self.kind) == (&other.owner, other.kind)
+        (&self.owner, self.kind, self.of_failures) == (&other.owner, other.kind, other.of_failures)
     }
 }
 
@@ -291,7 +291,7 @@ impl Model {
         self.open.get(&claim.id.owner).map_or(Ok(()), |open| Err(*open))?;
         self.note_rate(&claim.id, claim.meter.limit)?;
         // A plan that is new since the rule was adjustable.
-        if !self.buckets.contains_key(&claim.id) && !claim.id.of_failures && self.has_base(&claim.id) {
+        if !self.buckets.contains_key(&claim.id) && self.has_base(&claim.id) {
             return Err(Open::Carry);
         }
         let new = Bucket::new(Ledger::new(claim.meter, self.now), claim.meter);
@@ -496,7 +496,9 @@ impl Model {
 
     fn clear(&mut self, claim: &Claim, server: usize) -> Result<(), Open> {
         if let Some(failures) = self.failures(claim)? {
+            self.loosen(&failures, server);
             self.bucket(&failures).ledger.clear();
+            self.lower_base(&failures);
         }
         self.loosen(claim, server);
         self.bucket(claim).ledger.clear();
@@ -575,9 +577,6 @@ impl Model {
             if claim.id.owner.server.is_some() && (claim.id.owner != charged.id.owner || admission.outlived_its_server)
             {
                 return Err(Open::Local.into());
-            }
-            if self.resets[admission.resets..].iter().any(|id| covers(id) && id.plan != charged.id.plan) {
-                return Err(Open::Carry.into());
             }
             if was_skipped || (is_old && (admission.is_settled || was_reset)) {
                 return Err(Open::OldPermit.into());

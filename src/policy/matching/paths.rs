@@ -64,6 +64,7 @@ impl Paths {
             }
             // Among twins, the one in lower case stands for every spelling that was not written.
             own.sort_by_cached_key(|(_, pattern)| (pattern.folded(), pattern.folded() != pattern.segments));
+            own.dedup_by(|(_, a), (_, b)| a.segments == b.segments);
             for twins in own.chunk_by(|(_, a), (_, b)| a.folded() == b.folded()) {
                 routes.push((twins[0].1.folded(), Route::Rule(rule, twins[0].0)));
                 routes.extend(twins[1..].iter().map(|(at, twin)| (twin.segments.clone(), Route::Twin(rule, *at))));
