@@ -43,7 +43,7 @@ use crate::policy::{Policy, RuleStats, Stats};
 /// The `Content-Type` to send with the text of [`render`].
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// What has metrics: a [`Policy`] and, with the feature `redis`, a `SharedPolicy`.
+/// What has metrics: a [`Policy`], several of them and, with the feature `redis`, a `SharedPolicy` or its `Store` alone.
 pub trait Source: sealed::Register {}
 
 mod sealed {
@@ -55,6 +55,15 @@ mod sealed {
 impl Source for Policy {}
 
 impl sealed::Register for Policy {
+    fn register(&self, registry: &mut Registry) {
+        registry.register_collector(Box::new(PolicyCollector(vec![self.clone()])));
+    }
+}
+
+/// Several policies as one. No two of them may have a rule of the same name.
+impl Source for Vec<Policy> {}
+
+impl sealed::Register for Vec<Policy> {
     fn register(&self, registry: &mut Registry) {
         registry.register_collector(Box::new(PolicyCollector(self.clone())));
     }
@@ -87,11 +96,11 @@ pub fn register(policy: &impl Source, registry: &mut Registry) {
 }
 
 #[derive(Debug)]
-struct PolicyCollector(Policy);
+struct PolicyCollector(Vec<Policy>);
 
 impl Collector for PolicyCollector {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let stats = self.0.stats();
+        let Some(stats) = self.0.iter().map(Policy::stats).reduce(together) else { return Ok(()) };
         let (encoder, rules) = (&mut encoder, &stats.rules);
         encode_outcomes(encoder, &stats)?;
 
@@ -118,6 +127,15 @@ impl Collector for PolicyCollector {
         let help = "Requests denied for lack of a slot.";
         encode_by_rule(encoder, rules, "weirgate_table_full", help, |rule| ConstCounter::new(rule.table_full))
     }
+}
+
+fn together(mut all: Stats, more: Stats) -> Stats {
+    all.rules.extend(more.rules);
+    all.lost_files += more.lost_files;
+    all.unmatched.allowed += more.unmatched.allowed;
+    all.unmatched.exempt += more.unmatched.exempt;
+    all.unmatched.blocked += more.unmatched.blocked;
+    all
 }
 
 fn encode_outcomes(encoder: &mut DescriptorEncoder, stats: &Stats) -> fmt::Result {
@@ -170,7 +188,15 @@ mod shared {
     impl sealed::Register for SharedPolicy {
         fn register(&self, registry: &mut Registry) {
             register(self.local(), registry);
-            registry.register_collector(Box::new(StoreCollector(self.store().clone())));
+            register(self.store(), registry);
+        }
+    }
+
+    impl Source for Store {}
+
+    impl sealed::Register for Store {
+        fn register(&self, registry: &mut Registry) {
+            registry.register_collector(Box::new(StoreCollector(self.clone())));
         }
     }
 

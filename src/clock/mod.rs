@@ -62,6 +62,7 @@ enum Source {
 pub(crate) trait TimeSource: Send + Sync + RefUnwindSafe {
     /// Unix time in nanoseconds. Unless it is `in_order`, the reading may be taken before earlier loads finish.
     fn read(&self, in_order: bool) -> u64;
+    fn is_manual(&self) -> bool;
 }
 
 impl fmt::Debug for dyn TimeSource {
@@ -191,6 +192,7 @@ impl Clock {
     pub(crate) fn is_manual(&self) -> bool {
         match &self.0 {
             Source::Pausable(pausable) => pausable.0.is_manual(),
+            Source::File(source) => source.is_manual(),
             source => matches!(source, Source::Manual(_)),
         }
     }

@@ -1,14 +1,16 @@
 //! A policy that is counted in this process or in Redis, behind one type.
 
+use std::time::Duration;
+
 use crate::Quota;
-use crate::policy::{Decision, Error, Policy, Request, Settlement, Verdict};
+use crate::policy::{AcquireError, Decision, Error, Policy, Request, Settlement, Verdict};
 #[cfg(feature = "redis")]
 use crate::redis::SharedPolicy;
 
 /// What a layer or a server enforces, wherever it is counted: a [`Quota`], a [`Policy`], or with the
 /// feature `redis` a `SharedPolicy`. Each converts to it, and clones share their buckets.
 ///
-/// It has the verbs of a [`Policy`]. They wait only for Redis.
+/// It has the verbs of a [`Policy`]. All but `acquire` wait only for Redis.
 #[derive(Clone, Debug)]
 pub struct Limits {
     pub(super) backend: Backend,
@@ -67,6 +69,24 @@ impl Limits {
     /// See [`Policy::reset`].
     pub async fn reset(&self, request: &Request<'_>) -> Result<(), Error> {
         dispatch!(self.reset(request))
+    }
+
+    /// See [`Policy::acquire`].
+    pub async fn acquire(&self, request: &Request<'_>, max_wait: Duration) -> Result<Decision, AcquireError> {
+        match &self.backend {
+            Backend::Local(policy) => policy.acquire(request, max_wait).await,
+            #[cfg(feature = "redis")]
+            Backend::Shared(policy) => Box::pin(policy.acquire(request, max_wait)).await,
+        }
+    }
+
+    /// See [`Policy::pause`].
+    pub async fn pause(&self, request: &Request<'_>, duration: Duration) -> Result<(), Error> {
+        match &self.backend {
+            Backend::Local(policy) => policy.pause(request, duration).await,
+            #[cfg(feature = "redis")]
+            Backend::Shared(policy) => Box::pin(policy.pause(request, duration)).await,
+        }
     }
 
     /// See [`Policy::refund`].

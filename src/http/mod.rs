@@ -5,8 +5,9 @@
 //! [`Gate`], or can build on [`forwarded_address`], [`forwarded_identity`], [`LimitHeaders`] and
 //! [`Problem`].
 
-// Imports point one way: `layer`; `gate` and `stale`; `settle`; `limits`;
+// Imports point one way: `layer` and `async_gate`; `gate` and `stale`; `settle`; `limits`;
 // `caller`; `response` and `warnings`.
+mod async_gate;
 mod caller;
 mod gate;
 mod layer;
@@ -16,6 +17,7 @@ mod settle;
 mod stale;
 mod warnings;
 
+pub use self::async_gate::AsyncGate;
 pub use self::caller::{
     AddressError, Identity, forwarded_address, forwarded_client, forwarded_identity, parse_address,
 };

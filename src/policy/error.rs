@@ -64,7 +64,7 @@ impl ErrorKind {
         matches!(self, UnknownRule | UnknownUnit | BadLimit | BadPermit | MissingKey | BadRequest)
     }
 
-    pub(super) fn error(self, message: impl fmt::Display) -> Error {
+    pub(crate) fn error(self, message: impl fmt::Display) -> Error {
         let mut error = Error::new(message);
         error.0.kind = self;
         error
@@ -109,7 +109,7 @@ impl Setting {
         Self([&self.0[..], &[Accessor::Index(index)]].concat())
     }
 
-    pub(super) fn error(self, message: impl fmt::Display) -> Error {
+    pub(crate) fn error(self, message: impl fmt::Display) -> Error {
         Error(Box::new(Details {
             kind: ErrorKind::Config,
             message: message.to_string().chars().map(printable).collect(),

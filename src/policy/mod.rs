@@ -23,6 +23,8 @@
 //! # Ok::<(), weirgate::policy::Error>(())
 //! ```
 
+#[cfg(feature = "tokio")]
+pub(crate) mod acquire;
 mod config;
 mod counts;
 mod decision;
@@ -41,6 +43,8 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 
+#[cfg(feature = "tokio")]
+pub use self::acquire::AcquireError;
 pub use self::config::{Config, OnOutage, Rule};
 pub use self::counts::Counts;
 pub use self::decision::{Decision, RuleAnswer};
@@ -71,6 +75,8 @@ struct Shared {
     rules: ArcSwap<Rules>,
     /// Puts reloads in order. Checks never take it.
     reloading: ProcessLock,
+    #[cfg(feature = "tokio")]
+    marks: acquire::LocalMarks,
 }
 
 impl Policy {
@@ -95,7 +101,14 @@ impl Policy {
         rules.tend_retired();
         #[cfg(feature = "file")]
         rules.compare_with_stored(&rules.sweep_directory());
-        Ok(Self { shared: Arc::new(Shared { rules: ArcSwap::from_pointee(rules), reloading: ProcessLock::default() }) })
+        Ok(Self {
+            shared: Arc::new(Shared {
+                rules: ArcSwap::from_pointee(rules),
+                reloading: ProcessLock::default(),
+                #[cfg(feature = "tokio")]
+                marks: Default::default(),
+            }),
+        })
     }
 
     /// Reads a policy file and puts it in force.
@@ -193,7 +206,7 @@ impl Policy {
     ///
     /// As for [`new`](Self::new). The old rules then stay in force, untouched.
     pub fn reload(&self, config: Config) -> Result<Reload, Error> {
-        let Shared { rules, reloading } = &*self.shared;
+        let Shared { rules, reloading, .. } = &*self.shared;
         let _turn = reloading.lock();
         let old = rules.load_full();
         let (next, report) = reload::build(&config, &old.storage, Some(&old))?;

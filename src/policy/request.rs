@@ -30,11 +30,14 @@ pub struct Request<'a> {
     pub(crate) plan: &'a [u8],
     pub(crate) method: &'a [u8],
     pub(crate) path: &'a [u8],
+    pub(super) mount: &'a [u8],
+    pub(super) trusts_mount: bool,
     pub(crate) cost: u64,
     pub(crate) headers: Option<&'a dyn Headers>,
     pub(super) costs: &'a [(&'a str, u64)],
     pub(super) limits: &'a [(&'a str, Quota)],
     pub(super) rules: Option<&'a [&'a str]>,
+    pub(super) except: &'a [&'a str],
     /// In nanoseconds.
     pub(super) max_delay: u64,
     pub(super) can_settle: bool,
@@ -51,11 +54,14 @@ impl<'a> Request<'a> {
             plan: &[],
             method: &[],
             path: &[],
+            mount: &[],
+            trusts_mount: false,
             cost: 1,
             headers: None,
             costs: &[],
             limits: &[],
             rules: None,
+            except: &[],
             max_delay: u64::MAX,
             can_settle: true,
             reports_usage: false,
@@ -94,6 +100,16 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn path(mut self, path: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
         self.path = path.as_ref();
+        self
+    }
+
+    /// What stands in front of the [`path`](Self::path) where the application is mounted below a prefix, such as `/api`.
+    ///
+    /// A rule matches the path with the prefix or without, in one bucket. An exemption matches with it only if it
+    /// is `trusted`: no client can have chosen it.
+    #[inline]
+    pub fn mount(mut self, prefix: &'a (impl AsRef<[u8]> + ?Sized), trusted: bool) -> Self {
+        (self.mount, self.trusts_mount) = (prefix.as_ref(), trusted);
         self
     }
 
@@ -139,6 +155,13 @@ impl<'a> Request<'a> {
         self
     }
 
+    /// Leaves out the named rules, which another check of the same request applies. An unknown name is ignored.
+    #[inline]
+    pub fn except_rules(mut self, rules: &'a [&'a str]) -> Self {
+        self.except = rules;
+        self
+    }
+
     /// Says that the request will never be settled, as when a proxy asks. Rules that have to be
     /// settled then skip it, and [count](super::Counts::skipped) that.
     #[inline]
@@ -166,7 +189,7 @@ impl<'a> Request<'a> {
     /// Whether the request names a unit or a rule.
     #[inline(always)]
     pub(super) fn has_names(&self) -> bool {
-        !self.costs.is_empty() || !self.limits.is_empty() || self.rules.is_some()
+        !self.costs.is_empty() || !self.limits.is_empty() || self.rules.is_some() || !self.except.is_empty()
     }
 
     /// Whether the rule of this name may apply.
@@ -198,6 +221,7 @@ impl fmt::Debug for Request<'_> {
             .field("plan", &text(self.plan))
             .field("method", &text(self.method))
             .field("path", &text(self.path))
+            .field("mount", &text(self.mount))
             .field("cost", &self.cost)
             .field("costs", &self.costs)
             .field("limits", &self.limits)

@@ -1,10 +1,12 @@
 //! A policy whose rules hold across servers.
 
 use std::fmt;
+use std::sync::{Arc, OnceLock};
 
 use tokio::task::coop::consume_budget;
 
 use super::Store;
+use super::acquire::SharedMarks;
 use super::decision::expiry::slowest_limits;
 use super::entries::SharedEntries;
 use crate::policy::runtime::judge::Ruling;
@@ -21,6 +23,8 @@ pub struct SharedPolicy {
     /// share of the others for outages.
     local: Policy,
     store: Store,
+    /// Built when somebody first waits or pauses.
+    pub(super) marks: Arc<OnceLock<SharedMarks>>,
 }
 
 impl SharedPolicy {
@@ -35,7 +39,7 @@ impl SharedPolicy {
         let on_slower =
             Box::new(move |rule: &ActiveRule| other.put_off_expiry(rule.name.as_str(), slowest_limits(rule)));
         let local = Policy::with_local_quota(config, store.0.clock.clone(), local_quota, on_slower)?;
-        Ok(Self { local, store: store.clone() })
+        Ok(Self { local, store: store.clone(), marks: Arc::default() })
     }
 
     /// Charges every rule that applies to `request`, or none of them, usually in one round trip.

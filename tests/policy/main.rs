@@ -10,6 +10,7 @@ mod directory;
 mod edits;
 mod file;
 mod matching;
+mod mounts;
 mod reloading;
 #[cfg(all(feature = "file", target_os = "linux"))]
 mod rollbacks;

@@ -7,6 +7,8 @@ mod support;
 #[path = "../policy/scenarios/mod.rs"]
 mod scenarios;
 
+#[cfg(all(feature = "file", feature = "tower"))]
+mod acquire;
 mod cases;
 mod connections;
 mod edits;

@@ -64,6 +64,18 @@ impl<'a> Identity<'a> {
         self
     }
 
+    /// Leaves out these rules, which another check of the same request applies.
+    pub fn except_rules(mut self, rules: impl IntoIterator<Item = impl Into<Cow<'a, str>>>) -> Self {
+        self.terms.get_or_insert_default().except = rules.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// The prefix that the server has taken off the request's path. See [`Request::mount`](crate::policy::Request::mount).
+    pub fn mount(mut self, prefix: impl Into<Cow<'a, str>>, trusted: bool) -> Self {
+        self.terms.get_or_insert_default().mount = (prefix.into(), trusted);
+        self
+    }
+
     /// The client's address, where the application knows better than the connection: from the
     /// PROXY protocol, say, or behind a Unix socket.
     pub fn ip(mut self, address: IpAddr) -> Self {

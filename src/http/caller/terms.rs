@@ -1,4 +1,4 @@
-//! A request's own costs, limits and choice of rules. Few requests have any, so they are kept apart.
+//! A request's own costs, limits, prefix and choice of rules. Few requests have any, so they are kept apart.
 
 use std::borrow::Cow;
 
@@ -13,6 +13,9 @@ pub(super) struct Terms<'a> {
     pub(super) costs: Named<'a, u64>,
     pub(super) limits: Named<'a, Quota>,
     pub(super) rules: Option<Vec<Cow<'a, str>>>,
+    pub(super) except: Vec<Cow<'a, str>>,
+    /// The prefix, and whether it is trusted.
+    pub(super) mount: (Cow<'a, str>, bool),
 }
 
 /// [`Terms`] in the form that a [`Request`] borrows.
@@ -20,6 +23,8 @@ pub(in crate::http) struct TermLists<'a> {
     costs: Vec<(&'a str, u64)>,
     limits: Vec<(&'a str, Quota)>,
     rules: Option<Vec<&'a str>>,
+    except: Vec<&'a str>,
+    mount: (&'a str, bool),
 }
 
 impl Terms<'_> {
@@ -28,6 +33,8 @@ impl Terms<'_> {
             costs: self.costs.iter().map(|(unit, cost)| (&**unit, *cost)).collect(),
             limits: self.limits.iter().map(|(rule, quota)| (&**rule, *quota)).collect(),
             rules: self.rules.as_ref().map(|rules| rules.iter().map(|rule| &**rule).collect()),
+            except: self.except.iter().map(|rule| &**rule).collect(),
+            mount: (&self.mount.0, self.mount.1),
         }
     }
 
@@ -38,13 +45,16 @@ impl Terms<'_> {
             costs: self.costs.iter().map(|(unit, cost)| (own(unit), *cost)).collect(),
             limits: self.limits.iter().map(|(rule, quota)| (own(rule), *quota)).collect(),
             rules: self.rules.as_ref().map(|rules| rules.iter().map(own).collect()),
+            except: self.except.iter().map(own).collect(),
+            mount: (own(&self.mount.0), self.mount.1),
         }
     }
 }
 
 impl TermLists<'_> {
     pub(super) fn add_to<'a>(&'a self, request: Request<'a>) -> Request<'a> {
-        let request = request.costs(&self.costs).limits(&self.limits);
+        let request = request.costs(&self.costs).limits(&self.limits).except_rules(&self.except);
+        let request = request.mount(self.mount.0, self.mount.1);
         self.rules.as_ref().map_or(request, |rules| request.rules(rules))
     }
 }

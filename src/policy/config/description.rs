@@ -48,6 +48,11 @@ impl Config {
         Self::default()
     }
 
+    /// The same clients, blocks and exemptions, for a policy of other rules.
+    pub fn without_rules(self) -> Self {
+        Self { rules: Vec::new(), ..self }
+    }
+
     /// Adds a rule.
     pub fn rule(mut self, rule: Rule) -> Self {
         self.rules.push(rule);

@@ -18,6 +18,11 @@ impl Config {
         warnings
     }
 
+    /// As [`warnings`](Self::warnings), for an application that names its users and their plans itself.
+    pub fn warnings_in_application(&self) -> Vec<String> {
+        Self { user_header: Some(String::new()), plan_header: Some(String::new()), ..self.clone() }.warnings()
+    }
+
     fn warn_of(&self, rule: &Rule, mut warn: impl FnMut(&str)) {
         let (by_user, by_address) = (rule.by.contains(&By::User), rule.by.contains(&By::Ip));
         let by_account = by_user || rule.by.iter().any(|by| matches!(by, By::Header(_)));

@@ -95,6 +95,13 @@ impl Directory {
         Ok(directory)
     }
 
+    /// Its file has no number, so it is never removed.
+    #[cfg(feature = "tokio")]
+    pub(super) fn side_table(&self, name: &str, builder: Builder<[u8]>) -> Result<Limiter<[u8], StableHasher>, Error> {
+        let builder = self.clock.iter().fold(builder, |builder, clock| builder.clock(clock.clone()));
+        builder.open(self.path.join(format!("{name}.table")))
+    }
+
     /// Makes the keys of the tables from the parts of a request.
     pub(crate) fn hasher(&self) -> StableHasher {
         StableHasher::with_secret(self.secret)

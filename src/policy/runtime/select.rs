@@ -5,9 +5,9 @@ use crate::policy::matching::{Buffer, By, Hits, Key, KeySource, Method};
 use crate::policy::request::Request;
 
 /// A request in the form that rules are matched against.
-pub(super) struct Facts<'a> {
+pub(crate) struct Facts<'a> {
     pub(super) source: KeySource<'a>,
-    pub(super) exempt: bool,
+    pub(crate) exempt: bool,
     /// The method's bit, if that is all that [`are_for`](Self::are_for) needs of a rule without networks, or else zero.
     pub(super) quick_method: u8,
     clean_path: &'a [u8],
@@ -38,6 +38,7 @@ impl Facts<'_> {
         let KeySource { request, ref method, .. } = self.source;
         (rule.methods.catch(method, request) || request.method.is_empty() && request.rules.is_some())
             && request.selects(&rule.name)
+            && !rule.name.is_among(request.except)
             && rule.networks.as_ref().is_none_or(|networks| networks.catches(&request.ip))
     }
 }
@@ -50,7 +51,7 @@ impl Rules {
 
     /// Works out the facts of `request`, which borrow buffers on this stack, and lends them to `then`.
     #[inline(always)]
-    pub(super) fn with_facts<T>(&self, request: &Request<'_>, then: impl FnOnce(&Facts<'_>) -> T) -> T {
+    pub(crate) fn with_facts<T>(&self, request: &Request<'_>, then: impl FnOnce(&Facts<'_>) -> T) -> T {
         let scope = &self.scope;
         let source = KeySource { request, address: None, method: Method::NONE };
         let exempt = scope.exempt.as_ref().is_some_and(|exempt| exempt.contains(request));
@@ -71,7 +72,7 @@ impl Rules {
     #[inline(always)]
     fn read_usual_head<'a>(&'a self, facts: &mut Facts<'a>) -> bool {
         let (scope, request) = (&self.scope, facts.source.request);
-        let Some(method) = Method::usual(request.method) else { return false };
+        let Some(method) = Method::usual(request.method).filter(|_| request.mount.is_empty()) else { return false };
         let Some((clean_path, matches)) = scope.paths.find_usual(request.path) else { return false };
         (facts.source.method, facts.clean_path, facts.hits) = (method, clean_path, &matches.hits);
         facts.exempt |= matches.exempt | scope.exempt_methods.has_bit(&method);
@@ -86,6 +87,11 @@ impl Rules {
         if scope.reads_path && !request.path.is_empty() {
             let (clean, is_exempt) = scope.paths.find(request.path, buffer, hits);
             (facts.clean_path, facts.exempt) = (clean, facts.exempt | is_exempt);
+            if !request.mount.is_empty() {
+                let whole = [request.mount.strip_suffix(b"/").unwrap_or(request.mount), request.path].concat();
+                // A rule that has a hit already keeps it, and with it its bucket.
+                facts.exempt |= scope.paths.find(&whole, &mut Buffer::new(), hits).1 && request.trusts_mount;
+            }
         } else if let Some(names) = request.rules {
             self.hit_named(names, hits);
         }
@@ -143,7 +149,7 @@ impl Rules {
 
     /// Visits each rule that applies, exemptions aside, with its key and the key's hash.
     #[inline(never)]
-    pub(super) fn select<'a>(&'a self, facts: &Facts<'_>, mut visit: impl FnMut(&'a ActiveRule, &Key<'_>, u64)) {
+    pub(crate) fn select<'a>(&'a self, facts: &Facts<'_>, mut visit: impl FnMut(&'a ActiveRule, &Key<'_>, u64)) {
         self.candidates(facts, |rule, endpoint| {
             self.hash(facts, rule, endpoint).into_iter().for_each(|hash| visit(rule, &facts.key(rule, endpoint), hash));
         });

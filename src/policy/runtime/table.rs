@@ -176,6 +176,17 @@ impl Storage {
         }
     }
 
+    /// A table that belongs to no rule, and that reloads leave alone.
+    #[cfg(feature = "tokio")]
+    #[cfg_attr(not(feature = "file"), allow(unused_variables))]
+    pub(crate) fn side_table(&self, name: &str, builder: Builder<[u8]>) -> Result<Limiter<[u8], StableHasher>, Error> {
+        #[cfg(feature = "file")]
+        if let Some(directory) = &self.directory {
+            return directory.side_table(name, builder);
+        }
+        builder.hasher(StableHasher::default()).clock(self.clock.clone()).build()
+    }
+
     pub(crate) fn is_directory(&self) -> bool {
         #[cfg(feature = "file")]
         return self.directory.is_some();

@@ -11,7 +11,7 @@ use crate::policy::request::{Request, named};
 impl Rules {
     /// Refuses a request that names what the policy does not have, whichever rules apply to it.
     #[inline(never)]
-    pub(super) fn validate(&self, request: &Request<'_>) -> Result<(), Error> {
+    pub(crate) fn validate(&self, request: &Request<'_>) -> Result<(), Error> {
         if request.rules.is_some_and(<[_]>::is_empty) {
             return Err(ErrorKind::BadRequest.error("rules is empty; name at least one, or leave it out for all"));
         }

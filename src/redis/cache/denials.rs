@@ -33,6 +33,13 @@ impl StoreInner {
         }
     }
 
+    /// Drops the key's denial, if it would deny `cost`.
+    pub fn forget_denial(&self, key: &SharedKey<'_>, cost: u64) {
+        if let Some((_, found)) = self.cache.find(key.id).filter(|(entry, _)| self.denies(entry, key, cost)) {
+            self.cache.remove(found);
+        }
+    }
+
     /// Whether this server has refunded or reset the key since a call was `asked`, so that its reply
     /// may be out of date.
     pub fn was_cleared(&self, key: &SharedKey<'_>, asked: u64) -> bool {

@@ -215,6 +215,9 @@ impl StoreInner {
                 fallback.reset();
             }
             part.follow(state);
+        } else if asked.is_none() && result.is_ok() {
+            // So that a check which follows a peek agrees with it.
+            self.forget_denial(key, cost);
         }
         part.peeked &= result.is_ok();
         part.answer = Some(Answer::new(result, Source::Redis));

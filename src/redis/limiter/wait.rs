@@ -82,7 +82,7 @@ impl Waiters {
                 *spare -= owed;
             }
             let piece = owed.min(quota.capacity());
-            let answer = take(piece, left()).await;
+            let (asked, answer) = (clock.read(), take(piece, left()).await);
             let retry = match answer.result() {
                 Ok(allowed) if piece == owed => {
                     first.into_iter().for_each(|mut spare| *spare = allowed.remaining());
@@ -105,7 +105,9 @@ impl Waiters {
                 return answer;
             }
             if first.is_some() {
-                sleep_until(clock, clock.read() + retry.min(LONGEST_SLEEP).min(left())).await;
+                // A manual clock may have made its only step while Redis answered.
+                let from = if clock.is_manual() { asked } else { clock.read() };
+                sleep_until(clock, from + retry.min(LONGEST_SLEEP).min(left())).await;
             }
         }
     }

@@ -25,6 +25,10 @@ impl FileClock {
 }
 
 impl TimeSource for FileClock {
+    fn is_manual(&self) -> bool {
+        self.manual.is_some()
+    }
+
     #[inline(always)]
     fn read(&self, in_order: bool) -> u64 {
         match &self.manual {

@@ -38,6 +38,10 @@ pub(crate) fn clock_with_upkeep(file: Arc<TableFile>) -> Clock {
 }
 
 impl TimeSource for Upkeep {
+    fn is_manual(&self) -> bool {
+        self.clock.is_manual()
+    }
+
     fn read(&self, in_order: bool) -> u64 {
         let now = self.clock.read(in_order);
         if now < self.due.load(Relaxed) { now } else { self.run(now) }

@@ -1,0 +1,83 @@
+//! Waiting and pausing among all the servers that share a Redis.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+
+use super::{OnOutage, SharedLimiter, SharedPolicy, Source, Store};
+use crate::policy::acquire::marks::{Mark, Marks, NAME, QUOTA};
+use crate::policy::acquire::{self, Verbs};
+use crate::policy::{AcquireError, Decision, Error, ErrorKind, Policy, Request};
+use crate::{Allowed, Denied, Quota};
+
+/// In an outage the marks hold for this server alone.
+pub(super) struct SharedMarks {
+    limiter: SharedLimiter,
+    store: Store,
+}
+
+impl SharedPolicy {
+    /// [`Policy::acquire`], among all servers. With nobody waiting it takes three round trips.
+    pub async fn acquire(&self, request: &Request<'_>, max_wait: Duration) -> Result<Decision, AcquireError> {
+        acquire::acquire(self, self.marks()?, request, max_wait).await
+    }
+
+    /// [`Policy::pause`], for all servers. If Redis does not answer, that is an error, and this server alone is paused.
+    pub async fn pause(&self, request: &Request<'_>, duration: Duration) -> Result<(), Error> {
+        acquire::pause(self, self.marks()?, request, duration).await
+    }
+
+    fn marks(&self) -> Result<&SharedMarks, Error> {
+        if let Some(marks) = self.marks.get() {
+            return Ok(marks);
+        }
+        let limiter = SharedLimiter::builder(self.store(), NAME, QUOTA).adjustable().on_outage(OnOutage::Local).build();
+        let limiter = limiter.map_err(|why| ErrorKind::Memory.error(why))?;
+        Ok(self.marks.get_or_init(|| SharedMarks { limiter, store: self.store().clone() }))
+    }
+}
+
+impl Verbs for SharedPolicy {
+    fn local(&self) -> &Policy {
+        SharedPolicy::local(self)
+    }
+
+    async fn peek(&self, request: &Request<'_>) -> Result<Decision, Error> {
+        SharedPolicy::peek(self, request).await
+    }
+
+    async fn try_check(&self, request: &Request<'_>) -> Result<Decision, Error> {
+        SharedPolicy::try_check(self, request).await
+    }
+}
+
+impl Marks for SharedMarks {
+    fn now(&self) -> Duration {
+        Duration::from_nanos(self.store.0.clock.read())
+    }
+
+    async fn times_left(&self, marks: Vec<&Mark>) -> Vec<Duration> {
+        // At a claim's cost, so that a peek which finds a mark free drops this server's denial of it.
+        let answers = join_all(marks.into_iter().map(|mark| self.limiter.peek(mark, QUOTA.capacity()))).await;
+        answers.iter().map(|answer| answer.result().err().map_or(Duration::ZERO, |it| it.reset_after())).collect()
+    }
+
+    async fn remaining(&self, mark: &Mark, quota: Quota) -> Result<u64, crate::Error> {
+        Ok(self.limiter.with_quota(quota)?.peek(mark, 0).await.result().map_or(0, |it| it.remaining()))
+    }
+
+    async fn take(
+        &self,
+        mark: &Mark,
+        quota: Quota,
+        cost: u64,
+    ) -> Result<(Result<Allowed, Denied>, bool), crate::Error> {
+        let answer = self.limiter.with_quota(quota)?.check_n(mark, cost).await;
+        Ok((answer.result(), answer.source() != Source::Outage))
+    }
+
+    fn clear(&self, mark: &Mark) {
+        let (limiter, mark) = (self.limiter.clone(), mark.clone());
+        self.store.0.router.runtime.spawn(async move { _ = limiter.reset(mark).await });
+    }
+}
