@@ -11,9 +11,11 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 
 import limits
+import limits.aio.strategies
 import pyrate_limiter as pyrate
 import slowapi
 import slowapi.middleware
@@ -42,24 +44,38 @@ def timed(loop, calls):
     return run
 
 
-def ours(**settings):
+def ours(calls=200_000, **settings):
     limiter = weirgate.Limiter(LIMIT, **settings)
 
     def loop(keys):
         for key in keys:
             assert limiter.check(key)
 
-    return timed(loop, 200_000)
+    return timed(loop, calls)
 
 
-def our_policy(state):
-    policy = weirgate.Policy(text=f"rule = [{{ name = 'r', by = ['user'], limit = '{LIMIT}' }}]", state=state)
+def our_policy(calls, **store):
+    policy = weirgate.Policy(text=f"rule = [{{ name = 'r', by = ['user'], limit = '{LIMIT}' }}]", **store)
 
     def loop(keys):
         for key in keys:
             assert policy.check(user=key)
 
-    return timed(loop, 50_000)
+    return timed(loop, calls)
+
+
+def awaited(check):
+    async def loop(keys):
+        for key in keys:
+            assert await check(key)
+
+    runner = asyncio.new_event_loop()
+    return timed(lambda keys: runner.run_until_complete(loop(keys)), 1000)
+
+
+def with_limits_async(url):
+    storage = limits.storage.storage_from_string(f"async+{url}", implementation="redispy")
+    return awaited(partial(limits.aio.strategies.FixedWindowRateLimiter(storage).hit, limits.parse(LIMIT)))
 
 
 def with_limits(strategy, url, calls):
@@ -157,8 +173,8 @@ def report(rounds, base):
     for name in rounds[0]:
         ratios = [times[name] / times[base] for times in rounds]
         median = statistics.median(times[name] for times in rounds)
-        spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
-        print(f"{name:46} {median * 1e6:9.3f} µs {statistics.median(ratios):8.1f} times ({spread})")
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"{name:46} {median * 1e6:9.3f} µs {statistics.median(ratios):8.2f} times ({spread})")
 
 
 def main():
@@ -167,15 +183,26 @@ def main():
         checks = {
             "weirgate, on a path": ours(path=f"{directory}/limits"),
             "weirgate, in memory": ours(),
-            "weirgate, a policy on a directory": our_policy(f"{directory}/policy"),
+            "weirgate, a policy on a directory": our_policy(50_000, state=f"{directory}/policy"),
             **{
                 f"limits in memory, {name}": with_limits(kind, "memory://", 20_000) for name, kind in STRATEGIES.items()
             },
-            **{f"limits on Redis, {name}": with_limits(kind, url, 1000) for name, kind in STRATEGIES.items()},
             "pyrate-limiter, multi-process": with_pyrate(),
         }
         print("\nOne check")
         report(interleave(checks), "weirgate, on a path")
+
+        # An outage answer would be quicker than a real one.
+        store = {"redis": url, "on_outage": "deny", "deadline": 5}
+        checks = {
+            "weirgate": ours(1000, name="blocking", **store),
+            "weirgate, a policy": our_policy(1000, **store),
+            **{f"limits, {name}": with_limits(kind, url, 1000) for name, kind in STRATEGIES.items()},
+            "weirgate, async": awaited(weirgate.Limiter(LIMIT, name="async", **store).check_async),
+            "limits, async, fixed window": with_limits_async(url),
+        }
+        print("\nOne check on Redis")
+        report(interleave(checks), "weirgate")
 
         plain, lean = slowapi.middleware.SlowAPIMiddleware, slowapi.middleware.SlowAPIASGIMiddleware
         protections = {

@@ -2,9 +2,14 @@
 
 use std::time::Duration;
 
+use http::HeaderMap;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use weirgate::http::LimitHeaders;
 use weirgate::policy::{self, Permit};
 use weirgate::{Allowed, Denied};
+
+use crate::wire::header_dict;
 
 type Outcome = Result<Allowed, Denied>;
 
@@ -124,6 +129,18 @@ impl Decision {
     #[getter]
     fn shadow_denied(&self) -> Vec<&str> {
         self.0.shadow_denied().collect()
+    }
+
+    #[getter]
+    fn outage(&self) -> bool {
+        self.0.verdict().is_outage()
+    }
+
+    #[getter]
+    fn headers<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let mut headers = HeaderMap::new();
+        LimitHeaders::ALL.write(&mut headers, &self.0.verdict());
+        header_dict(py, &headers)
     }
 
     #[getter]

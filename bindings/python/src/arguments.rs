@@ -63,6 +63,10 @@ pub fn seconds(name: &str, seconds: f64) -> PyResult<Duration> {
     }
 }
 
+pub fn patience(max_wait: Option<f64>) -> PyResult<Duration> {
+    max_wait.map_or(Ok(Duration::MAX), |time| seconds("max_wait", time))
+}
+
 pub fn status(value: &Bound<'_, PyAny>) -> PyResult<StatusCode> {
     let status = u16::try_from(value.extract::<i64>()?).ok().and_then(|number| StatusCode::from_u16(number).ok());
     status.ok_or_else(|| error::bad_request(format_args!("{value} is no HTTP status")))

@@ -31,6 +31,10 @@ pub fn bad_limit(message: impl Display) -> PyErr {
     exception::<RequestError>("bad_limit", message)
 }
 
+pub fn unknown_unit(message: impl Display) -> PyErr {
+    exception::<RequestError>("unknown_unit", message)
+}
+
 pub fn no_address(message: impl Display) -> PyErr {
     exception::<RequestError>("no_address", message)
 }
@@ -47,6 +51,7 @@ pub fn of_limiter(error: weirgate::Error) -> PyErr {
         ErrorKind::Mismatch => exception::<ConfigError>("mismatch", error),
         ErrorKind::OutOfMemory => exception::<StorageError>("memory", error),
         ErrorKind::Storage => exception::<StorageError>("io", error),
+        ErrorKind::Unavailable => exception::<StorageError>("unavailable", error),
         _ => bad_setting(error),
     }
 }

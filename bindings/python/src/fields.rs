@@ -23,6 +23,8 @@ pub const SETTLEMENT: &[&[&str]] = &[CALLER, HEAD, OUTCOME];
 #[derive(Default)]
 pub struct Fields {
     ip: Option<String>,
+    /// The client that `ip` names, once the policy has said which proxies it trusts.
+    address: Option<IpAddr>,
     user: Option<Vec<u8>>,
     plan: Option<Vec<u8>>,
     cost: Option<u64>,
@@ -32,9 +34,17 @@ pub struct Fields {
     method: Vec<u8>,
     path: Vec<u8>,
     headers: Vec<(String, Vec<u8>)>,
-    status: Option<StatusCode>,
-    used: Vec<(String, u64)>,
-    permit: Option<Permit>,
+    pub status: Option<StatusCode>,
+    pub used: Vec<(String, u64)>,
+    pub permit: Option<Permit>,
+}
+
+/// The lists of [`Fields`] in the form that a request borrows.
+pub struct Lists<'a> {
+    costs: Vec<(&'a str, u64)>,
+    limits: Vec<(&'a str, Quota)>,
+    rules: Vec<&'a str>,
+    used: Vec<(&'a str, u64)>,
 }
 
 impl Fields {
@@ -76,41 +86,58 @@ impl Fields {
         Ok(())
     }
 
-    /// Calls `verb` with what the fields describe.
-    pub fn apply<T>(
-        &self,
-        rules: &Snapshot,
-        verb: impl FnOnce(&Request<'_>, &Settlement<'_>) -> PyResult<T>,
-    ) -> PyResult<T> {
-        let (costs, limits, used) = (borrowed(&self.costs), borrowed(&self.limits), borrowed(&self.used));
-        let names: Vec<_> = self.rules.iter().flatten().map(String::as_str).collect();
-        let mut request = Request::new()
+    pub fn find_address(&mut self, rules: &Snapshot) -> PyResult<()> {
+        if let Some(text) = &self.ip {
+            let address = forwarded_client(text.trim(), |hop| rules.client().trusts(hop));
+            self.address = Some(address.map_err(|_| not_an_address("ip", text))?);
+        }
+        Ok(())
+    }
+
+    /// For a verb for which a missing address would silently skip rules.
+    pub fn require_address(&mut self, rules: &Snapshot) -> PyResult<()> {
+        let is_needed = self.permit.as_ref().is_none_or(Permit::needs_request) && rules.needs_address();
+        if is_needed && self.ip.is_none() && rules.lacks_address(&self.request(&self.lists())) {
+            return Err(error::no_address("the policy needs the client's address in `ip`"));
+        }
+        self.find_address(rules)
+    }
+
+    #[inline]
+    pub fn lists(&self) -> Lists<'_> {
+        let rules = self.rules.iter().flatten().map(String::as_str).collect();
+        Lists { costs: borrowed(&self.costs), limits: borrowed(&self.limits), rules, used: borrowed(&self.used) }
+    }
+
+    #[inline]
+    pub fn request<'a>(&'a self, lists: &'a Lists<'a>) -> Request<'a> {
+        let request = Request::new()
             .user(self.user.as_deref().unwrap_or_default())
             .plan(self.plan.as_deref().unwrap_or_default())
             .cost(self.cost.unwrap_or(1))
             .method(&self.method)
             .path(&self.path)
             .headers(&self.headers)
-            .costs(&costs)
-            .limits(&limits);
-        if self.rules.is_some() {
-            request = request.rules(&names);
-        }
-        if let Some(text) = &self.ip {
-            let ip = forwarded_client(text.trim(), |hop| rules.client().trusts(hop));
-            request = request.ip(ip.map_err(|_| not_an_address("ip", text))?);
-        }
+            .costs(&lists.costs)
+            .limits(&lists.limits);
+        let request = if self.rules.is_some() { request.rules(&lists.rules) } else { request };
+        self.address.map_or(request, |address| request.ip(address))
+    }
 
-        let settlement = Settlement::new().used(&used);
+    pub fn settlement<'a>(&'a self, lists: &'a Lists<'a>) -> Settlement<'a> {
+        let settlement = Settlement::new().used(&lists.used);
         let settlement = self.status.map_or(settlement, |status| settlement.status(status.as_u16()));
-        verb(&request, &self.permit.as_ref().map_or(settlement, |permit| settlement.permit(permit)))
+        self.permit.as_ref().map_or(settlement, |permit| settlement.permit(permit))
     }
 }
 
 #[pyclass(frozen, module = "weirgate")]
+#[derive(Default)]
 pub struct Identity {
     pub identity: weirgate::http::Identity<'static>,
-    pub has_address: bool,
+    pub ip: Option<IpAddr>,
+    pub user: Option<Vec<u8>>,
+    keywords: Option<Py<PyDict>>,
 }
 
 #[pymethods]
@@ -119,24 +146,31 @@ impl Identity {
     #[pyo3(signature = (**fields))]
     fn new(fields: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
         let Fields { ip, user, plan, cost, costs, limits, rules, .. } = Fields::parse(fields, &[CALLER])?;
-        let text =
-            |bytes: Vec<u8>| String::from_utf8(bytes).map_err(|_| error::bad_request("a user or plan must be UTF-8"));
+        let ip = ip.map(|ip| address("ip", &ip)).transpose()?;
+        // A client can post a name that is no text, and it must be limited like any other.
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let mut identity = weirgate::http::Identity::new().cost(cost.unwrap_or(1));
-        if let Some(ip) = &ip {
-            identity = identity.ip(address("ip", ip)?);
+        if let Some(ip) = ip {
+            identity = identity.ip(ip);
         }
-        if let Some(user) = user {
-            identity = identity.user(text(user)?);
+        if let Some(user) = &user {
+            identity = identity.user(text(user));
         }
-        if let Some(plan) = plan {
-            identity = identity.plan(text(plan)?);
+        if let Some(plan) = &plan {
+            identity = identity.plan(text(plan));
         }
         if let Some(rules) = rules {
             identity = identity.rules(rules);
         }
         identity = costs.into_iter().fold(identity, |identity, (unit, cost)| identity.unit_cost(unit, cost));
         identity = limits.into_iter().fold(identity, |identity, (rule, limit)| identity.limit(rule, limit));
-        Ok(Self { identity, has_address: ip.is_some() })
+        Ok(Self { identity, ip, user, keywords: fields.map(|fields| fields.clone().unbind()) })
+    }
+
+    /// The keywords that it was made with.
+    #[getter]
+    fn _fields<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        self.keywords.as_ref().map_or_else(|| Ok(PyDict::new(py)), |keywords| keywords.bind(py).copy())
     }
 }
 

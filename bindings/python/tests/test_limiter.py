@@ -224,12 +224,29 @@ def test_a_url_is_no_path(tmp_path, monkeypatch):
     assert not os.listdir()
 
 
+def test_a_full_table_says_so(make, caplog):
+    limiter = make("1/day", max_keys=10, when_full="deny")
+    assert not all(limiter.check(key) for key in range(5000))
+    assert "full" in caplog.text
+
+
+def test_a_file_that_forgot_its_usage_says_so(tmp_path, caplog):
+    path = tmp_path / "limits"
+    assert Limiter("1/day", path=path).state_warnings() == []
+    # Another boot, and a change of the limit that was never finished.
+    content = bytearray(path.read_bytes())
+    content[256], content[288] = content[256] ^ 1, 1
+    path.write_bytes(content)
+    [warning] = Limiter("1/day", path=path).state_warnings()
+    assert warning in caplog.text
+
+
 def test_a_file_that_keeps_its_size_or_is_removed_says_so(tmp_path, caplog):
     path = tmp_path / "limits"
     Limiter("1/s", path=path, max_keys=10).verify_file()
-    assert not caplog.text
-    limiter = Limiter("1/s", path=path, max_keys=20)
-    assert "keeps max_keys = 10" in caplog.text
+    assert Limiter("1/s", path=path, max_keys=20).stats()["max_keys"] >= 20 and not caplog.text
+    limiter = Limiter("1/s", path=path, max_keys=10)
+    assert "keeps its size" in caplog.text
     os.remove(path)
     with pytest.raises(weirgate.StorageError):
         limiter.verify_file()

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -21,11 +22,53 @@ def run(*command, **settings):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **settings).stdout
 
 
-@pytest.mark.parametrize("example", blocks("docs/python.md", "python"), ids=lambda _: "")
-def test_an_example_runs(example, tmp_path, monkeypatch):
-    (tmp_path / "policy.toml").write_text(blocks("docs/python.md", "toml")[0])
-    monkeypatch.chdir(tmp_path)
-    exec(example, {"__name__": "example"})
+# What a reader's project has around the Django example, and what the reader then sees.
+DJANGO_PROJECT = """
+import os, re, subprocess, sys
+subprocess.run([sys.executable, "-m", "django", "startproject", "shop", "."], check=True)
+open("shop/settings.py", "a").write(settings + "PASSWORD_HASHERS = ['django.contrib.auth.hashers.MD5PasswordHasher']")
+open("shop/urls.py", "w").write(urls)
+os.makedirs("templates/registration")
+open("templates/registration/login.html", "w").close()
+os.environ["DJANGO_SETTINGS_MODULE"] = "shop.settings"
+import django, django.test
+django.setup()
+django.conf.settings.TEMPLATES[0]["DIRS"] = ["templates"]
+django.core.management.call_command("migrate", verbosity=0)
+django.contrib.auth.get_user_model().objects.create_user("al", password="right")
+
+client = django.test.Client(SERVER_NAME="localhost")
+log_in = lambda name, password: client.post("/login/", {"username": name, "password": password}).status_code
+assert [log_in("bo", "wrong") for _ in range(6)] + [log_in("al", "right")] == [200] * 5 + [429, 302]
+assert [client.get("/send/").status_code for _ in range(4)] == [200, 200, 200, 429]
+assert [client.get("/login/").status_code for _ in range(7)] == [200] * 6 + [429]
+"""
+PYTEST_PROJECT = """
+open("test_it.py", "w").write(conftest + '''
+def test_it(clock):
+    clock.advance(3600)
+    assert clock.now == 3600
+''')
+import pytest
+raise SystemExit(pytest.main(["-q"]))
+"""
+
+
+def examples():
+    """Each Python program of the manual, with its page's policy."""
+    settings, urls, *programs, conftest = blocks("docs/python.md", "python")
+    programs.append(f"settings, urls = {settings!r}, {urls!r}{DJANGO_PROJECT}")
+    programs.append(f"conftest = {conftest!r}{PYTEST_PROJECT}")
+    yield from ((blocks("docs/python.md", "toml")[0], program) for program in programs)
+    for page in (ROOT / "docs/recipes").iterdir():
+        if "```rust" in (text := page.read_text()):
+            policy = re.search(r'(?:r#"|```toml)\n(.*?)(?:"#|```)', text, re.S)[1]
+            yield from ((policy, program) for program in blocks(page, "python"))
+
+
+def test_no_framework_is_imported_until_it_is_used():
+    program = "import sys, weirgate; weirgate.flask; print(*sorted({'django', 'fastapi', 'flask'} & set(sys.modules)))"
+    assert run(sys.executable, "-c", program) == "flask\n"
 
 
 def built_wheel(_):
@@ -44,7 +87,7 @@ def git_url(directory):
 
 
 @pytest.mark.parametrize("source", [built_wheel, git_url])
-def test_it_installs_outside_the_checkout_and_runs_the_readme(source, tmp_path):
+def test_it_installs_outside_the_checkout_and_runs_every_example(source, tmp_path):
     python = tmp_path / "venv/bin/python"
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     # A debug build in the usual directory reuses the compiled dependencies.
@@ -67,3 +110,14 @@ def test_it_installs_outside_the_checkout_and_runs_the_readme(source, tmp_path):
     assert [run(python, "-c", example, cwd=tmp_path) for _ in range(2)] == ["19 left\n", "18 left\n"]
     [package] = tmp_path.glob("venv/lib/*/site-packages/weirgate")
     assert (package / "py.typed").exists() and (package / "_native.pyi").exists()
+    assert "Requires-Dist" not in next(package.parent.glob("weirgate-*.dist-info/METADATA")).read_text()
+
+    # The frameworks come from these tests' own environment, which is later on the path.
+    (package.parent / "frameworks.pth").write_text(sysconfig.get_path("purelib"))
+    for number, (policy, program) in enumerate(examples()):
+        (directory := tmp_path / str(number)).mkdir()
+        (directory / "policy.toml").write_text(policy)
+        (directory / "example.py").write_text(
+            f"{program}\nimport weirgate\nassert {str(package)!r} in weirgate.__path__"
+        )
+        run(python, "example.py", cwd=directory, env={**os.environ, "TMPDIR": str(directory)})

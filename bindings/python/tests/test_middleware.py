@@ -57,6 +57,7 @@ def call(app, scope):
 
 class Wsgi(Site):
     middleware = weirgate.wsgi.RateLimitMiddleware
+    environ = {}
 
     def app(self, environ, start_response):
         status, headers, chunks = self.handler(environ)
@@ -66,7 +67,7 @@ class Wsgi(Site):
     def start(self, path="/", peer=CLIENT, headers=(), method="GET"):
         environ = {"HTTP_" + name.upper().replace("-", "_"): value for name, value in dict(headers).items()}
         environ |= {"REQUEST_METHOD": method, "PATH_INFO": path.encode().decode("latin-1"), "REMOTE_ADDR": peer or ""}
-        environ |= {"SCRIPT_NAME": "", "QUERY_STRING": ""}
+        environ |= {"SCRIPT_NAME": "", "QUERY_STRING": "", **self.environ}
         setup_testing_defaults(environ)
         head = []
         return head, validator(self.stack)(environ, lambda *arguments: head.extend(arguments))
@@ -221,6 +222,49 @@ def test_a_leaky_bucket_holds_the_request(serve):
     site, began = serve(policy("limit = '20/s queue 5'")), time.monotonic()
     assert [site.get().status for _ in range(3)] == [200] * 3
     assert time.monotonic() - began >= 0.099
+
+
+def test_a_hook_gives_the_body_of_a_refusal(serve):
+    site = serve(policy("limit = '1/day'"), body=lambda refusal: ("text/html", f"<p>{refusal.rule}: später"))
+    _, (status, headers, body) = site.get(), site.get()
+    assert (status, body.decode(), dict(headers)["content-type"]) == (429, "<p>r: später", "text/html")
+    assert int(dict(headers)["content-length"]) == len(body) and "retry-after" in dict(headers)
+
+
+def test_it_counts_and_settles_on_every_store(serve, store):
+    rules = Policy(text="rule = [{ name = 'r', by = ['ip'], limit = '2/day', count_status = [401] }]", **store)
+    for _ in range(3):
+        with pytest.raises(ZeroDivisionError):
+            serve(rules, handler=lambda _: 1 / 0).get()
+    assert [serve(rules).get().status for _ in range(3)] == [200] * 3
+    assert [serve(rules, handler=lambda _: (401, [], [])).get().status for _ in range(3)] == [401, 401, 429]
+
+
+def test_only_an_application_that_names_no_user_is_warned(serve, caplog):
+    rules = policy("limit = '2/day', plans = { pro = '9/day' }", by="'user'")
+    serve(rules, identify=lambda _: Identity(user="al")).get()
+    assert not caplog.text
+    serve(rules).get()
+    assert caplog.text.count("no `identify`") == 1
+
+
+def test_a_policy_in_memory_under_several_processes_says_so_once(serve, store, caplog, monkeypatch):
+    rules = Policy(text="rule = [{ name = 'r', by = ['ip'], limit = '9/day' }]", **store)
+    serve(rules).get()
+    assert not caplog.text
+    if serve is Asgi:
+        monkeypatch.setenv("WEB_CONCURRENCY", "4")
+    site = serve(rules)
+    site.environ = {"wsgi.multiprocess": True}
+    site.get(), site.get()
+    assert caplog.text.count("several processes") == (0 if store else 1)
+
+
+def test_a_wsgi_prefix_that_no_header_gave_leads_to_an_exemption():
+    site = Wsgi(policy("limit = '1/day'", more="exempt.paths = ['/shop/health']"))
+    site.environ = {"SCRIPT_NAME": "/shop"}
+    assert [site.get("/health").status for _ in range(3)] == [200] * 3
+    assert [site.get("/health", headers={"x-forwarded-prefix": "/a, /shop/"}).status for _ in range(2)] == [200, 429]
 
 
 def test_usage_needs_the_middleware():

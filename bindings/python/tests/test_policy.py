@@ -60,7 +60,10 @@ def test_check_settle_peek_and_reset(policy):
     policy.settle(**LOGIN, status=200, permit=decision.permit)
     assert policy.peek(**LOGIN).remaining == 2
 
-    assert [policy.check(**LOGIN).reason for _ in range(4)] == [None, None, "too_fast", "locked_out"]
+    *attempts, third = [policy.check(**LOGIN) for _ in range(3)]
+    for attempt in attempts:
+        policy.settle(permit=attempt.permit, status=401)
+    assert (third.reason, policy.check(**LOGIN).reason) == ("too_fast", "locked_out")
     [rule] = policy.peek(**LOGIN).rules
     assert (rule.name, rule.limit, rule.allowed, rule.remaining) == ("login", "2/day", False, 0)
     assert rule.retry_after > 3000
@@ -153,7 +156,16 @@ def test_what_is_wrong_with_a_policy_is_raised_or_logged(tmp_path, caplog):
     with pytest.raises(weirgate.ConfigError, match="either"):
         Policy()
     rule = "rule = [{{ name = 'r', by = ['ip'], limit = '1/M', max_keys = {} }}]".format
-    Policy(text=rule(10), state=tmp_path)
+    Policy(text=rule(2000), state=tmp_path)
     assert "/M" in caplog.text
     [warning] = Policy(text=rule(20), state=tmp_path).state_warnings()
-    assert "max_keys = 10" in warning and warning in caplog.text
+    assert "max_keys = 2000" in warning and warning in caplog.text
+
+
+def test_a_permit_is_enough_and_settles_once(store):
+    rules = "rule = [{ name = 'r', by = ['ip'], limit = '100/year', unit = 'tokens' }]"
+    policy = Policy(text=rules, **store)
+    permit = policy.check(ip="192.0.2.1", costs={"tokens": 50}).permit
+    for _ in range(2):
+        policy.settle(permit=permit, used={"tokens": 70})
+    assert (policy.peek(ip="192.0.2.1").remaining, policy.stats()["r"]["unrecorded"]) == (30, 0)

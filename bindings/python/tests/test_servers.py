@@ -1,22 +1,18 @@
-"""FastAPI under uvicorn and Flask under gunicorn, with four workers each."""
+"""Real frameworks under real servers, with four workers each."""
 
-import http.client
 import json
 import os
 import signal
-import socket
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from support import PATIENCE, free_port, running, send, wait_until
 
-HERE = Path(__file__).parent
 LIMIT = 200
-PATIENCE = 120
 POLICY = f"""
 [[rule]]
 name = "all"
@@ -39,6 +35,7 @@ paths = ["/complete"]
 limit = "100/year"
 unit = "tokens"
 """
+USERS = "[[rule]]\nname = 'users'\nby = ['user']\npaths = ['/api']\nlimit = '30/year'\n"
 # uvicorn waits this long for a worker that dies during a ping, so it is well within PATIENCE.
 UVICORN = "uvicorn --workers 4 --port PORT --no-proxy-headers --timeout-worker-healthcheck 40 --factory"
 GUNICORN = f"gunicorn --workers 4 --bind 127.0.0.1:PORT --timeout {PATIENCE} --no-control-socket"
@@ -51,43 +48,12 @@ SERVERS = {
 }
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def send(port, path, body=None, headers=None):
-    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
-        connection.request("POST" if body else "GET", path, body and json.dumps(body), headers or {})
-        response = connection.getresponse()
-        response.body = response.read()
-        return response
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 @contextmanager
-def running(command, directory, port):
-    environment = {**os.environ, "PYTHONPATH": str(HERE)}
-    process = subprocess.Popen(command, cwd=directory, env=environment, start_new_session=True)
-
-    def listens():
-        assert process.poll() is None, "the server has exited"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    try:
-        wait_until(listens)
-        yield process
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+def serving(command, directory, **settings):
+    port = free_port()
+    command = [sys.executable, "-m", *command.replace("PORT", str(port)).split()]
+    with running(command, directory, port, **settings) as process:
+        yield Site(process, port, directory)
 
 
 class Site:
@@ -97,12 +63,20 @@ class Site:
     def get(self, path="/", user=""):
         return send(self.port, path, headers={"x-user": user})
 
-    def ask_each_worker(self):
+    def kill_a_worker(self, path="/die"):
+        """The request is admitted. Returns once four workers answer again."""
+        first = self.ask_each_worker("/free")
+        with pytest.raises(ConnectionError):
+            self.get(path)
+        wait_until(lambda: any(state_of(worker) is None for worker in first))
+        assert len(first.keys() & self.ask_each_worker("/free").keys()) == 3
+
+    def ask_each_worker(self, path="/"):
         """The status that each worker gives. One that has answered is stopped, so that another must be next."""
         statuses = {}
         try:
             while len(statuses) < 4:
-                response = self.get()
+                response = self.get(path)
                 worker = int(response.headers["x-worker"])
                 assert worker not in statuses
                 statuses[worker] = response.status
@@ -121,11 +95,10 @@ def state_of(process):
 
 @pytest.fixture(scope="module", params=SERVERS)
 def site(request, tmp_path_factory):
-    directory, port = tmp_path_factory.mktemp("site"), free_port()
+    directory = tmp_path_factory.mktemp("site")
     (directory / "policy.toml").write_text(POLICY)
-    command = [sys.executable, "-m", *SERVERS[request.param].replace("PORT", str(port)).split()]
-    with running(command, directory, port) as process:
-        yield Site(process, port, directory)
+    with serving(SERVERS[request.param], directory) as site:
+        yield site
 
 
 def test_four_workers_admit_exactly_the_limit_through_a_kill_and_a_reload(site):
@@ -183,3 +156,75 @@ def test_the_server_shares_the_buckets_and_unblocks_a_user(site):
             "allowed"
         ]
         assert site.get("/complete", "alice").status == 429
+
+
+# Each framework's integration under two servers.
+FRAMEWORKS = {
+    "django": (f"{GUNICORN} --preload apps:django_wsgi()", f"{UVICORN} apps:django_asgi"),
+    "flask": (f"{GUNICORN} apps:flask_site()", f"{GUNICORN} --preload --threads 2 apps:flask_site()"),
+    "fastapi": (
+        f"{UVICORN} apps:fastapi_site",
+        f"{GUNICORN} --preload --worker-class uvicorn_worker.UvicornWorker apps:fastapi_site()",
+    ),
+}
+
+
+@pytest.mark.parametrize("store", ["default directory", "redis"])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_two_servers_admit_exactly_the_limit_through_a_kill(framework, store, tmp_path, request):
+    settings = request.getfixturevalue("redis").settings if store == "redis" else {}
+    with ExitStack() as stack:
+        sites = []
+        # The code of each lies in another place, as in a deploy.
+        for number, command in enumerate(FRAMEWORKS[framework]):
+            (directory := tmp_path / str(number)).mkdir()
+            (directory / "policy.toml").write_text(POLICY + USERS)
+            sites.append(stack.enter_context(serving(command, directory, SETTINGS=json.dumps(settings))))
+        sites[0].kill_a_worker("/die")
+        sites[1].kill_a_worker("/view?die=1")
+
+        # The policy by address, a view's limit by address and by user, and the policy by user.
+        for path, user, left in [("/", "", LIMIT - 1), ("/view", "", 49), ("/view", "al", 50), ("/api", "al", 30)]:
+            with ThreadPoolExecutor(16) as crowd:
+                requests = [crowd.submit(site.get, path, user) for site in sites * (left // 2 + 20)]
+            statuses = [request.result().status for request in requests]
+            assert (statuses.count(200), statuses.count(429)) == (left, len(statuses) - left), path
+        for site in sites:
+            assert list(site.ask_each_worker("/view").values()) == [429] * 4
+
+
+@pytest.mark.parametrize(
+    ("command", "spellings"),
+    [
+        ("uvicorn --port PORT --root-path /api --factory apps:fastapi_app", ["/login"]),
+        ("hypercorn --bind 127.0.0.1:PORT --root-path /api apps:fastapi_app()", ["/login", "/api/login"]),
+    ],
+    ids=["uvicorn", "hypercorn"],
+)
+def test_a_rule_matches_under_the_servers_root_path(command, spellings, tmp_path):
+    (tmp_path / "policy.toml").write_text(POLICY)
+    with serving(command, tmp_path) as site:
+        assert [site.get(f"{path}?password=no", "al").status for path in (spellings * 3)[:3]] == [401, 401, 429]
+
+
+@pytest.mark.parametrize("app", ["flask_app", "flask_site", "django_wsgi"])
+def test_a_script_name_from_a_header_escapes_no_rule_and_reaches_no_exemption(app, tmp_path):
+    rules = (
+        "rule = [{ name = 'r', by = ['ip'], paths = ['/'], limit = '2/day' }]\nexempt.paths = ['/static', '/x/{*a}']"
+    )
+    (tmp_path / "policy.toml").write_text(rules)
+    with serving(f"{GUNICORN} --workers 1 apps:{app}()", tmp_path) as site:
+        prefixes = ["/y", "/x/y", "/static", "/x/y", "/z"]
+        statuses = [send(site.port, f"{prefix}/", headers={"SCRIPT_NAME": prefix}).status for prefix in prefixes]
+        assert statuses == [200, 200, 429, 429, 429]
+
+
+@pytest.mark.parametrize("flag", ["", "--no-clear-untrusted-proxy-headers"])
+def test_waitress_is_named_when_it_drops_the_forwarded_address(flag, tmp_path):
+    (tmp_path / "policy.toml").write_text(f"client.trusted_proxies = ['127.0.0.1']\n{POLICY}")
+    with open(tmp_path / "log", "w") as log:
+        with serving(f"waitress --listen=127.0.0.1:PORT {flag} --call apps:flask_app", tmp_path, stderr=log) as site:
+            for _ in range(2):
+                assert send(site.port, "/", headers={"x-forwarded-for": "192.0.2.1"}).status == 200
+    lines = [line for line in (tmp_path / "log").read_text().splitlines() if "weirgate" in line]
+    assert ["waitress removes" in line for line in lines] == ([] if flag else [True])

@@ -1,12 +1,30 @@
-"""A lock-free, exact rate limiter that all of a machine's processes share."""
+"""A lock-free, exact rate limiter that a process, a machine or a fleet shares."""
 
-from . import asgi, wsgi
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from . import asgi, testing, wsgi
 from ._errors import ConfigError, Denied, Error, RequestError, StorageError
 from ._limiter import Limiter
-from ._middleware import usage
-from ._native import Answer, Decision, Identity, Policy, Reservation, RuleAnswer, Usage, __version__
+from ._native import (
+    METRICS_CONTENT_TYPE,
+    Acquired,
+    Answer,
+    Decision,
+    Identity,
+    ManualClock,
+    Reservation,
+    RuleAnswer,
+    Usage,
+    __version__,
+)
+from ._policy import Policy
+from ._visit import Refusal, usage
 
 __all__ = [
+    "METRICS_CONTENT_TYPE",
+    "Acquired",
     "Answer",
     "ConfigError",
     "Decision",
@@ -14,7 +32,9 @@ __all__ = [
     "Error",
     "Identity",
     "Limiter",
+    "ManualClock",
     "Policy",
+    "Refusal",
     "RequestError",
     "Reservation",
     "RuleAnswer",
@@ -22,6 +42,19 @@ __all__ = [
     "Usage",
     "__version__",
     "asgi",
+    "testing",
     "usage",
     "wsgi",
 ]
+
+if TYPE_CHECKING:
+    from . import django as django
+    from . import fastapi as fastapi
+    from . import flask as flask
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Imports a framework's module, and so the framework, only when it is used."""
+        if name in ("django", "fastapi", "flask"):
+            return import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

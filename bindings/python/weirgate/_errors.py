@@ -17,7 +17,7 @@ class RequestError(Error, ValueError):
 
 
 class StorageError(Error, OSError):
-    """A file cannot be used, or there is no room for a table or in one."""
+    """A file cannot be used, there is no room for a table or in one, or Redis did not confirm a change."""
 
 
 class Denied(Error):
@@ -25,3 +25,15 @@ class Denied(Error):
 
     retry_after: float | None
     """The seconds until the cost fits, or `None` if it never will."""
+
+
+def bad_setting(message: str) -> ConfigError:
+    error = ConfigError(message)
+    error.kind = "invalid_setting"
+    return error
+
+
+def bad_request(message: str) -> RequestError:
+    error = RequestError(message)
+    error.kind = "bad_request"
+    return error

@@ -1,31 +1,43 @@
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from ipaddress import IPv4Address, IPv6Address
 from os import PathLike
-from typing import Any, Literal, Protocol, TypeAlias, TypedDict, final, type_check_only
+from types import GenericAlias
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict, TypeVar, final, type_check_only
 
 from typing_extensions import Self, Unpack, disjoint_base
 
 __all__ = [
+    "METRICS_CONTENT_TYPE",
+    "Acquired",
     "Admission",
     "Answer",
+    "Call",
     "Decision",
     "Gate",
     "Identity",
     "Limiter",
+    "ManualClock",
     "Policy",
-    "Refusal",
+    "Receipt",
     "Reservation",
     "RuleAnswer",
+    "Setup",
     "Usage",
     "__version__",
+    "check_limit",
+    "metrics",
 ]
 
 __version__: str
+METRICS_CONTENT_TYPE: str
 
+_T = TypeVar("_T", covariant=True)
 _Key: TypeAlias = str | bytes | int
 _Limit: TypeAlias = str | int
 _Path: TypeAlias = str | PathLike[str]
-_Reason: TypeAlias = Literal["too_fast", "never_fits", "table_full", "locked_out", "blocked"]
+_Reason: TypeAlias = Literal["too_fast", "never_fits", "table_full", "locked_out", "blocked", "unavailable"]
+_Receipt: TypeAlias = tuple[int, int] | Receipt
+_Outcome: TypeAlias = Admission | tuple[int, dict[str, str], bytes]
 
 @type_check_only
 class _Headers(Protocol):
@@ -52,6 +64,29 @@ class _Settlement(_Request, total=False):
     status: int | None
     used: Mapping[str, int] | None
     permit: str | None
+
+@type_check_only
+class _RedisSettings(TypedDict, total=False):
+    prefix: str | None
+    deadline: float | None
+    on_outage: Literal["local", "allow", "deny"] | None
+    outage_share: float | None
+    cached_keys: int | None
+    max_pending: int | None
+
+@final
+class ManualClock:
+    """A clock that moves only when told to. It shows Unix time, in seconds."""
+
+    def __new__(cls, now: float = 0.0) -> Self: ...
+    @property
+    def now(self) -> float: ...
+    def advance(self, by: float) -> None: ...
+    def set(self, now: float) -> None: ...
+
+@final
+class Receipt:
+    """What a limiter on Redis has charged."""
 
 @final
 class Answer:
@@ -98,13 +133,18 @@ class Limiter:
         limit: str | None = None,
         *,
         path: _Path | None = None,
+        redis: str | None = None,
+        name: str | None = None,
         algorithm: str | None = None,
         concurrent: int | None = None,
         hold: float | None = None,
         lockout: float | None = None,
         adjustable: bool = False,
-        max_keys: int = 100_000,
+        lease: bool = False,
+        max_keys: int | None = None,
         when_full: Literal["evict", "deny"] | None = None,
+        clock: ManualClock | None = None,
+        **settings: Unpack[_RedisSettings],
     ) -> Self: ...
     def check(self, key: _Key, cost: int = 1, *, limit: _Limit | None = None) -> Answer:
         """Admits and charges all of `cost`, or none of it. `limit` is this key's own, if `adjustable`."""
@@ -118,9 +158,9 @@ class Limiter:
         """Forgets what the key has used."""
     def check_with_receipt(
         self, key: _Key, cost: int = 1, *, limit: _Limit | None = None
-    ) -> tuple[Answer, tuple[int, int] | None]:
+    ) -> tuple[Answer, _Receipt | None]:
         """As `check`, with a receipt for `settle` if the request is admitted."""
-    def settle(self, key: _Key, receipt: tuple[int, int], used: int, *, limit: _Limit | None = None) -> Answer:
+    def settle(self, key: _Key, receipt: _Receipt, used: int, *, limit: _Limit | None = None) -> Answer:
         """Corrects a charge to what was `used`, once. Zero gives a `concurrent` place back."""
     def reserve(
         self, key: _Key, cost: int = 1, *, max_wait: float | None = None, limit: _Limit | None = None
@@ -137,7 +177,14 @@ class Limiter:
     def verify_file(self) -> None:
         """Raises `StorageError` if the file was removed or replaced, so that new processes get another limit."""
     def stats(self) -> dict[str, int]:
-        """`max_keys`, `keys_in_debt`, `evictions`, `table_full` and `log_merges`. It reads the whole table."""
+        """`max_keys`, `keys_in_debt`, `evictions`, `table_full` and `log_merges`. It reads the whole table.
+
+        On Redis: `redis_up`, `redis_checks`, `outage_answers`, `overload_answers` and `failed_updates`.
+        """
+    def state_warnings(self) -> list[str]:
+        """A sentence if opening the file made it forget its usage, and one if it was removed or replaced."""
+    def _deferred(self) -> Limiter: ...
+    def _wait(self, key: _Key, cost: int, max_wait: float | None, limit: _Limit | None) -> Call[None] | None: ...
 
 @final
 class RuleAnswer:
@@ -187,14 +234,56 @@ class Decision:
     @property
     def shadow_denied(self) -> list[str]: ...
     @property
+    def outage(self) -> bool:
+        """Whether Redis could not be reached, so that the outage setting decided."""
+    @property
+    def headers(self) -> dict[str, str]:
+        """The limit headers and, for a denial, `retry-after`. Names are in lower case."""
+    @property
     def permit(self) -> str | None:
         """What to pass to `settle`, if a rule applied that has to be settled."""
 
 @final
-class Policy:
-    """Named rules from a policy file. All processes that give the same `state` directory share its limits."""
+class Acquired:
+    """A call that `Policy.acquire` has admitted."""
 
-    def __new__(cls, file: _Path | None = None, *, state: _Path | None = None, text: str | None = None) -> Self: ...
+    @property
+    def decision(self) -> Decision: ...
+    def add(self, unit: str, amount: int) -> None:
+        """Adds to the total of `unit`, which starts at zero and replaces the estimate."""
+    def set(self, unit: str, total: int) -> None:
+        """States the total of `unit`."""
+    def set_status(self, status: int) -> None:
+        """Settles the call with `status`. Without it, that is 200, or 500 after an exception."""
+    def _settle(self, status: int | None) -> Call[None] | None: ...
+
+@final
+class Setup:
+    def __new__(
+        cls,
+        *,
+        state: _Path | None = None,
+        redis: str | None = None,
+        clock: ManualClock | None = None,
+        trusted_proxies: Sequence[str] = ...,
+        **settings: Unpack[_RedisSettings],
+    ) -> Self: ...
+    def reading(self, file: _Path | None, text: str | None) -> Setup: ...
+    def moved(self, *, state: _Path | None = None, clock: ManualClock | None = None) -> Setup: ...
+    def for_view(self, name: str, limits: Sequence[str]) -> Setup: ...
+    @property
+    def has_rules(self) -> bool: ...
+    @property
+    def is_in_memory(self) -> bool: ...
+    @property
+    def lacks_users(self) -> bool: ...
+
+def check_limit(limit: str) -> None: ...
+def metrics(policies: Sequence[Policy], labels: dict[str, str]) -> str: ...
+
+@disjoint_base
+class Policy:
+    def __new__(cls, setup: Setup) -> Self: ...
     def check(self, **fields: Unpack[_Request]) -> Decision:
         """Charges every rule that applies, or none of them."""
     def peek(self, **fields: Unpack[_Request]) -> Decision:
@@ -203,18 +292,24 @@ class Policy:
         """Ends an admitted request, once. Give the check's fields again."""
     def reset(self, **fields: Unpack[_Request]) -> None:
         """Clears the key's usage and lockout under the `rules` that the call must name."""
-    def reload(self, file: _Path | None = None, *, text: str | None = None) -> str:
-        """Replaces this process's rules, by default from the first file, and says what each rule kept."""
+    def pause(self, seconds: float, **fields: Unpack[_Request]) -> None:
+        """Holds every `acquire` of these keys for `seconds`, in every process, as a remote's `Retry-After` asks."""
     def state_warnings(self) -> list[str]:
         """A sentence for each file in `state` that was removed, or that keeps another `max_keys`."""
     def stats(self) -> dict[str, dict[str, int]]:
         """Each rule's outcomes in this process, and the state of its tables. It reads them whole."""
+    def _deferred(self) -> Policy: ...
+    def _acquire(self, max_wait: float | None, /, **fields: Unpack[_Request]) -> Acquired | Call[Acquired]: ...
+    def _reload(self, setup: Setup) -> str: ...
+    def _rules(self) -> list[tuple[str, bool, float]]: ...
 
 @final
 class Identity:
     """What the application knows about a request's sender. It comes before what any proxy says."""
 
     def __new__(cls, **fields: Unpack[_Caller]) -> Self: ...
+    @property
+    def _fields(self) -> dict[str, Any]: ...
 
 @final
 class Usage:
@@ -228,9 +323,18 @@ class Usage:
         """Has `count_status` and `reset_status` go by `status`, and not by that of the response."""
 
 @final
+class Call(Generic[_T]):
+    def __class_getitem__(cls, key: Any) -> GenericAlias: ...
+    def poll(self, ticket: int) -> tuple[_T] | None: ...
+    def block(self) -> _T: ...
+    def cancel(self) -> None: ...
+
+@final
 class Gate:
-    def __new__(cls, policy: Policy, *, wsgi: bool, headers: str, default_peer: str | None) -> Self: ...
-    def admit(self, request: Mapping[str, Any], identity: Identity | None) -> Admission | Refusal: ...
+    def __new__(cls, policy: Policy, *, wsgi: bool, headers: str, peer: str | None) -> Self: ...
+    def admit(
+        self, request: Mapping[str, Any], identity: Identity | None, skip: list[str], path: str | None, key: _Key | None
+    ) -> _Outcome | Call[_Outcome]: ...
 
 @final
 class Admission:
@@ -240,15 +344,5 @@ class Admission:
     def needs_settling(self) -> bool: ...
     def usage(self, outer: Usage | None) -> Usage: ...
     def respond(self, status: int, pairs: Iterable[Any]) -> list[Any]: ...
-    def settle(self) -> None: ...
-
-@final
-class Refusal:
-    @property
-    def status(self) -> int: ...
-    @property
-    def phrase(self) -> str: ...
-    @property
-    def headers(self) -> list[Any]: ...
-    @property
-    def body(self) -> bytes: ...
+    def fail(self, status: int) -> None: ...
+    def settle(self) -> Call[None] | None: ...
