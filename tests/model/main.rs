@@ -61,7 +61,7 @@ fn play<'a>(store: Store, seeds: Range<u64>, empty_store: impl Fn() -> Starter<'
             Ok(tally) => tally.into_iter().for_each(|(what, times)| *total.entry(what).or_default() += times),
             Err(failure) => failures.push(format!("seed {seed} in {failure}")),
         }
-        if failures.len() == std::env::var("N").map_or(3, |n| n.parse().unwrap()) {
+        if failures.len() == 3 {
             break;
         }
     }

@@ -20,7 +20,7 @@ pub enum Store {
 pub enum Open {
     /// Redis: a leased key is exact only while its requests have equal costs and are 200 ms apart.
     Lease,
-    /// Redis: a shadow rule's cached denial, which a change on another server may have outdated.
+    /// Redis: a change on another server may have outdated a cached lockout, or a shadow rule's cached denial.
     CachedDenial,
     /// Redis learns of a key's new rate only at that key's next check.
     RateChanged,
@@ -455,6 +455,11 @@ impl Model {
 
             let may_lock_out = exceeds && rule.count_status.is_empty() && (is_admitted || !rule.shadow);
             if let Some(duration) = rule.lockout.filter(|_| may_lock_out && (reaches_redis || !is_in_redis)) {
+                if self.denials.get(&(claim.id.owner.clone(), server)).is_some_and(|(_, outdated)| *outdated)
+                    && !self.lockouts.contains_key(&claim.id.owner)
+                {
+                    return Err(Open::CachedDenial.into());
+                }
                 self.lockouts.entry(claim.id.owner.clone()).or_insert(now + duration);
                 answer.wait = self.answer(&claim, request).0.wait;
             }
