@@ -262,6 +262,11 @@ def test_the_throttle_sees_the_user_of_a_token_and_no_rule_is_charged_twice(conf
     assert "throttled" in refusal.json()["detail"] and int(refusal.headers["retry-after"]) > 1000
 
 
+def test_without_the_throttle_a_limit_applies_the_rules_to_the_user_of_a_token(configure):
+    configure(USERS)
+    assert Visitor(Client, None).statuses(3, "/api-send", **basic("al")) == [200, 200, 429]
+
+
 def test_the_throttle_settles_and_blocks(configure):
     mallory = User.objects.get(username="bo").pk
     configure(f"deny.users = ['{mallory}']\nrule = [{{ name = 'p', by = [], concurrent = 1 }}]", middleware=False)

@@ -108,6 +108,15 @@ def test_a_named_rule_applies_to_its_routes_alone_and_an_exception_is_no_failure
     assert statuses(app, 1) == [200]
 
 
+def test_the_rules_by_user_apply_once_a_dependency_knows_the_user():
+    users = "[[rule]]\nname = 'users'\nby = ['user']\nlimit = '2/hour'\n"
+    app = shop(f"deny.users = ['eve']\n{users}{EVERYONE.replace('3', '6')}")
+    app.get("/me", dependencies=[Depends(limit(user=current_user)) for _ in "12"])(lambda: "")
+    al = {"headers": {"user": "al"}}
+    assert statuses(app, 1, "/send", **al) + statuses(app, 2, "/me", **al) == [200, 200, 429]
+    assert statuses(app, 1, "/me", headers={"user": "eve"}) + statuses(app, 3, "/me") == [403, 200, 200, 429]
+
+
 def test_a_handler_reports_its_use_against_an_estimate(store):
     app = FastAPI()
     policy = weirgate.Policy(text="rule = [{ name = 't', by = [], limit = '100/year', unit = 'tokens' }]", **store)

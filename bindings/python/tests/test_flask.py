@@ -99,6 +99,13 @@ def test_the_policy_goes_by_user_and_plan_and_counts_failed_authentication(tmp_p
     assert not caplog.text
 
 
+def test_the_rules_by_user_apply_once_a_decorator_knows_the_user():
+    app, gate = shop(USERS)
+    limited = gate.limit("9/hour")(lambda: "")
+    app.add_url_rule("/late", "late", lambda: setattr(g, "user", "al") or limited())
+    assert statuses(app, 1, headers={"user": "al"}) + statuses(app, 2, "/late") == [200, 200, 429]
+
+
 def test_flask_login_gives_the_user():
     app, _ = shop()
     user = type("User", (flask_login.UserMixin,), {"__init__": lambda self, name: setattr(self, "id", name)})

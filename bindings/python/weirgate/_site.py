@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from . import testing
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 LimitHeaders = Literal["all", "ietf", "x-ratelimit", "none"]
 Fields = dict[str, Any]
 
+CHECKED_USER = "weirgate.user"
+"""In a scope or environ: the user that the policy has checked the request as."""
 DAY = 86_400
 LONGEST_NAME = 60
 """A rule's name has 64 characters, and each further limit of a view adds to it."""
@@ -146,7 +148,18 @@ class Home:
                 "give the policy `state` or `redis`"
             )
 
-    def rules_without_user(self) -> list[str]:
+    def check_as(
+        self, request: MutableMapping[str, Any], fields: Fields, skip: Collection[str], path: str | None = None
+    ) -> Outcome | Call[Outcome] | None:
+        """As `check`. A request that has been checked meets only the rules by user, and only as another user."""
+        if CHECKED_USER in request:
+            if fields["user"] in (None, request[CHECKED_USER]):
+                return None
+            skip = {*skip, *self._rules_without_user()}
+        request[CHECKED_USER] = fields["user"]
+        return self.check(request, Identity(**fields), skip, path)
+
+    def _rules_without_user(self) -> list[str]:
         setup = self.setup
         if self._without_user is None or self._without_user[0] is not setup:
             rules = self.policy._rules() if self.policy else []

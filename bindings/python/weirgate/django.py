@@ -21,9 +21,8 @@ from django.urls import get_resolver
 from django.utils.module_loading import import_string
 
 from ._calls import block, finish
-from ._native import Identity
 from ._policy import Policy
-from ._site import Fields, Site, caller
+from ._site import CHECKED_USER, Fields, Site, caller
 from ._view import Names, Options, ViewLimit
 from ._visit import Outcome, Refusal, Visit, usage
 
@@ -38,8 +37,6 @@ __all__ = ["RateLimitMiddleware", "Throttle", "limit", "limit_logins", "metrics"
 
 View = TypeVar("View", bound=Callable[..., Any])
 
-_CHECKED_USER = "weirgate.user"
-"""In `META`: the user that the middleware has checked the request as."""
 _LOGIN = "weirgate.login"
 """In `META`: the status that stands for how a login went."""
 
@@ -93,23 +90,26 @@ class RateLimitMiddleware:
         if "django.contrib.auth.middleware.AuthenticationMiddleware" in later:
             raise ImproperlyConfigured(f"put {ours} after AuthenticationMiddleware, or it cannot see the user")
         _site()
-        self._serve = _guarded(get_response, self._check)
+        self._serve = _guarded(get_response, _check_policy)
         if iscoroutinefunction(get_response):
             markcoroutinefunction(self)
 
     def __call__(self, request: HttpRequest) -> Any:
         return self._serve(request)
 
-    @staticmethod
-    def _check(request: HttpRequest) -> Outcome | Call[Outcome] | None:
-        site = _site()
-        if not site.home.policy:
-            return None
-        # Importing the views tells which rules they name.
-        _ = get_resolver(getattr(request, "urlconf", None)).url_patterns
-        fields = _caller(site, request)
-        request.META[_CHECKED_USER] = fields["user"]
-        return site.home.check(request.META, Identity(**fields), _named_rules, request.path_info)
+
+def _check_policy(request: HttpRequest) -> Outcome | Call[Outcome] | None:
+    site = _site()
+    if not site.home.policy:
+        return None
+    # Importing the views tells which rules they name.
+    _ = get_resolver(getattr(request, "urlconf", None)).url_patterns
+    return site.home.check_as(request.META, _caller(site, request), _named_rules, request.path_info)
+
+
+def _check_new_user(request: HttpRequest) -> Outcome | Call[Outcome] | None:
+    """For a view that has authenticated a user whom the middleware did not see."""
+    return _check_policy(request) if CHECKED_USER in request.META else None
 
 
 class Throttle:
@@ -121,16 +121,10 @@ class Throttle:
     _wait: int | None = None
 
     def allow_request(self, request: Any, view: Any) -> bool:
-        site, visit = _site(), Visit(request.META)
-        if not site.home.policy:
+        if not policy():
             raise ImproperlyConfigured('weirgate.django.Throttle needs WEIRGATE = {"policy": ...}')
-        fields, skip = _caller(site, request), _named_rules
-        if _CHECKED_USER in request.META:
-            if request.META[_CHECKED_USER] == fields["user"]:
-                return True
-            skip = skip.union(site.home.rules_without_user())
-        refusal = visit.note(block(site.home.check(request.META, Identity(**fields), skip, request.path_info)))
-
+        visit = Visit(request.META)
+        refusal = visit.note(block(_check_policy(request)))
         finalize, give_up = view.finalize_response, view.raise_uncaught_exception
 
         def raise_uncaught_exception(error: Exception) -> None:
@@ -174,7 +168,7 @@ def limit(*limits: str, **options: Unpack[Options]) -> Callable[[View], View]:
             fields, terms = _caller(site, request), view_limit.terms(request)
             return site.home.check_view(request.META, fields, view_limit, name, terms, request.path_info)
 
-        return cast(View, functools.wraps(view)(_guarded(view, check)))
+        return cast(View, functools.wraps(view)(_guarded(_guarded(view, check), _check_new_user)))
 
     return decorate
 

@@ -13,10 +13,11 @@ from starlette.requests import HTTPConnection
 
 from ._calls import finish
 from ._directory import application
-from ._native import Identity
+from ._errors import bad_setting
+from ._native import Call, Identity
 from ._site import Fields, Integration, Site, caller
 from ._view import Options, ViewLimit, numbered, view_name
-from ._visit import Refusal, Visit
+from ._visit import Outcome, Refusal, Visit
 from .asgi import App, Receive, Scope, Send, _can_only_close, _serve
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 __all__ = ["Weirgate", "limit"]
 
 _VISIT = "weirgate.fastapi"
-"""In a scope: the application's `Site`, and the request's `Visit`."""
+"""In a scope: the application's `Site`, the request's `Visit`, and the rules that routes name."""
 _LIMITS_MET = "weirgate.fastapi.limits"
 
 
@@ -57,12 +58,13 @@ class Weirgate(Integration):
         async def limited(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] not in ("http", "websocket"):
                 return await app(scope, receive, send)
-            site, visit = scope[_VISIT] = self._site, Visit(scope)
+            site, visit = self._site, Visit(scope)
+            if self._named_rules is None:
+                self._named_rules = set(_named_rules(self._app.routes))
+            scope[_VISIT] = (site, visit, self._named_rules)
             if site.home.policy:
-                if self._named_rules is None:
-                    self._named_rules = set(_named_rules(self._app.routes))
-                identity = Identity(**await _caller(site, HTTPConnection(scope), None))
-                visit.note(await finish(site.home.check(scope, identity, self._named_rules)))
+                fields = await _caller(site, HTTPConnection(scope), None)
+                visit.note(await finish(site.home.check_as(scope, fields, self._named_rules)))
             if visit.refusal and _can_only_close(scope):
                 return await send({"type": "websocket.close"})
             await _serve(refuse if visit.refusal else app, visit, scope, receive, send)
@@ -81,29 +83,40 @@ def limit(
 
     `user` is the application's own dependency that gives the user, or an `Identity`. Without it, the
     user is `request.state.user` or `request.user`. The functions among the options may be async.
+
+    It applies the policy's rules by user too. Given `user` alone, it does only that.
     """
-    view_limit = ViewLimit(limits, options)
+    view_limit = ViewLimit(limits, options) if limits or options or user is _nobody else None
 
     async def check(request: HTTPConnection, response: Response, sender: Any = Depends(user)) -> None:  # noqa: B008
         scope = request.scope
+        site, visit, named_rules = scope.get(_VISIT) or (_default_site(scope), Visit(scope), ())
+        home, fields = site.home, await _caller(site, request, sender)
+        if not (view_limit or home.policy):
+            raise bad_setting("`limit` was given only a `user`, but weirgate was given no `policy`")
+        await _admit(visit, home.check_as(scope, fields, named_rules))
+        if not view_limit:
+            return
         place = scope[_LIMITS_MET] = scope.get(_LIMITS_MET, -1) + 1
         if not view_limit.applies_to(scope.get("method")):
             return
-        site, visit = scope.get(_VISIT) or (_default_site(scope), Visit(scope))
-        home, name = site.home, numbered(f"{view_name(scope['endpoint'])} {scope['route'].path}", place)
+        name = numbered(f"{view_name(scope['endpoint'])} {scope['route'].path}", place)
         if not home.is_open(view_limit, name):
             await asyncio.to_thread(home.open, view_limit, name)
-        fields = await _caller(site, request, sender)
         terms = {term: await _resolved(value) for term, value in view_limit.terms(request).items()}
-        if refusal := visit.note(await finish(home.check_view(scope, fields, view_limit, name, terms))):
-            raise _exception(refusal)
+        await _admit(visit, home.check_view(scope, fields, view_limit, name, terms))
         if _VISIT not in scope:
             response.raw_headers[:] = visit.respond(200, response.raw_headers)
-        if visit.delay:
-            await asyncio.sleep(visit.delay)
 
-    check.weirgate_rule = view_limit.rule  # type: ignore[attr-defined]
+    check.weirgate_rule = options.get("rule")  # type: ignore[attr-defined]
     return check
+
+
+async def _admit(visit: Visit, outcome: Outcome | Call[Outcome] | None) -> None:
+    if refusal := visit.note(await finish(outcome)):
+        raise _exception(refusal)
+    if visit.delay:
+        await asyncio.sleep(visit.delay)
 
 
 def _application(module: str, app: FastAPI) -> str:
@@ -114,7 +127,8 @@ def _default_site(scope: Scope) -> Site:
     """That of an application with no `Weirgate`."""
     app: FastAPI = scope["app"]
     name = _application(scope["endpoint"].__module__, app)
-    sites: dict[str, Site] = app.extra.setdefault("weirgate_sites", {})
+    sites: dict[str, Site] = getattr(app.state, "weirgate_sites", {})
+    app.state.weirgate_sites = sites
     return sites.get(name) or sites.setdefault(name, Site(name, None, {}, wsgi=False))
 
 

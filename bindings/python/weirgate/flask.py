@@ -13,7 +13,6 @@ from werkzeug.exceptions import default_exceptions
 from ._calls import block
 from ._directory import application
 from ._errors import bad_setting
-from ._native import Identity
 from ._site import Fields, Integration, Site, caller
 from ._view import Names, Options, ViewLimit
 from ._visit import Outcome, Visit
@@ -61,7 +60,7 @@ class Weirgate(Integration):
             finally:
                 # A request that authentication has turned away counts too.
                 if site.home.policy:
-                    _admit(site.home.check(request.environ, Identity(**_caller(site)), self._named_rules))
+                    _admit(site.home.check_as(request.environ, _caller(site), self._named_rules))
 
         app.preprocess_request = preprocess_request  # type: ignore[method-assign]
         app.after_request(_respond)
@@ -80,8 +79,10 @@ class Weirgate(Integration):
                 site = current_app.extensions.get("weirgate", {}).get(self)
                 if site is None:
                     raise bad_setting("this application has a limit on a view, but was not given to `init_app`")
+                home, fields = site.home, _caller(site)
+                _admit(home.check_as(request.environ, fields, self._named_rules))
                 if limit.applies_to(request.method):
-                    _admit(site.home.check_view(request.environ, _caller(site), limit, name, limit.terms(request)))
+                    _admit(home.check_view(request.environ, fields, limit, name, limit.terms(request)))
                 return current_app.ensure_sync(view)(*arguments, **keywords)
 
             return cast(View, limited)
