@@ -37,6 +37,8 @@ pub enum Reason {
     Blocked,
     /// The request names a rule or a unit that the policy lacks, or gives a limit that does not fit.
     Invalid,
+    /// A capacity that is shared fairly is scarce, and this client has had its share. The retry time is an estimate.
+    OverShare,
 }
 
 impl Reason {
@@ -50,6 +52,7 @@ impl Reason {
             Self::LockedOut => "locked_out",
             Self::Blocked => "blocked",
             Self::Invalid => "invalid",
+            Self::OverShare => "over_share",
         }
     }
 }
@@ -228,6 +231,7 @@ impl fmt::Display for Denied {
                     Some(Reason::TableFull) => "the limiter has no room for a new key",
                     Some(Reason::Unavailable) => "the rate limit could not be checked",
                     Some(Reason::LockedOut) => "locked out after too many requests",
+                    Some(Reason::OverShare) => "the client is over its share of the capacity",
                     _ => "rate limit exceeded",
                 };
                 write!(f, "{cause}; retry after {wait:?}")

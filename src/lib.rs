@@ -66,7 +66,8 @@ pub use engine::Stats;
 pub use error::{Error, ErrorKind};
 pub use hasher::{HashKey, KeyHasher};
 pub use limiter::{
-    Builder, Claim, Limiter, Pacer, Prefetched, Receipt, Refusal, Reservation, WithQuota, check_all, reserve_all,
+    Builder, Claim, FairLimiter, FairReceipt, Limiter, Pacer, Prefetched, Receipt, Refusal, Reservation, WithQuota,
+    check_all, reserve_all,
 };
 pub use quota::{Algorithm, Quota};
 #[cfg(feature = "file")]
@@ -107,6 +108,8 @@ mod policy_recipes {
     struct MonthlyQuotas;
     #[doc = include_str!("../docs/recipes/llm-tokens.md")]
     struct LlmTokens;
+    #[doc = include_str!("../docs/recipes/fair-shares.md")]
+    struct FairShares;
     #[doc = include_str!("../docs/recipes/exports.md")]
     struct Exports;
     #[doc = include_str!("../docs/recipes/unblocking.md")]

@@ -30,6 +30,15 @@ fn nothing_is_allocated_after_construction() {
 }
 
 #[test]
+fn fair_sharing_allocates_nothing() {
+    for quota in [Quota::per_hour(500), Quota::concurrent(500, Duration::from_secs(60))] {
+        let limiter = Limiter::builder(quota).max_keys(100).build_fair().unwrap();
+        let (denied, used) = measure(|| (0..1_000u64).filter(|key| limiter.check(&(key % 2 * key)).is_err()).count());
+        assert!(used.allocations == 0 && denied > 0);
+    }
+}
+
+#[test]
 fn a_quota_given_with_the_call_and_settling_allocate_nothing() {
     let hour = Duration::from_secs(3_600);
     let kinds: [&dyn Fn(u64) -> Quota; 4] = [

@@ -65,7 +65,7 @@ export function rateLimit({
       if (LIMIT_HEADER.test(name)) res.set(name, value);
     }
     if (!decision.allowed) {
-      res.set("cache-control", "no-store").sendStatus(STATUS[decision.reason] ?? 429);
+      res.set("cache-control", "no-store").sendStatus(STATUS[decision.reason] ?? (decision.shed ? 503 : 429));
       return false;
     }
 

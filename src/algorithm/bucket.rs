@@ -304,6 +304,11 @@ impl Level {
         self.debt.saturating_sub(self.room).div_ceil(self.token)
     }
 
+    #[inline(always)]
+    pub(super) fn fullness(&self, charged: u64) -> f64 {
+        1.0 - self.debt.wrapping_sub(charged.wrapping_mul(self.token)) as i64 as f64 / self.room.max(1) as i64 as f64
+    }
+
     #[inline]
     pub(super) fn remaining(&self) -> u64 {
         self.tokens(self.room.saturating_sub(self.debt))

@@ -1,9 +1,10 @@
-//! The algorithms that fit one word, as pure integer steps: no atomics, clock or I/O.
+//! The algorithms that fit one word, as pure steps: no atomics, clock or I/O. All but `fading` are in integers.
 //!
 //! A key's *state* is a number of 63 bits. Zero, and any state at or below the algorithm's *floor*
 //! for the present time, means the same as a key that was never seen. Times are in nanoseconds.
 
 mod bucket;
+mod fading;
 mod fixed;
 mod height;
 mod sliding;
@@ -14,6 +15,7 @@ mod usage;
 mod windows;
 
 pub(crate) use bucket::Bucket;
+pub(crate) use fading::{FAINTEST, Fading};
 pub(crate) use fixed::Fixed;
 pub(crate) use sliding::Sliding;
 pub(crate) use standing::{Figures, Standing};
@@ -42,6 +44,7 @@ pub(crate) const WORDS: usize = 7;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct KeyLimit {
     /// What one unit adds to a bucket's state. It is 1 for the other algorithms, and 0 for no limit.
+    /// For a count that [fades](Self::fading), it is the half-life.
     unit: u64,
     /// The capacity times `unit`.
     pub(crate) room: u64,

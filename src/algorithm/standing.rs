@@ -75,6 +75,15 @@ impl Standing {
         }
     }
 
+    /// The part of the capacity that remained before the last `charged` units, with a bucket's fraction of a unit.
+    #[inline(always)]
+    pub(crate) fn fullness(&self, charged: u64) -> f64 {
+        match self {
+            Self::Bucket(level) => level.fullness(charged),
+            _ => (self.remaining_in_any() + charged) as f64 / self.capacity().max(1) as f64,
+        }
+    }
+
     /// The whole units in use beyond the capacity, rounded up.
     pub(crate) fn overdrawn(&self) -> u64 {
         match self {

@@ -112,7 +112,6 @@ impl Clock {
     }
 
     /// Whether this is the time of a file. Each file has its own.
-    #[cfg(feature = "policy")]
     #[inline(always)]
     pub(crate) fn is_of_file(&self) -> bool {
         cfg!(feature = "file") && matches!(self.0, Source::File(_))

@@ -6,7 +6,7 @@
 use super::{Engine, with_meter};
 use crate::{
     Algorithm, Allowed,
-    algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding},
+    algorithm::{Bucket, Fading, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding},
     clock::{InlineClock, coarse},
     operation::{Answer, Verb, When, step},
     table::{Home, Lookup, SlotSnapshot, Table},
@@ -99,7 +99,7 @@ impl Engine {
         done: impl FnOnce(Prepared<'a>, Allowed, Receipt),
     ) -> bool {
         let found = self.storage.table().find(hash).or_else(|| self.find_in_overflow(hash, now));
-        with_meter!(self.algorithm, M => self.prepare_slot::<M>(found, cost, now, limit, done), log => false)
+        with_meter!(self.algorithm, under limit, M => self.prepare_slot::<M>(found, cost, now, limit, done), log => false)
     }
 
     /// As [`prepare`](Self::prepare), but only for a token bucket's key in its home line. That is small
@@ -115,6 +115,19 @@ impl Engine {
     ) -> Option<bool> {
         let found = home.find(hash)?;
         Some(self.prepare_slot::<Bucket<false>>(Some(found), cost, now, KeyLimit::NONE, done))
+    }
+
+    /// Likewise for a count that fades.
+    #[inline(always)]
+    pub(crate) fn prepare_fading<'a>(
+        &'a self,
+        hash: u64,
+        cost: u64,
+        now: u64,
+        limit: KeyLimit,
+        done: impl FnOnce(Prepared<'a>, Allowed, Receipt),
+    ) -> bool {
+        self.prepare_slot::<Fading>(self.storage.table().find(hash), cost, now, limit, done)
     }
 
     #[inline(always)]
@@ -165,7 +178,7 @@ impl Engine {
         let attempt = |found| {
             // The caller's reading is older than this state, so it could not deny.
             let when = if let When::Since(_) = given { When::Recent } else { given };
-            with_meter!(self.algorithm,
+            with_meter!(self.algorithm, under limit,
                 M => {
                     let now = self.time::<M>(when);
                     self.apply_in_place(&self.storage.settings().try_load_at::<M>(now)?.under(limit), found, verb, now, when)

@@ -15,7 +15,7 @@ use size::{Sizing, sizes_from};
 
 use crate::{
     Algorithm, Clock, Error, ErrorKind, Quota, WhenFull,
-    algorithm::{Bucket, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding, WORDS},
+    algorithm::{Bucket, Fading, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding, WORDS},
     clock::{END_OF_TIME, InlineClock, Timeline},
     operation::{Answer, Verb, When},
     quota::terms::Terms,
@@ -51,8 +51,17 @@ pub(crate) struct Blueprint {
     pub(crate) log_budget: usize,
 }
 
-/// Evaluates `$body` with `$meter` as the type of a one-word algorithm, or else `$log`.
+/// Evaluates `$body` with `$meter` as the type of a one-word algorithm, or else `$log`. A limit that is given
+/// may ask for a count that fades.
 macro_rules! with_meter {
+    ($algorithm:expr, under $limit:expr, $meter:ident => $body:expr, log => $log:expr) => {
+        if $limit.fades() {
+            type $meter = Fading;
+            $body
+        } else {
+            with_meter!($algorithm, $meter => $body, log => $log)
+        }
+    };
     ($algorithm:expr, $meter:ident => $body:expr, log => $log:expr) => {
         match $algorithm {
             Algorithm::TokenBucket => {
@@ -189,7 +198,7 @@ impl Engine {
     /// Applies any verb to any key.
     #[inline(never)]
     pub(crate) fn apply(&self, hash: u64, verb: Verb, when: When, limit: KeyLimit) -> (Answer, Receipt) {
-        with_meter!(self.algorithm,
+        with_meter!(self.algorithm, under limit,
             M => self.apply_in_table::<M>(hash, verb, when, limit),
             log => self.apply_in_log(hash, verb, when, limit))
     }

@@ -6,8 +6,9 @@ use {
     std::path::Path,
 };
 
+use super::share::Curve;
 use crate::{
-    Clock, Error, HashKey, KeyHasher, Limiter, Quota, WhenFull,
+    Clock, Error, FairLimiter, HashKey, KeyHasher, Limiter, Quota, WhenFull,
     engine::{Blueprint, ENOUGH_KEYS, Engine, INITIAL_KEYS},
 };
 
@@ -118,6 +119,18 @@ impl<K: Hash + ?Sized, S: HashKey<K>> Builder<K, S> {
     /// If the quota makes no sense or is out of range, or the machine lacks the memory for `max_keys`.
     pub fn build(self) -> Result<Limiter<K, S>, Error> {
         Ok(Limiter::from_parts(Engine::new(&self.blueprint, self.clock.unwrap_or_default())?, self.hasher))
+    }
+
+    /// Builds a limiter in which all keys share the quota fairly. The size is that of its table of keys.
+    ///
+    /// # Errors
+    /// As [`build`](Self::build), and unless the quota is a token bucket or [`Quota::concurrent`].
+    pub fn build_fair(self) -> Result<FairLimiter<K, S>, Error> {
+        let (quota, clock) = (self.blueprint.quota.for_limiter(false), self.clock.unwrap_or_default());
+        Curve::validate(&quota)?;
+        let shared = Engine::new(&Blueprint { quota, max_keys: 1, enough_keys: 0, ..self.blueprint }, clock.clone())?;
+        let counts = Blueprint { quota: Curve::of_counts(&quota).for_limiter(true), ..self.blueprint };
+        Ok(FairLimiter::from_parts(shared, Limiter::from_parts(Engine::new(&counts, clock)?, self.hasher)))
     }
 }
 

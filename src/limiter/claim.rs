@@ -20,6 +20,9 @@ pub struct Claim<'a> {
     pub(super) limit: KeyLimit,
     /// Whether the cost only has to fit, and is not charged.
     pub(super) is_condition: bool,
+    /// Whether it is on a client's [share](super::share). Once that is seen to fit, it is charged whatever other
+    /// threads have added, so that no client is denied for it after the shared bucket has been written to.
+    pub(crate) is_share: bool,
     /// What it is charged in the present call, where the first claim of a key stands for its repeats.
     pub(super) cost: u64,
     /// The time of the present attempt, on the limiter's timeline.
@@ -52,6 +55,7 @@ impl<'a> Claim<'a> {
             asked: cost,
             limit: KeyLimit::NONE,
             is_condition: false,
+            is_share: false,
             cost,
             now: 0,
             receipt: Receipt::default(),
@@ -69,7 +73,6 @@ impl<'a> Claim<'a> {
         self
     }
 
-    #[cfg(feature = "policy")]
     #[inline(always)]
     pub(crate) fn set_limit(&mut self, limit: KeyLimit) {
         (self.limit, self.home) = (limit, self.home.filter(|_| !limit.is_given()));
@@ -90,7 +93,8 @@ impl<'a> Claim<'a> {
     /// The receipt for what this claim was charged, once [`check_all`](crate::check_all) has admitted it.
     #[inline]
     pub fn receipt(&self) -> super::Receipt {
-        super::Receipt::from_words([self.receipt.cost, self.receipt.after])
+        let Receipt { cost, floor, after, .. } = self.receipt;
+        super::Receipt::from_words([cost, if self.limit.fades() { floor.max(1) } else { after }])
     }
 
     /// This limiter's own answer in the last call that the claim was part of. After a refusal, a
@@ -103,6 +107,15 @@ impl<'a> Claim<'a> {
     /// Decides the claim alone, and charges nothing.
     pub(crate) fn peek(&self) -> Answer {
         self.engine.peek(self.hash, self.asked, When::Now, self.limit)
+    }
+
+    /// The part of the key's capacity that remains without this claim. One that is prepared has seen that already.
+    #[inline(always)]
+    pub(super) fn fullness(&self) -> f64 {
+        match (&self.slot, self.allowed()) {
+            (Some(_), Some(allowed)) => allowed.standing.fullness(self.cost),
+            _ => self.engine.peek(self.hash, 0, When::Recent, self.limit).map_or(0.0, |now| now.standing.fullness(0)),
+        }
     }
 
     /// Charges the claim alone, if it fits.
@@ -198,6 +211,17 @@ impl<'a> Claim<'a> {
             return true;
         }
         self.prepare_any()
+    }
+
+    /// The same for a share, which is mostly a count that fades.
+    #[inline(never)]
+    pub(super) fn prepare_share(&mut self, reading: u64) -> bool {
+        let Self { engine, hash, cost, limit, .. } = *self;
+        if self.is_condition || !limit.fades() {
+            return self.prepare(reading);
+        }
+        (self.now, self.slot) = (reading, None);
+        engine.prepare_fading(hash, cost, reading, limit, |slot, allowed, receipt| self.keep(slot, allowed, receipt))
     }
 
     /// Charges a claim that [`prepare`](Self::prepare) has found ready, unless its key has changed since.

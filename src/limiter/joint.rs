@@ -67,6 +67,31 @@ pub(crate) fn check_distinct<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) -> bo
     charge(claims, move |_| reading).is_ok()
 }
 
+/// As [`check_distinct`], where the limit of each [share](Claim::is_share) follows from the claim before it.
+/// `ration` is given both, and sets it.
+#[inline(always)]
+pub(crate) fn check_rationed<'a, T: BorrowMut<Claim<'a>>>(claims: &mut [T], ration: impl Fn(&T, &mut T)) -> bool {
+    let Some(clock) = claims.first().map(|claim| &claim.borrow().engine.timeline.clock) else { return true };
+    let reading = (!clock.is_of_file()).then(|| clock.read());
+    let (mut unready, mut early, mut before) = (0, 0, None);
+    for (index, item) in claims.iter_mut().enumerate() {
+        let shared = before.filter(|_| T::borrow(item).is_share);
+        if let Some(shared) = shared {
+            ration(shared, item);
+        }
+        let claim: &mut Claim<'a> = T::borrow_mut(item);
+        let now = reading.unwrap_or_else(|| claim.engine.timeline.clock.read_in_order());
+        if !if shared.is_some() { claim.prepare_share(now) } else { claim.prepare(now) } {
+            (unready, early) = (unready + 1, index);
+        }
+        before = Some(&*item);
+    }
+    if unready > 0 {
+        return resolve(claims, unready, early).is_ok();
+    }
+    claims.iter().position(|claim| !claim.borrow().commit()).is_none_or(|lost| commit(claims, lost, None).is_ok())
+}
+
 #[inline(never)]
 fn read_clocks_and_charge<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) -> Result<(), usize> {
     read_clocks(claims);
@@ -113,6 +138,12 @@ fn charge_in_doubt<'a>(
             (unready, early) = (unready + 1, index);
         }
     }
+    resolve(claims, unready, early)
+}
+
+/// Charges claims of which this many are `unready`, the last at `early`.
+#[inline(always)]
+fn resolve<'a>(claims: &mut [impl BorrowMut<Claim<'a>>], unready: usize, early: usize) -> Result<(), usize> {
     if unready > 1
         && let Some(refusal) = longest_refusal(claims)
     {
@@ -128,6 +159,9 @@ fn charge_in_doubt<'a>(
 fn commit<'a>(claims: &mut [impl BorrowMut<Claim<'a>>], start: usize, early: Option<usize>) -> Result<(), usize> {
     for index in start..claims.len() {
         let claim: &mut Claim<'a> = claims[index].borrow_mut();
+        if claim.is_share {
+            claim.limit.room = u64::MAX;
+        }
         if Some(index) != early && !claim.commit() && claim.take().is_err() {
             undo(&claims[..index]);
             undo(early.filter(|&early| early > index).map_or(&[], |early| &claims[early..=early]));

@@ -4,6 +4,7 @@ mod builder;
 #[cfg(feature = "policy")]
 mod carry;
 mod claim;
+mod fair;
 mod hold;
 pub(crate) mod joint;
 #[cfg(all(test, feature = "file", target_os = "linux", not(weirgate_loom)))]
@@ -14,6 +15,7 @@ pub(crate) mod pause_tests;
 mod prefetched;
 mod receipt;
 mod reservation;
+pub(crate) mod share;
 #[cfg(feature = "tokio")]
 mod wait_list;
 mod with_quota;
@@ -22,6 +24,7 @@ use std::{fmt, hash::Hash, marker::PhantomData, sync::Arc, time::Duration};
 
 pub use builder::Builder;
 pub use claim::Claim;
+pub use fair::{FairLimiter, FairReceipt};
 pub use joint::{Refusal, check_all, reserve_all};
 pub use pacer::Pacer;
 pub use prefetched::Prefetched;

@@ -9,6 +9,7 @@
 //!                 rule, plan and flags, hash, mark, until
 //!   IS_SHARED     digests (8), algorithm, adjustable
 //!   HAS_LIMIT     count, period or 0 for a month, capacity, algorithm, 0
+//!   HAS_SHARE     client, table, receipt (2), 0
 //! ```
 
 use std::fmt;
@@ -64,6 +65,15 @@ pub(super) struct Place {
     /// The key's own limit, if it is not the plan's.
     pub(super) limit: Option<Quota>,
     pub(super) ticket: Ticket,
+    pub(super) share: Option<ShareStub>,
+}
+
+/// The same charge in the count of a fair rule's client.
+#[derive(Clone, Copy)]
+pub(super) struct ShareStub {
+    pub(super) client: u64,
+    pub(super) table: u64,
+    pub(super) receipt: [u64; 2],
 }
 
 /// One rule's part of a permit, as the store's record of permits knows it.
@@ -107,6 +117,7 @@ const WORD_DIGITS: usize = 16;
 const HEAD: u64 = u64::from_be_bytes(*b"weirgate");
 const IS_SHARED: u64 = 1;
 const HAS_LIMIT: u64 = 2;
+const HAS_SHARE: u64 = 4;
 /// The bits that a plan's id leaves to flags.
 pub(super) const FLAGS: u64 = 0xff;
 
@@ -165,10 +176,10 @@ impl Permit {
 
     pub(super) fn push(&mut self, &Stub { fingerprint, table, cost, receipt, ref place }: &Stub) {
         self.0.push([fingerprint, table, cost, receipt[0], receipt[1]]);
-        let Some(Place { rule, plan, hash, digests, limit, ticket }) = place else { return };
+        let Some(Place { rule, plan, hash, digests, limit, ticket, share }) = place else { return };
         let number = |algorithm| ALGORITHMS.iter().position(|known| *known == algorithm).unwrap_or(0) as u64;
         let shared = digests.zip(ticket.issuer);
-        let flags = shared.map_or(0, |_| IS_SHARED) | limit.map_or(0, |_| HAS_LIMIT);
+        let flags = shared.map_or(0, |_| IS_SHARED) | limit.map_or(0, |_| HAS_LIMIT) | share.map_or(0, |_| HAS_SHARE);
         self.0.push([*rule, plan | flags, *hash, ticket.mark, ticket.until]);
         if let Some((Digests { of_plan, of_no_plan, of_all_plans, of_lockout }, issuer)) = shared {
             let halves = |digest: u128| [(digest >> 64) as u64, digest as u64];
@@ -179,6 +190,7 @@ impl Permit {
             let period = if quota.is_monthly() { 0 } else { quota.period_nanos() };
             self.0.push([quota.count(), period, quota.capacity(), number(quota.algorithm()), 0]);
         }
+        self.0.extend(share.map(|ShareStub { client, table, receipt }| [client, table, receipt[0], receipt[1], 0]));
     }
 
     /// The stubs, as far as the rows make sense.
@@ -217,7 +229,7 @@ fn read_place(rows: &mut impl Iterator<Item = Row>) -> Option<Place> {
     let algorithm = |number: u64| ALGORITHMS.get(usize::try_from(number).ok()?).copied();
     let [rule, plan, hash, mark, until] = rows.next()?;
     let ticket = Ticket { mark, until, ..Ticket::default() };
-    let mut place = Place { rule, plan: plan & !FLAGS, hash, digests: None, limit: None, ticket };
+    let mut place = Place { rule, plan: plan & !FLAGS, hash, digests: None, limit: None, ticket, share: None };
     if plan & IS_SHARED != 0 {
         let ([a, b, c, d, e], [f, g, h, number, adjustable]) = (rows.next()?, rows.next()?);
         let whole = |[high, low]: [u64; 2]| u128::from(high) << 64 | u128::from(low);
@@ -233,6 +245,10 @@ fn read_place(rows: &mut impl Iterator<Item = Row>) -> Option<Place> {
             Algorithm::LeakyBucket if capacity > 0 => quota.queue(capacity - 1),
             algorithm => quota.with_algorithm(algorithm),
         });
+    }
+    if plan & HAS_SHARE != 0 {
+        let [client, table, receipt @ .., _] = rows.next()?;
+        place.share = Some(ShareStub { client, table, receipt });
     }
     Some(place)
 }

@@ -81,16 +81,20 @@ impl Snapshot {
         match &*name.to_ascii_lowercase() {
             "user" => {
                 [&scope.deny, &scope.exempt].into_iter().flatten().any(|list| !list.users.is_empty())
-                    || rules.any(|rule| rule.by.contains(&By::User) || !rule.overrides.is_empty())
+                    || rules.any(|rule| rule.reads(&By::User) || !rule.overrides.is_empty())
             }
-            "plan" => rules.any(|rule| rule.plans.len() > 1),
+            "plan" => {
+                rules.any(|rule| rule.plans.len() > 1 || rule.fair.as_ref().is_some_and(|fair| fair.has_weights()))
+            }
             "method" => {
                 !scope.exempt_methods.is_empty()
-                    || rules.any(|rule| !rule.methods.is_empty() || rule.by.contains(&By::Endpoint))
+                    || rules.any(|rule| !rule.methods.is_empty() || rule.reads(&By::Endpoint))
             }
             "x-http-method-override" if self.needs_method() => true,
             "path" => scope.reads_path,
-            header => rules.flat_map(|rule| &rule.by).any(|by| matches!(by, By::Header(read) if read == header)),
+            header => rules
+                .flat_map(|rule| rule.by.iter().chain(rule.fair_by()))
+                .any(|by| matches!(by, By::Header(read) if read == header)),
         }
     }
 

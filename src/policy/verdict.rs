@@ -83,11 +83,13 @@ pub(crate) struct Notes {
     pub(super) shadow_denied: bool,
     pub(crate) outage: bool,
     pub(super) skipped: bool,
+    /// Whether the rule that denied has `status = 503`.
+    pub(super) sheds: bool,
 }
 
 impl Notes {
     pub(super) const NONE: Self =
-        Self { refused: None, exempt: false, shadow_denied: false, outage: false, skipped: false };
+        Self { refused: None, exempt: false, shadow_denied: false, outage: false, skipped: false, sheds: false };
 }
 
 impl Verdict {
@@ -113,6 +115,12 @@ impl Verdict {
     #[inline]
     pub fn is_blocked(&self) -> bool {
         self.notes.refused == Some(Reason::Blocked)
+    }
+
+    /// Whether a rule with `status = 503` denied the request, so that it is not the client's fault.
+    #[inline]
+    pub fn is_shed(&self) -> bool {
+        self.notes.sheds
     }
 
     /// Whether an exemption made the request skip every rule.

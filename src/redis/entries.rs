@@ -24,6 +24,7 @@ type Parts<'a> = SmallVec<[Part<'a>; 4]>;
 
 impl StoreInner {
     pub async fn check_entries(self: &Arc<Self>, entries: &mut SharedEntries<'_>, request: &Request<'_>) {
+        entries.ration_shares();
         let Entries { rules, ref mut list, max_delay, has_tickets, has_relatives, .. } = *entries;
         if has_tickets {
             record::number(list);
@@ -79,6 +80,7 @@ impl StoreInner {
     }
 
     pub async fn peek_entries(self: &Arc<Self>, entries: &mut SharedEntries<'_>, request: &Request<'_>) {
+        entries.ration_shares();
         let mut parts: Parts<'_> = entries.list.iter().map(|entry| self.part(entry, entries.max_delay)).collect();
         entries.list.iter().for_each(Family::raise_to_peek);
         if !self.has_nothing_to_carry(&entries.list) {
@@ -126,10 +128,8 @@ impl StoreInner {
         name: &'a str,
         limit: ScriptQuota,
         lease: bool,
-        role: Role,
-        digest: u128,
+        identity: Identity<'a>,
     ) -> SharedKey<'a> {
-        let identity = if role == Role::Failures { Identity::Failures(digest) } else { Identity::Digest(digest) };
         SharedKey { name, limit, lease, identity, id: self.seed.hash_one((self.salt(name, limit, lease), identity)) }
     }
 
@@ -137,16 +137,23 @@ impl StoreInner {
         let (rule, role) = (entry.rule(), entry.role);
         let lockout = rule.lockout.as_ref().filter(|_| role == Role::Lockout).map(|lockout| lockout.duration);
         let quota = lockout.map_or(entry.key.limit.quota, |duration| Quota::new(1, duration));
+        let share = rule.fair.as_ref().zip(entry.key.sharer).filter(|_| role == Role::Share);
+        let share = share.map(|(fair, sharer)| (*fair.curve(&entry.key), sharer));
         let shared = entry.key.digests.map(|digests| {
             let (limit, digest) = match lockout {
                 Some(duration) => (ScriptQuota::lockout(duration), digests.of_lockout),
                 None => (ScriptQuota::of(&quota, rule.adjustable), entry.key.issuer().digest),
             };
-            self.key_of_rule(rule.name.as_str(), limit, rule.lease, role, digest)
+            let (limit, identity) = match share {
+                Some((curve, sharer)) => (limit.of_share(&curve), Identity::Share(digest, sharer.hash)),
+                None => (limit, Identity::of(role, digest)),
+            };
+            self.key_of_rule(rule.name.as_str(), limit, rule.lease, identity)
         });
         let (op, on_outage) = ((entry.op, entry.claim.cost()), rule.on_outage.unwrap_or(self.on_outage));
         let mut part = Part::new(shared, Some(entry.claim.again()), quota, op, on_outage);
         (part.role, part.shadow, part.max_delay) = (role, rule.shadow, max_delay);
+        part.curve = share.map(|(curve, sharer)| Box::new((curve, sharer.handicap)));
         part.may_lock_out = role == Role::Count && rule.locks_out_on_denial() && !rule.shadow;
         if role == Role::Count && rule.settles && rule.is_shared {
             (part.ticket, part.guard) = (entry.ticket, rule.guard());

@@ -3,6 +3,7 @@
 mod cases;
 mod clocks;
 mod exactness;
+mod fair;
 #[cfg(all(feature = "file", target_os = "linux"))]
 mod file;
 mod filling;

@@ -73,3 +73,18 @@ async fn degrade_takes_axums_responses_and_comes_before_the_own_body() {
     // The type of the body can still be named.
     let _ = layer.degrade::<_, String>(async |_| None);
 }
+
+#[tokio::test]
+async fn a_rule_can_shed_load_with_503() {
+    let text = "[[rule]]\nname = 'r'\nby = []\nlimit = '100/min'\nfair_by = ['user']\nstatus = 503";
+    let layer = RateLimitLayer::new(policy(text).0);
+    for _ in 0..100 {
+        call(&layer, &hello(), get("/")).await;
+    }
+    let shed = call(&layer, &hello(), get("/")).await;
+    assert_eq!((shed.status, shed.header("weirgate-reason")), (503, Some("shed")));
+    assert!(shed.header("retry-after").is_some() && shed.json()["violated-policies"][0] == "r", "{shed:?}");
+    let grpc = get("/a.B/C").method("POST").header("content-type", "application/grpc");
+    assert_eq!(call(&layer, &hello(), grpc).await.header("grpc-status"), Some("14"));
+    assert_eq!(call(&layer, &hello(), get("/").extension(Identity::new().user("al"))).await.body, "hello");
+}

@@ -51,6 +51,7 @@ fn a_check_allocates_nothing() {
             "3/min",
             "methods = ['POST']\npaths = ['/u/me', '/u/{id}', '/{a}/{b}/{c}/{d}']",
         ),
+        rule("fair", "", "9999/min", "fair_by = ['user']\nweights.pro = 4"),
         rule("trial", "'ip'", "2/min", "shadow = true\nalgorithm = 'fixed-window'\npaths = ['/{*all}']"),
     ];
     let policy = frozen(&text.concat());
@@ -83,6 +84,7 @@ fn a_check_allocates_nothing() {
 fn the_verbs_allocate_nothing() {
     let text = [
         rule("tokens", "'user'", "900/min", "unit = 'tokens'"),
+        rule("fair", "", "99999/min", "fair_by = ['user']\nunit = 'tokens'"),
         rule("monthly", "'user'", "9/month", "overrides.7 = '99/month'"),
         rule("login", "'user'", "5/min", "count_status = [401]\nreset_status = [200]\nlockout = '1h'"),
         "[[rule]]\nname = 'exports'\nby = ['user']\nconcurrent = 2\nmax_keys = 500".into(),

@@ -139,6 +139,29 @@ fn an_empty_file_is_no_policy() {
 }
 
 #[test]
+fn what_contradicts_fair_sharing_is_named() {
+    let fair = format!("{RULE}fair_by = ['user']\n");
+    for (line, at, words) in [
+        ("lockout = '1h'", 6, "fair_by shares out a capacity, so it takes no lockout"),
+        ("lease = true", 6, "fair_by shares out a capacity, so it takes no lease"),
+        ("count_status = [401]", 6, "it takes no count_status"),
+        ("reset_status = [200]", 6, "it takes no reset_status"),
+        ("algorithm = 'sliding-window'", 5, "fair_by does not go with this algorithm"),
+        ("plans.pro = '9/month'", 5, "this is a fixed-window"),
+        ("plans.pro = '9/s queue 2'", 5, "this is a leaky-bucket"),
+        ("weights.pro = 0", 6, "weights are from 1 to 10000, not 0"),
+        ("weights.pro = 1.5", 6, "weights takes a whole number"),
+        ("weights = { pro = 2, ' pro' = 3 }", 6, "given twice"),
+        ("status = 500", 6, "status is 429 or 503"),
+    ] {
+        assert_mistake(&format!("{fair}{line}"), at, words);
+    }
+    assert_mistake(&format!("{RULE}fair_by = []"), 5, "fair_by is empty");
+    assert_mistake(&format!("{RULE}fair_by = ['ip']"), 5, "names nothing that is not in by");
+    assert_mistake(&format!("{RULE}weights = {{ pro = 4 }}"), 5, "weights are for a rule with fair_by");
+}
+
+#[test]
 fn a_mistake_in_code_names_the_rule() {
     let good = Rule::new("good", [], Quota::per_second(1));
     let config = Config::new().rule(good).rule(Rule::new("bad", [By::Ip], Quota::per_second(0).burst(1)));

@@ -237,3 +237,18 @@ async fn in_an_outage_a_pause_holds_this_server_and_says_so() {
     let strict = policy(&dead().on_outage(OnOutage::Deny).build().unwrap(), LLM).into();
     assert_eq!(acquire(&strict, 1, A_WHILE).await.unwrap_err().reason(), Reason::Unavailable);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_waiter_over_its_fair_share_holds_up_no_other_client() {
+    let rule = "name = 'all', by = [], limit = '1000/hour', unit = 'tokens', fair_by = ['user']";
+    on_every_store(&format!("rule = [{{ {rule} }}]"), true, async |pair, _| {
+        let _ = acquire(&pair[0], 800, FOR_EVER).await.unwrap();
+        let heavy = waiter(&pair[0], 1);
+        assert!(still_waits(&heavy).await);
+        for limits in pair {
+            assert!(limits.acquire(&Request::new().user("calm").costs(&[("tokens", 1)]), Duration::ZERO).await.is_ok());
+        }
+        heavy.abort();
+    })
+    .await;
+}

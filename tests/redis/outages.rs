@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use tokio::task::JoinHandle;
-use weirgate::redis::{OnOutage, SharedLimiter, Source, Store};
+use weirgate::policy::Request;
+use weirgate::redis::{OnOutage, SharedLimiter, SharedPolicy, Source, Store};
 use weirgate::{Algorithm, Quota, Reason};
 
 use crate::servers::{Cluster, Sentinel, Server};
@@ -231,4 +232,17 @@ async fn under_load_a_cluster_failover() {
     load.until_all_are_cut_off();
     load.finish("Cluster failover", true).await;
     assert!(cluster.nodes[holder + 3].query::<String>("INFO replication").contains("role:master"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_fair_rule_stays_fair_while_redis_is_down() {
+    let store = patient(&format!("redis://127.0.0.1:{}", free_port())).outage_share(0.5).build().unwrap();
+    let config = "rule = [{ name = 'all', by = [], limit = '200/day', fair_by = ['user'] }]".parse().unwrap();
+    let policy = SharedPolicy::new(&store, config).unwrap();
+    let check = async |user: &str| policy.check(&Request::new().user(user)).await;
+    for _ in 0..100 {
+        assert!(check("loud").await.is_outage());
+    }
+    assert_eq!(check("loud").await.denied().map(|denied| denied.reason()), Some(Reason::OverShare));
+    assert!(check("calm").await.is_allowed());
 }

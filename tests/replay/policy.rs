@@ -240,3 +240,21 @@ fn a_sliding_logs_merges_are_reported() {
     assert_eq!([&totals["log_merges"], &totals["rules"][0]["log_merges"]], [16, 16]);
     assert_has(folder.replay(&ARGS).text(), "the sliding log of the rule \"r\" ran out of its budget and merged 16");
 }
+
+#[test]
+fn a_fair_rule_shows_who_would_have_been_cut() {
+    let requests =
+        (0..2_000).map(|i| json!({"time": f64::from(i) / 200.0, "user": if i % 100 == 99 { "calm" } else { "loud" }}));
+    let input = trace(requests);
+    let policy = |rest| format!("[[rule]]\nname = 'all'\nby = []\nlimit = '50/s'\nfair_by = ['user']\n{rest}");
+
+    let enforced = folder(&policy(""), &input);
+    let totals = enforced.totals(&ARGS);
+    assert_fields(&totals, json!({"keys_denied": 1, "over_share": totals["denied"]}));
+    assert_fields(&totals["most_denied"][0], json!({"key": "loud"}));
+    assert_fields(&enforced.decisions(&ARGS)[60], json!({"reason": "over_share"}));
+    assert_has(enforced.replay(&ARGS).text(), "over share");
+
+    let shadow = folder(&policy("shadow = true"), &input).totals(&ARGS);
+    assert_eq!(shadow["rules"][0]["most_shadow_denied"], totals["most_denied"]);
+}

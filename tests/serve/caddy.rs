@@ -74,3 +74,8 @@ fn the_advice_on_basic_auth_is_safe() {
 fn a_client_under_deny_gets_403() {
     proxy::a_client_under_deny_gets_403(start);
 }
+
+#[test]
+fn a_fair_rule_sheds_a_flooder_with_503() {
+    proxy::a_fair_rule_sheds_a_flooder_with_503(start);
+}

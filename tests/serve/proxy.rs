@@ -211,3 +211,18 @@ pub fn a_client_under_deny_gets_403(start: Start) {
     assert_eq!(proxy.curl("/").source("127.0.0.6").send().status, 200);
     assert_eq!(serve.metric(r#"weirgate_requests_total{rule="",outcome="blocked"}"#), 2);
 }
+
+pub fn a_fair_rule_sheds_a_flooder_with_503(start: Start) {
+    let serve = Serve::start("[[rule]]\nname = 'r'\nby = []\nlimit = '10/day'\nfair_by = ['ip']\nstatus = 503");
+    let proxy = start(serve.port);
+    let shed = (0..10).map(|_| proxy.curl("/").send()).find(|reply| reply.status != 200).unwrap();
+    assert_eq!((shed.status, &shed.json()["status"]), (503, &503.into()), "{shed:?}");
+    assert!(shed.json()["type"].as_str().unwrap().ends_with("#temporary-reduced-capacity"), "{shed:?}");
+    assert!(shed.header("retry-after").is_some());
+    assert_eq!(proxy.curl("/").source("127.0.0.6").send().status, 200);
+
+    let asked = Curl::new(serve.port, "/v1/check").header("Content-Type: application/json");
+    let asked = asked.post(r#"{"ip": "127.0.0.5"}"#).send();
+    assert_eq!((asked.status, &asked.json()["reason"]), (200, &"over_share".into()), "{asked:?}");
+    assert_eq!(asked.json()["shed"], true);
+}

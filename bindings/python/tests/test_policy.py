@@ -169,3 +169,9 @@ def test_a_permit_is_enough_and_settles_once(store):
     for _ in range(2):
         policy.settle(permit=permit, used={"tokens": 70})
     assert (policy.peek(ip="192.0.2.1").remaining, policy.stats()["r"]["unrecorded"]) == (30, 0)
+
+
+def test_a_fair_rule_cuts_only_the_flooder():
+    policy = Policy(text='rule = [{ name = "all", by = [], limit = "100/day", fair_by = ["user"] }]')
+    assert [policy.check(user="loud").reason for _ in range(100)][-1] == "over_share"
+    assert policy.check(user="calm")

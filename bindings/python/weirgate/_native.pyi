@@ -35,7 +35,7 @@ _T = TypeVar("_T", covariant=True)
 _Key: TypeAlias = str | bytes | int
 _Limit: TypeAlias = str | int
 _Path: TypeAlias = str | PathLike[str]
-_Reason: TypeAlias = Literal["too_fast", "never_fits", "table_full", "locked_out", "blocked", "unavailable"]
+_Reason: TypeAlias = Literal["too_fast", "over_share", "never_fits", "table_full", "locked_out", "blocked", "unavailable"]
 _Receipt: TypeAlias = tuple[int, int] | Receipt
 _Outcome: TypeAlias = Admission | tuple[int, dict[str, str], bytes]
 

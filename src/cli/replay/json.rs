@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use weirgate::Reason;
 
 use super::debts::micros;
 use super::engine::{Decision, RuleUsage, Subject};
@@ -52,13 +51,7 @@ pub fn write_decision(out: &mut impl Write, traffic: &Traffic, record: &Record, 
         }),
         delay: seconds(decision.delay),
         retry_after: denied.and_then(|denied| denied.retry_after()).map(seconds),
-        reason: denied.map(|denied| match denied.reason() {
-            Reason::NeverFits => "never_fits",
-            Reason::TableFull => "table_full",
-            Reason::Blocked => "blocked",
-            Reason::LockedOut => "locked_out",
-            _ => "too_fast",
-        }),
+        reason: denied.map(|denied| denied.reason().as_str()),
         policy: decision.policy.zip(verdict.as_ref()).map(|(decision, verdict)| PolicyFields {
             rule: verdict.rule(),
             exempt: verdict.is_exempt(),
@@ -104,6 +97,7 @@ pub fn write_summary(out: &mut impl Write, summary: &Summary, notes: &[String]) 
             object["exempt"] = totals.exempt.into();
             object["blocked"] = totals.blocked.into();
             object["locked_out"] = totals.locked_out.into();
+            object["over_share"] = totals.over_share.into();
             object["shadow_denied"] = totals.shadow_denied.into();
             object["rules"] =
                 Value::from_iter(rules.iter().enumerate().map(|(place, RuleUsage { stats: rule, peak, held })| {

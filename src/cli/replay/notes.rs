@@ -28,6 +28,10 @@ pub fn unsupported(traffic: &Traffic, rules: &[&RuleStats]) -> Vec<String> {
     let named = |applies: fn(&RuleStats) -> bool| names(rules.iter().copied().filter(|rule| applies(rule)));
     let mut notes = Vec::new();
     notes.extend(named(by_header).map(|rules| format!("cannot apply {rules}: a log does not have request headers.")));
+    notes.extend(
+        named(|rule| rule.fair_by.iter().any(|by| matches!(by, By::Header(_))))
+            .map(|rules| format!("the `fair_by` of {rules} goes by address: a log does not have request headers.")),
+    );
     notes.extend(named(|rule| rule.unit.is_some()).map(|rules| {
         format!("cannot apply the `unit` of {rules}: a log does not have those costs, so nothing is charged.")
     }));
@@ -44,7 +48,7 @@ pub fn unsupported(traffic: &Traffic, rules: &[&RuleStats]) -> Vec<String> {
     }
     if let Some(rules) = named(|rule| rule.has_plans).filter(|_| !traffic.details.has_plans()) {
         notes.push(format!(
-            "the input names no plans, so any `plans` of {rules} apply to nobody. Overrides by user do apply."
+            "the input names no plans, so any `plans` or `weights` of {rules} apply to nobody. Overrides by user do apply."
         ));
     }
     notes

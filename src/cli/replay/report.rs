@@ -59,7 +59,9 @@ fn totals(summary: &Summary) -> String {
     }
     let denied = (totals.denied > 0).then(|| from(summary.denied.clients));
     rows.push(share("Denied", totals.denied, denied.unwrap_or_default()));
-    for (name, count) in [("  blocked", totals.blocked), ("  locked out", totals.locked_out)] {
+    for (name, count) in
+        [("  blocked", totals.blocked), ("  locked out", totals.locked_out), ("  over share", totals.over_share)]
+    {
         rows.extend((count > 0).then(|| share(name, count, String::new())));
     }
     if totals.shadow_denied > 0 {
@@ -93,7 +95,13 @@ fn by_rule(rules: &[RuleUsage]) -> String {
             grouped(denied(rule)),
             grouped(*peak),
             grouped(rule.evictions),
-            if rule.shadow { "shadow" } else { "" }.into(),
+            match (rule.shadow, rule.fair_by.is_empty()) {
+                (true, true) => "shadow",
+                (true, false) => "fair, shadow",
+                (false, false) => "fair",
+                (false, true) => "",
+            }
+            .into(),
             if rule.log_merges > 0 { counted(rule.log_merges, "merge") } else { String::new() },
         ]
     }));

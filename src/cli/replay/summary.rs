@@ -24,6 +24,7 @@ pub struct Totals {
     pub exempt: u64,
     pub blocked: u64,
     pub locked_out: u64,
+    pub over_share: u64,
     pub shadow_denied: u64,
     pub delayed: u64,
     pub longest_delay: Duration,
@@ -113,6 +114,7 @@ impl<'a> Tally<'a> {
             totals.denied += 1;
             client.denied += 1;
             self.chart.add(record.time);
+            totals.over_share += u64::from(denied.reason() == Reason::OverShare);
             match (denied.reason(), denied.retry_after().map(micros)) {
                 (Reason::Blocked, _) => totals.blocked += 1,
                 (Reason::LockedOut, _) => totals.locked_out += 1,

@@ -33,7 +33,7 @@ impl Limited {
     }
 
     /// The status that it gets if nothing answers it: 429 if the client is over its limit, and 503
-    /// if the limit could not be checked.
+    /// if the rule says so or the limit could not be checked.
     pub fn status(&self) -> StatusCode {
         Problem::denied(&self.verdict).map_or(StatusCode::TOO_MANY_REQUESTS, |problem| problem.status())
     }

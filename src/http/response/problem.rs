@@ -16,6 +16,7 @@ use crate::policy::Verdict;
 use crate::{Algorithm, Reason};
 
 const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
+const REDUCED_CAPACITY: &str = "https://iana.org/assignments/http-problem-types#temporary-reduced-capacity";
 
 const REASON: HeaderName = HeaderName::from_static("weirgate-reason");
 const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
@@ -56,8 +57,8 @@ impl<'a> Problem<'a> {
     /// The problem of a denied request, and `None` for an allowed one. Add the
     /// [`LimitHeaders`](crate::http::LimitHeaders) to its response.
     ///
-    /// It is 429, or 403 with `Weirgate-Reason: blocked` under `[deny]`, or 503 with
-    /// `Weirgate-Reason: unavailable` when the limit could not be checked.
+    /// It is 429, or 403 with `Weirgate-Reason: blocked` under `[deny]`. It is 503 with the reason `shed` under a
+    /// rule that has this `status`, and with `unavailable` when the limit could not be checked.
     pub fn denied(verdict: &'a Verdict) -> Option<Self> {
         let denied = verdict.denied()?;
         let wait = denied.retry_after();
@@ -79,13 +80,15 @@ impl<'a> Problem<'a> {
             Reason::NeverFits => "This request costs more than the limit allows at one time.",
             Reason::TableFull => "Too many clients are being tracked.",
             Reason::LockedOut => "Locked out after too many requests.",
+            Reason::OverShare => "The service is busy, and this client has had its share.",
             Reason::TooFast if is_in_flight => "Too many requests at one time.",
             Reason::TooFast => "Too many requests.",
         };
         let detail =
             wait.map_or(sentence.into(), |wait| format!("{sentence} Retry in {} s.", retry_seconds(wait)).into());
         let (rule, table_full) = (verdict.rule().unwrap_or_default(), denied.reason() == Reason::TableFull);
-        Some(Self { status: StatusCode::TOO_MANY_REQUESTS, detail, cause: Cause::Limited { rule, table_full, wait } })
+        let status = if verdict.is_shed() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::TOO_MANY_REQUESTS };
+        Some(Self { status, detail, cause: Cause::Limited { rule, table_full, wait } })
     }
 
     /// The status of the response.
@@ -98,12 +101,12 @@ impl<'a> Problem<'a> {
         &self.detail
     }
 
-    /// For a 429, the rule that denied the request.
+    /// The rule that denied the request, if one did.
     pub fn rule(&self) -> Option<&'a str> {
         if let Cause::Limited { rule, .. } = self.cause { Some(rule) } else { None }
     }
 
-    /// For a 429, the seconds in `Retry-After`; `None` if waiting will not help.
+    /// For a rule's denial, the seconds in `Retry-After`; `None` if waiting will not help.
     pub fn retry_after(&self) -> Option<u64> {
         if let Cause::Limited { wait, .. } = self.cause { wait.map(retry_seconds) } else { None }
     }
@@ -111,6 +114,7 @@ impl<'a> Problem<'a> {
     /// The status, the content type and the body.
     pub fn into_response(self) -> Response<Bytes> {
         let (r#type, violated) = match self.cause {
+            Cause::Limited { rule, .. } if self.is_shed() => (REDUCED_CAPACITY, Some([rule])),
             // The client has exceeded no quota, and the draft's type for a lack of capacity goes with 503.
             Cause::Limited { rule, table_full: true, .. } => ("about:blank", Some([rule])),
             Cause::Limited { rule, .. } => (QUOTA_EXCEEDED, Some([rule])),
@@ -176,10 +180,15 @@ impl<'a> Problem<'a> {
         response
     }
 
+    fn is_shed(&self) -> bool {
+        matches!(self.cause, Cause::Limited { .. }) && self.status == StatusCode::SERVICE_UNAVAILABLE
+    }
+
     fn state_reason(&self, headers: &mut HeaderMap) {
         let reason = match self.cause {
             Cause::Unavailable => "unavailable",
             Cause::Blocked => "blocked",
+            _ if self.is_shed() => "shed",
             Cause::Limited { .. } | Cause::Other => return,
         };
         headers.insert(REASON, HeaderValue::from_static(reason));

@@ -36,7 +36,11 @@ impl Policy {
                 if !facts.exempt && !rule.shadow {
                     let mut stored = Vec::new();
                     key.write(|part| stored.extend_from_slice(part));
-                    keys.push(WaitKey::new(rule.name.as_str(), &stored));
+                    let mut client = Vec::new();
+                    if let Some(fair) = &rule.fair {
+                        fair.write_client(key, &rules.seed, |part| client.extend_from_slice(part));
+                    }
+                    keys.push(WaitKey::new(rule.name.as_str(), &stored, &client));
                 }
             });
         });

@@ -146,10 +146,10 @@ pub(super) struct WaitKey {
 }
 
 impl WaitKey {
-    /// `key` is in its stored form.
-    pub(super) fn new(rule: &str, key: &[u8]) -> Self {
-        let mark = |kind: &[u8]| [kind, rule.as_bytes(), b"\0", key].concat();
-        Self { rule: rule.into(), pause: mark(b"p"), claim: mark(b"c") }
+    /// `key` is in its stored form, as is the `client` of a fair rule. Each client of such a rule waits by itself.
+    pub(super) fn new(rule: &str, key: &[u8], client: &[u8]) -> Self {
+        let mark = |kind: &[u8], rest| [kind, rule.as_bytes(), b"\0", key, rest].concat();
+        Self { rule: rule.into(), pause: mark(b"p", &[]), claim: mark(b"c", client) }
     }
 }
 

@@ -47,6 +47,7 @@ const EXEMPT: Section = ("[exempt]", &["networks", "users", "paths", "methods"])
 #[rustfmt::skip]
 const RULE: Section = ("[[rule]]", &[
     "name", "by", "limit", "algorithm", "concurrent", "hold", "plans", "overrides", "adjustable",
+    "fair_by", "weights", "status",
     "methods", "paths", "networks", "cost", "unit", "count_status", "reset_status", "lockout",
     "max_keys", "when_full", "log_budget_mib", "shadow", "local", "lease", "on_outage",
 ]);
@@ -171,9 +172,7 @@ fn rule(table: Value<'_>) -> Result<Rule, Error> {
         table.get(key).ok_or_else(|| table.error(missing()))
     };
     let name = required("name", "\"per-ip\"")?.string()?;
-    let by: Vec<By> = (required("by", "[\"ip\"], or by = [] for one shared bucket")?.items())
-        .map(|part| part.parse(By::parse))
-        .collect::<Result<_, _>>()?;
+    let by = required("by", "[\"ip\"], or by = [] for one shared bucket")?.key_parts()?;
     let algorithm = table.read("algorithm", |value| value.parse(str::parse::<Algorithm>))?;
     let quota = match concurrent(table)? {
         Some(quota) => quota,
@@ -200,6 +199,11 @@ fn rule(table: Value<'_>) -> Result<Rule, Error> {
         }
     }
     rule.adjustable = table.read("adjustable", Value::boolean)?;
+    rule.fair_by = table.read("fair_by", Value::key_parts)?;
+    for (plan, weight) in table.read("weights", Value::entries)?.unwrap_or_default() {
+        rule.weights.push((plan.into(), weight.number()?));
+    }
+    rule.status = table.read("status", Value::number)?.unwrap_or(rule.status);
     rule.networks = table.read("networks", Value::strings)?;
     rule.unit = table.read("unit", Value::string)?;
     rule.count_status = table.read("count_status", Value::numbers)?;
@@ -345,6 +349,10 @@ impl<'a> Value<'a> {
 
     fn strings(self) -> Result<Vec<String>, Error> {
         self.items().map(Self::string).collect()
+    }
+
+    fn key_parts(self) -> Result<Vec<By>, Error> {
+        self.items().map(|part| part.parse(By::parse)).collect()
     }
 
     fn parse<T, E: Display>(self, parse: impl FnOnce(&str) -> Result<T, E>) -> Result<T, Error> {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::outage::OnOutage;
+use crate::limiter::share::Curve;
 use crate::policy::matching::By;
 use crate::quota::Period;
 use crate::{Algorithm, Quota, WhenFull};
@@ -20,6 +21,9 @@ pub struct Rule {
     pub(crate) plans: Vec<(String, Quota)>,
     pub(crate) overrides: Vec<(String, Quota)>,
     pub(crate) adjustable: Option<bool>,
+    pub(crate) fair_by: Option<Vec<By>>,
+    pub(crate) weights: Vec<(String, u32)>,
+    pub(crate) status: u16,
     pub(crate) methods: Option<Vec<String>>,
     pub(crate) paths: Option<Vec<String>>,
     pub(crate) cost: u64,
@@ -56,6 +60,9 @@ impl Rule {
             local: false,
             lease: false,
             adjustable: None,
+            fair_by: None,
+            weights: Vec::new(),
+            status: 429,
             networks: None,
             unit: None,
             count_status: None,
@@ -87,6 +94,25 @@ impl Rule {
     /// the plan's, the rule's.
     pub fn adjustable(mut self, adjustable: bool) -> Self {
         self.adjustable = Some(adjustable);
+        self
+    }
+
+    /// Shares each bucket fairly among the distinct values of `by`, as a [`FairLimiter`](crate::FairLimiter) does.
+    /// A request that lacks this key goes by its address, and those with neither count as one client.
+    pub fn fair_by(mut self, by: impl IntoIterator<Item = By>) -> Self {
+        self.fair_by.get_or_insert_default().extend(by);
+        self
+    }
+
+    /// Gives each client on `plan` this many [fair shares](Self::fair_by), from 1 to 10,000. The others have one.
+    pub fn weight(mut self, plan: impl Into<String>, weight: u32) -> Self {
+        self.weights.push((plan.into(), weight));
+        self
+    }
+
+    /// The HTTP status of the rule's denials: 429, the default, or 503.
+    pub fn status(mut self, status: u16) -> Self {
+        self.status = status;
         self
     }
 
@@ -211,8 +237,27 @@ impl Rule {
         let unleasable =
             needs_a_rate.or(first(&[("concurrent", self.is_concurrent()), ("adjustable", self.is_adjustable())]));
         let counts = |status: &&u16| self.count_status.iter().flatten().any(|counted| counted == *status);
+        let unfair = first(&[
+            ("lockout", self.lockout.is_some()),
+            ("lease", self.lease),
+            ("count_status", self.count_status.is_some()),
+            ("reset_status", self.reset_status.is_some()),
+        ]);
 
-        Some(if let Some(key) = needs_a_rate.or(first(&[("cost", self.cost != 1)])).filter(|_| self.is_concurrent()) {
+        Some(if let Some(key) = unfair.filter(|_| self.fair_by.is_some()) {
+            (key, format!("a rule with fair_by shares out a capacity, so it takes no {key}; use a second rule"))
+        } else if let Some(why) =
+            self.fair_by.as_ref().and(self.quotas().find_map(|quota| Curve::validate(quota).err()))
+        {
+            ("fair_by", format!("fair_by does not go with this algorithm: {why}"))
+        } else if self.fair_by.is_none() && !self.weights.is_empty() {
+            ("weights", "weights are for a rule with fair_by; add that, or give the plans limits with plans".into())
+        } else if !matches!(self.status, 429 | 503) {
+            (
+                "status",
+                format!("status is 429 or 503, not {}; to count only some responses, use count_status", self.status),
+            )
+        } else if let Some(key) = needs_a_rate.or(first(&[("cost", self.cost != 1)])).filter(|_| self.is_concurrent()) {
             (
                 key,
                 format!("a rule with concurrent gives each request one place, so it takes no {key}; use a second rule"),
@@ -265,6 +310,9 @@ impl fmt::Display for Rule {
             true => f.write_str(" shared by all")?,
             false => write!(f, " by {}", by.join(" + "))?,
         }
+        if let Some(by) = &self.fair_by {
+            write!(f, ", fair by {}", Vec::from_iter(by.iter().map(By::to_string)).join(" + "))?;
+        }
         let scope = self.methods.iter().chain(&self.paths).flatten();
         for (i, word) in scope.enumerate() {
             let lead = if i == 0 { ", on" } else { "" };
@@ -276,6 +324,9 @@ impl fmt::Display for Rule {
         }
         for (plan, quota) in &self.plans {
             write!(f, ", plan {} {quota}", plan.trim().escape_debug())?;
+        }
+        for (plan, weight) in &self.weights {
+            write!(f, ", plan {} weighs {weight}", plan.trim().escape_debug())?;
         }
         match self.overrides.len() {
             0 => {}
@@ -292,6 +343,7 @@ impl fmt::Display for Rule {
         }
         [
             (self.is_adjustable(), ", adjustable"),
+            (self.status == 503, ", status 503"),
             (self.shadow, ", shadow"),
             (self.local, ", local"),
             (self.lease, ", lease"),

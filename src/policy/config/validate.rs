@@ -7,6 +7,7 @@ use super::description::Config;
 use super::rule::Rule;
 use super::table::TableSettings;
 use crate::Quota;
+use crate::limiter::share::{Curve, MAX_WEIGHT};
 use crate::memory::ensure_available;
 use crate::policy::counts::Tally;
 use crate::policy::error::{Error, ErrorKind, Setting, quoted};
@@ -35,6 +36,9 @@ pub(crate) struct ValidRule<'a> {
     pub(crate) name: Name,
     /// Sorted, so that their order in the file does not change a key.
     pub(crate) by: Vec<By>,
+    /// Likewise. Empty unless the rule is shared fairly.
+    pub(crate) fair_by: Vec<By>,
+    pub(crate) weights: Vec<(&'a str, u32)>,
     /// Empty for every method, as are the next two for every path and network.
     pub(crate) methods: Methods,
     pub(crate) patterns: Vec<Pattern>,
@@ -46,6 +50,8 @@ pub(crate) struct ValidRule<'a> {
     pub(crate) table: TableSettings,
     /// The bytes of the table of lockouts.
     pub(crate) lockout_memory: usize,
+    /// The bytes of the table of [shares](Self::shares).
+    pub(crate) share_memory: usize,
 }
 
 /// The limit of a plan or a user.
@@ -60,13 +66,20 @@ pub(crate) struct ValidLimit<'a> {
 
 impl ValidRule<'_> {
     pub(crate) fn memory(&self) -> usize {
-        let tables = self.plans.iter().map(|plan| plan.memory).chain([self.lockout_memory]);
+        let tables = self.plans.iter().map(|plan| plan.memory).chain([self.lockout_memory, self.share_memory]);
         tables.fold(Tally::memory(), usize::saturating_add)
+    }
+
+    /// The settings and the quota of the table in which a fair rule counts its clients.
+    pub(crate) fn shares(&self) -> Option<(TableSettings, Quota)> {
+        let settings = TableSettings { max_keys: self.source.max_keys, adjustable: true, ..self.table };
+        (!self.fair_by.is_empty()).then(|| (settings, Curve::of_counts(&self.source.quota)))
     }
 
     fn most_memory(&self) -> usize {
         let buckets = self.plans.iter().filter(|plan| plan.memory > 0).map(|plan| self.table.builder(plan.quota));
         let tables = buckets.chain(self.source.lockout.map(|duration| self.table.lockouts(duration)));
+        let tables = tables.chain(self.shares().map(|(settings, quota)| settings.builder(quota)));
         tables.filter_map(|table| table.most_memory().ok()).fold(Tally::memory(), usize::saturating_add)
     }
 }
@@ -81,7 +94,9 @@ impl<'a> ValidConfig<'a> {
         let exempt_methods = Methods::new(each(&config.exempt_methods, at.key("methods"), |m| exempt_method(m))?);
         let rules = rules(config)?;
 
-        let reads_path = |rule: &ValidRule<'_>| !rule.patterns.is_empty() || rule.by.contains(&By::Endpoint);
+        let reads_path = |rule: &ValidRule<'_>| {
+            !rule.patterns.is_empty() || rule.by.contains(&By::Endpoint) || rule.fair_by.contains(&By::Endpoint)
+        };
         let scope = Scope {
             client,
             deny,
@@ -190,12 +205,9 @@ fn rules(config: &Config) -> Result<Vec<ValidRule<'_>>, Error> {
 
 fn rule<'a>(source: &'a Rule, ignore_path_case: bool, at: &Setting) -> Result<ValidRule<'a>, Error> {
     let name = Name::new(source.name.trim()).map_err(|why| at.key("name").error(why))?;
-    let mut by = each(&source.by, at.key("by"), |part| match part {
-        By::Header(name) => header_name(name).map(By::Header),
-        other => Ok(other.clone()),
-    })?;
-    by.sort();
-    by.dedup();
+    let by = key_parts(&source.by, at.key("by"))?;
+    let fair_by = source.fair_by.as_ref().map_or(Ok(Vec::new()), |fair_by| sharers(fair_by, &by, at.key("fair_by")))?;
+    let weights = weights(&source.weights, at.key("weights"))?;
     let methods = Methods::new(each(scope(&source.methods, "methods", at)?, at.key("methods"), |m| method(m))?);
     let patterns = each(scope(&source.paths, "paths", at)?, at.key("paths"), |p| Pattern::parse(p, ignore_path_case))?;
     let networks = network_set(scope(&source.networks, "networks", at)?, at.key("networks"))?;
@@ -208,7 +220,8 @@ fn rule<'a>(source: &'a Rule, ignore_path_case: bool, at: &Setting) -> Result<Va
     }
 
     let table = TableSettings {
-        max_keys: source.max_keys.or(by.is_empty().then_some(1)),
+        // The `max_keys` of a fair rule with one bucket is for its clients.
+        max_keys: source.max_keys.filter(|_| fair_by.is_empty() || !by.is_empty()).or(by.is_empty().then_some(1)),
         when_full: source.when_full,
         log_budget: source.log_budget,
         adjustable: source.is_adjustable(),
@@ -217,7 +230,58 @@ fn rule<'a>(source: &'a Rule, ignore_path_case: bool, at: &Setting) -> Result<Va
     let lockout_memory = source.lockout.map_or(Ok(0), |duration| table.lockouts(duration).memory());
     let lockout_memory =
         lockout_memory.map_err(|why| at.key("lockout").error(format!("a lockout cannot last this long: {why}")))?;
-    Ok(ValidRule { source, name, by, methods, patterns, networks, unit, plans, overrides, table, lockout_memory })
+    let mut rule = ValidRule {
+        source,
+        name,
+        by,
+        fair_by,
+        weights,
+        methods,
+        patterns,
+        networks,
+        unit,
+        plans,
+        overrides,
+        table,
+        lockout_memory,
+        share_memory: 0,
+    };
+    let share_memory = rule.shares().map_or(Ok(0), |(settings, quota)| settings.builder(quota).memory());
+    rule.share_memory = share_memory.map_err(|why| at.key("max_keys").error(why))?;
+    Ok(rule)
+}
+
+fn key_parts(parts: &[By], at: Setting) -> Result<Vec<By>, Error> {
+    let mut parts = each(parts, at, |part| match part {
+        By::Header(name) => header_name(name).map(By::Header),
+        other => Ok(other.clone()),
+    })?;
+    parts.sort();
+    parts.dedup();
+    Ok(parts)
+}
+
+fn sharers(fair_by: &[By], by: &[By], at: Setting) -> Result<Vec<By>, Error> {
+    match key_parts(fair_by, at.clone())? {
+        parts if parts.is_empty() => Err(at.error("fair_by is empty; say who shares the limit, as in [\"user\"]")),
+        parts if parts.iter().all(|part| by.contains(part)) => Err(at.error(
+            "fair_by names nothing that is not in by, so each bucket has one client; to share one limit, write by = []",
+        )),
+        parts => Ok(parts),
+    }
+}
+
+fn weights(list: &[(String, u32)], at: Setting) -> Result<Vec<(&str, u32)>, Error> {
+    let mut names = HashSet::new();
+    let checked = list.iter().map(|(plan, weight)| {
+        let checked = filled(plan, "a plan's name").and_then(|plan| match weight {
+            _ if !names.insert(plan) => Err(format!("the plan {} is given twice", quoted(plan))),
+            1..=MAX_WEIGHT => Ok((plan, *weight)),
+            _ => Err(format!("weights are from 1 to {MAX_WEIGHT}, not {weight}")),
+        });
+        checked.map_err(|why| at.key(plan).error(why))
+    });
+    checked.collect()
 }
 
 fn statuses(list: &Option<Vec<u16>>, key: &str, rule: &Setting) -> Result<(), Error> {

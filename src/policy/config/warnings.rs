@@ -32,6 +32,20 @@ impl Config {
         if self.plan_header.is_none() && !rule.plans.is_empty() {
             warn("has plans, but [client] has no plan_header: they apply only where the application names the plan");
         }
+        if self.plan_header.is_none() && !rule.weights.is_empty() {
+            warn("has weights, but [client] has no plan_header: they apply only where the application names the plan");
+        }
+        if self.user_header.is_none() && rule.fair_by.iter().flatten().any(|by| *by == By::User) {
+            warn(
+                "is fair by user, but [client] has no user_header: it goes by address unless the application names the user",
+            );
+        }
+        let least = if rule.is_concurrent() { 2 } else { rule.cost.saturating_mul(10) };
+        for quota in rule.quotas().filter(|quota| rule.fair_by.is_some() && (1..least).contains(&quota.capacity())) {
+            warn(&format!(
+                "has fair_by, but {quota} holds too few requests to share them evenly; give it room for {least}"
+            ));
+        }
         if !rule.overrides.is_empty() && !by_account {
             warn("has overrides, but is not by user: users with different limits will share a bucket");
         }

@@ -67,6 +67,7 @@ impl Purpose {
             Holds::AllPlans => vec![rule, ""],
             Holds::Lockouts => vec![rule, "", "lockouts"],
             Holds::Failures(plan) => vec![rule, plan.as_deref().unwrap_or_default(), "failures"],
+            Holds::Shares => vec![rule, "", "shares"],
             Holds::Permits => vec![rule, "", "permits"],
         }
     }

@@ -25,6 +25,8 @@ pub(crate) struct Entries<'a, const N: usize> {
     pub(super) is_plain: bool,
     /// Whether an admission comes with a permit.
     pub(crate) has_tickets: bool,
+    /// Whether a rule is fair.
+    pub(super) has_shares: bool,
     /// Whether a check has a rule with [relatives](super::carry) in this process's tables.
     pub(crate) has_relatives: bool,
     /// What is known of the verdict without any store.
@@ -41,6 +43,7 @@ impl<'a, const N: usize> Entries<'a, N> {
             max_delay: u64::MAX,
             is_plain: true,
             has_tickets: false,
+            has_shares: false,
             has_relatives: false,
             notes: Notes::NONE,
         }
@@ -88,6 +91,7 @@ impl<'a, const N: usize> Entries<'a, N> {
                 let (rules, facts) = (self.rules, std::hint::black_box(facts));
                 match rule.is_quick(facts) {
                     true => self.add_quickly(rules, facts, rule, endpoint),
+                    false if rule.fair_methods & facts.quick_method != 0 => self.add_fair(facts, rule, endpoint),
                     false => self.add_any::<CHECK>(facts, rule, endpoint),
                 }
             },
@@ -123,6 +127,19 @@ impl<'a, const N: usize> Entries<'a, N> {
         let mut entry = rule.plain_entry(facts, plan, hash);
         (entry.key.limit, entry.claim) = (Cow::Borrowed(limit), entry.claim.under(limit.local));
         self.push(entry);
+    }
+
+    /// The same for a rule whose only extra is its client's share.
+    #[inline(never)]
+    fn add_fair(&mut self, facts: &Facts<'_>, rule: &'a ActiveRule, endpoint: &[u8]) {
+        let (key, seed) = (facts.key(rule, endpoint), &self.rules.seed);
+        let (Some(fair), Some(hash)) = (&rule.fair, key.hash(seed)) else { return };
+        let request = facts.source.request;
+        let (plan, cost) = (rule.plan(request.plan), request.cost.saturating_mul(rule.cost));
+        self.push(rule.plain_entry(facts, plan, hash));
+        let sharer = fair.sharer(&rule.key_of_plan(plan, hash), &key, seed);
+        self.push(rule.key_of_plan(plan, hash).share_of(fair, sharer, Op::Take, cost));
+        self.has_shares = true;
     }
 
     /// Adds an entry, and starts to fetch its key from memory.
@@ -165,6 +182,10 @@ impl<'a, const N: usize> Entries<'a, N> {
         if count.rule().lockout.is_some() {
             let key = count.key.clone();
             self.push(key.entry(Role::Lockout, Op::Probe, 1));
+        } else if let (Some(fair), Some(sharer)) = (&count.rule().fair, count.key.sharer) {
+            let share = count.key.clone().share_of(fair, sharer, count.op, count.claim.cost());
+            self.push(share);
+            self.has_shares = true;
         }
     }
 
@@ -174,7 +195,8 @@ impl<'a, const N: usize> Entries<'a, N> {
         rules.validate(request)?;
         rules.each_key(request, |key| {
             if let (false, (cost @ 1.., _)) = (key.rule.settles, key.rule.cost_of(request)) {
-                self.list.push(key.entry(Role::Count, Op::Refund(None), cost));
+                let share = key.share(Op::Refund(None), cost);
+                self.list.extend([key.entry(Role::Count, Op::Refund(None), cost)].into_iter().chain(share));
             }
         });
         Ok(())
@@ -204,6 +226,7 @@ impl<'a, const N: usize> Entries<'a, N> {
         for (role, _) in others.into_iter().filter(|(_, kept)| *kept) {
             self.list.push(key.clone().entry(role, Op::Reset, 0));
         }
+        self.list.extend(key.share(Op::Reset, 0));
     }
 }
 
@@ -235,6 +258,9 @@ impl Rules {
         if rule.settles || rule.is_shared {
             found.name_stably(key);
         }
+        if let Some(fair) = &rule.fair {
+            found.sharer = Some(fair.sharer(found, key, &self.seed));
+        }
     }
 }
 
@@ -261,7 +287,15 @@ impl ActiveRule {
 
     #[inline(always)]
     fn key_of_plan<'a>(&'a self, plan: &'a Plan, hash: u64) -> RuleKey<'a> {
-        RuleKey { rule: self, plan, limit: Cow::Borrowed(&plan.limit), hash, fingerprint: 0, digests: None }
+        RuleKey {
+            rule: self,
+            plan,
+            limit: Cow::Borrowed(&plan.limit),
+            hash,
+            fingerprint: 0,
+            digests: None,
+            sharer: None,
+        }
     }
 
     /// What has to fit for `request` to pass, and whether that is charged. With no cost in the rule's unit,

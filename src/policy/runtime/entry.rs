@@ -2,6 +2,7 @@
 
 use std::borrow::{Borrow, BorrowMut, Cow};
 
+use super::fair::Sharer;
 use super::rules::{ActiveRule, Limit, Plan};
 use crate::algorithm::{Figures, KeyLimit};
 use crate::operation::Answer;
@@ -46,6 +47,8 @@ pub(crate) enum Role {
     Failures,
     /// A bucket of one token, which is missing while the key is locked out. To take it starts a lockout.
     Lockout,
+    /// The count of the request's client in a [fair](super::fair) rule, whose limit follows from the `Count`.
+    Share,
 }
 
 /// A request's key under one rule, with the limit that holds for it.
@@ -61,6 +64,8 @@ pub(crate) struct RuleKey<'a> {
     pub(super) fingerprint: u64,
     /// The key in the shared store, if that keeps the rule.
     pub(crate) digests: Option<Digests>,
+    /// The request's client, if the rule is fair.
+    pub(crate) sharer: Option<Sharer>,
 }
 
 pub(crate) struct Entry<'a> {

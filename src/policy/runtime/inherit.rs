@@ -30,6 +30,10 @@ impl Purpose {
         Self { holds: Holds::Failures(plan), ..self.clone() }
     }
 
+    pub(super) fn of_shares(rule: &ValidRule<'_>, storage: &Storage) -> Self {
+        Self { holds: Holds::Shares, ..Self::of(rule, rule.plans.first(), storage) }
+    }
+
     pub(super) fn of_permits() -> Self {
         let rule = Name::new("policy").expect("it is a valid name");
         Self { rule, by: Vec::new(), algorithm: Algorithm::TokenBucket, holds: Holds::Permits, is_fallback: false }
@@ -49,13 +53,21 @@ impl<'a> Inheritance<'a> {
         self.earlier.iter().find(|table| *table.purpose == *purpose && suits(table))
     }
 
+    /// The table in which a fair rule can go on counting its clients.
+    pub(super) fn shares(&self, rule: &ValidRule<'_>, storage: &Storage) -> Option<&'a Table> {
+        let ((_, quota), purpose) = (rule.shares()?, Purpose::of_shares(rule, storage));
+        self.earlier.iter().find(|table| *table.purpose == purpose && table.quota == quota)
+    }
+
     /// The bytes of the tables that `rule` needs beyond those that it takes over.
     pub(super) fn further_memory(&self, rule: &ValidRule<'_>, storage: &Storage) -> usize {
         let needs = rule.plans.iter().map(|plan| (Some(plan), plan.memory)).chain([(None, rule.lockout_memory)]);
         let is_large_enough = |table: &Table| rule.table.max_keys.is_none_or(|asked| asked <= table.limiter.max_keys());
         let has = |plan| self.table(&Purpose::of(rule, plan, storage), rule, plan).is_some_and(is_large_enough);
         let new = needs.filter(|&(plan, bytes)| bytes > 0 && !has(plan));
-        new.fold(0, |sum, (_, bytes)| sum.saturating_add(bytes))
+        let fits = |table: &Table| rule.source.max_keys.is_none_or(|asked| asked <= table.limiter.max_keys());
+        let shares = if self.shares(rule, storage).is_some_and(fits) { 0 } else { rule.share_memory };
+        new.fold(shares, |sum, (_, bytes)| sum.saturating_add(bytes))
     }
 
     /// What has become of the rule, which is now `new`.

@@ -6,20 +6,18 @@ use std::cmp::Reverse;
 use super::entries::Entries;
 use super::entry::{Charged, Entry, Op, Role, exceeds_limit};
 use super::rules::{ActiveRule, Rules};
+use super::table::Table;
 use crate::algorithm::Figures;
 use crate::clock::nanos;
 use crate::counter::Stripe;
+use crate::limiter::share::CONCURRENT_RETRY;
 use crate::operation::Answer;
 use crate::policy::counts::Outcome;
 use crate::policy::decision::{Decision, RuleAnswer};
 use crate::policy::error::{Error, ErrorKind};
-use crate::policy::permit::{Head, Permit, Place, SHARED_STORE, Stub, Ticket};
+use crate::policy::permit::{Head, Permit, Place, SHARED_STORE, ShareStub, Stub, Ticket};
 use crate::policy::verdict::{Notes, Verdict};
 use crate::{Algorithm, Allowed, Denied, Reason};
-
-/// The longest wait that a `concurrent` rule advises, in nanoseconds. A place can come back at any
-/// moment, and the only certain time, the end of its `hold`, is minutes away.
-const CONCURRENT_RETRY: u64 = 1_000_000_000;
 
 /// The outcome of a check or a peek, read where the store left it. Each caller copies out only what it needs.
 #[derive(Clone, Copy)]
@@ -97,7 +95,7 @@ impl<const N: usize> Entries<'_, N> {
         if self.has_tickets {
             count_unrecorded(entries);
         }
-        Ruling { has_permit: self.has_tickets, ..admit::<CHECK, false>(rules, entries, notes) }
+        Ruling { has_permit: self.has_tickets, ..admit::<CHECK, false>(rules, entries, notes, true) }
     }
 
     /// Whether every change of a settlement, a refund or a reset was stored.
@@ -117,10 +115,16 @@ impl<const N: usize> Entries<'_, N> {
 }
 
 /// The ruling on a check of [plain](ActiveRule::is_plain) rules in local tables, whose answers are whole as they are.
+/// Only if some may be `FAIR` is any entry not a `Count`.
 #[inline(always)]
-pub(super) fn plain<'a>(rules: &'a Rules, entries: &'a [Entry<'a>], notes: Notes, fit: bool) -> Ruling<'a> {
+pub(super) fn plain<'a, const FAIR: bool>(
+    rules: &'a Rules,
+    entries: &'a [Entry<'a>],
+    notes: Notes,
+    fit: bool,
+) -> Ruling<'a> {
     if fit {
-        admit::<true, true>(rules, entries, notes)
+        admit::<true, true>(rules, entries, notes, FAIR)
     } else {
         refuse(rules, entries, notes, longest_denial(entries))
     }
@@ -131,7 +135,7 @@ pub(super) fn plain<'a>(rules: &'a Rules, entries: &'a [Entry<'a>], notes: Notes
 pub(super) fn alone<'a>(rules: &'a Rules, only: &'a Entry<'a>) -> Ruling<'a> {
     let entries = std::slice::from_ref(only);
     if only.allowed().is_some() {
-        admit::<true, true>(rules, entries, Notes::NONE)
+        admit::<true, true>(rules, entries, Notes::NONE, false)
     } else {
         refuse(rules, entries, Notes::NONE, Some(only))
     }
@@ -139,22 +143,25 @@ pub(super) fn alone<'a>(rules: &'a Rules, only: &'a Entry<'a>) -> Ruling<'a> {
 
 #[inline(always)]
 fn refuse<'a>(rules: &'a Rules, entries: &'a [Entry<'a>], notes: Notes, deciding: Option<&'a Entry<'a>>) -> Ruling<'a> {
+    let notes = Notes { sheds: deciding.is_some_and(|entry| entry.rule().status == 503), ..notes };
     Ruling { rules, entries, deciding, is_peek: false, is_allowed: false, delay: 0, has_permit: false, notes }
 }
 
 /// The ruling on entries that no enforced rule denies, which it counts if they are a `CHECK`'s. `PLAIN` says that
-/// all are of [plain](ActiveRule::is_plain) rules, which only spares the tests for the others.
+/// all are of [plain](ActiveRule::is_plain) rules, which only spares the tests for the rest. Unless it
+/// `has_others`, every entry is a `Count`.
 #[inline(always)]
 fn admit<'a, const CHECK: bool, const PLAIN: bool>(
     rules: &'a Rules,
     entries: &'a [Entry<'a>],
     notes: Notes,
+    has_others: bool,
 ) -> Ruling<'a> {
     let (stripe, mut deciding, mut delay) = (Stripe::mine(), None, 0);
     // The rule with room for the fewest further requests decides. That is what remains, divided by what one more
     // request takes. A rule of weight zero has endless room.
     let (mut least, mut its_weight) = (1, 0);
-    for entry in entries.iter().filter(|entry| PLAIN || entry.role == Role::Count) {
+    for entry in entries.iter().filter(|entry| !has_others || entry.role == Role::Count) {
         let rule = entry.rule();
         if CHECK {
             let outcome = if PLAIN || entry.allowed().is_some() { Outcome::Allowed } else { Outcome::ShadowDenied };
@@ -192,6 +199,8 @@ fn complete_answers(entries: &mut [Entry<'_>], max_delay: u64, notes: &mut Notes
         }
         if let Some(lockout) = others.last().filter(|last| last.role == Role::Lockout) {
             count.claim.answer = with_lockout(count, lockout);
+        } else if let [share] = others {
+            super::fair::fold(count, share);
         }
     }
 }
@@ -242,15 +251,25 @@ fn advise(denied: &mut Denied, algorithm: Algorithm, max_delay: u64) {
     *denied = Denied::from_figures(denied.standing.figures(wait.unwrap_or(0)), denied.cost());
 }
 
-/// The entries that the permit speaks for. A shadow rule that would have denied the request has nothing to settle.
-fn permitted<'e, 'a>(entries: &'e [Entry<'a>]) -> impl Iterator<Item = (&'e Entry<'a>, Ticket)> {
-    entries.iter().filter_map(|entry| Some((entry, entry.ticket.filter(|_| entry.allowed().is_some())?)))
+/// The id of the store that `entry` was charged in, which is `table` or the shared one, the cost and the receipt.
+fn payment(entry: &Entry<'_>, table: &Table) -> (u64, u64, [u64; 2]) {
+    match entry.charged.unwrap_or(Charged::Local(entry.claim.receipt())) {
+        Charged::Shared(receipt) => (SHARED_STORE, entry.claim.cost(), receipt),
+        // If nothing was paid, settling charges all that was used.
+        Charged::Local(receipt) | Charged::Retired(_, receipt) => (table.id, receipt.cost(), receipt.to_words()),
+    }
+}
+
+/// The entries of each rule that the permit speaks for. A shadow rule that would have denied the request has nothing to settle.
+fn permitted<'e, 'a>(entries: &'e [Entry<'a>]) -> impl Iterator<Item = (&'e [Entry<'a>], Ticket)> {
+    let admitted = entries.chunk_by(Entry::same_rule).filter(|of_rule| of_rule[0].allowed().is_some());
+    admitted.filter_map(|of_rule| Some((of_rule, of_rule[0].ticket?)))
 }
 
 #[inline(never)]
 fn count_unrecorded(entries: &[Entry<'_>]) {
-    for (entry, _) in permitted(entries).filter(|(_, ticket)| ticket.until == 0) {
-        entry.rule().tally.add(Outcome::Unrecorded);
+    for (of_rule, _) in permitted(entries).filter(|(_, ticket)| ticket.until == 0) {
+        of_rule[0].rule().tally.add(Outcome::Unrecorded);
     }
 }
 
@@ -336,19 +355,24 @@ impl<'a> Ruling<'a> {
             (self.rules, self.entries.iter().find_map(|entry| entry.ticket.filter(|_| self.has_permit))?.id);
         let record = rules.record.as_ref().map_or(0, |record| record.id);
         let mut permit = Permit::new(Head { id, origin: rules.origin(), units: rules.unit_bits, record });
-        for (entry, ticket) in permitted(self.entries) {
-            let key = &entry.key;
-            let (table, cost, receipt) = match entry.charged.unwrap_or(Charged::Local(entry.claim.receipt())) {
-                Charged::Shared(receipt) => (SHARED_STORE, entry.claim.cost(), receipt),
-                // If nothing was paid, settling charges all that was used.
-                Charged::Local(receipt) | Charged::Retired(_, receipt) => {
-                    (key.plan.table.id, receipt.cost(), receipt.to_words())
-                }
-            };
+        for (of_rule, ticket) in permitted(self.entries) {
+            let key = &of_rule[0].key;
+            let (table, cost, receipt) = payment(&of_rule[0], &key.plan.table);
+            let share = key.rule.fair.as_ref().zip(key.sharer).zip(of_rule.last()).map(|((fair, sharer), entry)| {
+                let (table, _, receipt) = payment(entry, &fair.table);
+                ShareStub { client: sharer.hash, table, receipt }
+            });
             let ticket = Ticket { issuer: key.digests.map(|_| key.issuer()), ..ticket };
             let limit = (!std::ptr::eq(&*key.limit, &key.plan.limit)).then(|| key.limit.quota);
-            let place =
-                Place { rule: key.rule.id, plan: key.plan.id(), hash: key.hash, digests: key.digests, limit, ticket };
+            let place = Place {
+                rule: key.rule.id,
+                plan: key.plan.id(),
+                hash: key.hash,
+                digests: key.digests,
+                limit,
+                ticket,
+                share,
+            };
             permit.push(&Stub { fingerprint: key.fingerprint, table, cost, receipt, place: Some(place) });
         }
         Some(permit)

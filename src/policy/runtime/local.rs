@@ -5,11 +5,12 @@ use smallvec::SmallVec;
 use super::carry::Family;
 use super::entries::Entries;
 use super::entry::{Entry, Op, limit_delay};
+use super::fair;
 use super::judge::{self, Ruling};
 use super::record::Redeemed;
 use super::rules::Rules;
 use super::select::Facts;
-use crate::limiter::joint::{check_distinct, undo};
+use crate::limiter::joint::{check_distinct, check_rationed, undo};
 use crate::policy::error::Error;
 use crate::policy::request::Request;
 use crate::policy::verdict::Verdict;
@@ -55,9 +56,12 @@ impl Rules {
         entries.add_all::<true>(facts);
         // Plain entries need only one step of `charge_any`, and the judge is compiled once more for them.
         if entries.is_plain && !entries.list.spilled() && !entries.list.is_empty() {
+            if entries.has_shares {
+                return entries.charge_shares(then);
+            }
             let list = &mut entries.list[..];
             let fit = check_distinct(list);
-            return then(&judge::plain(self, list, entries.notes, fit));
+            return then(&judge::plain::<false>(self, list, entries.notes, fit));
         }
         entries.charge(then)
     }
@@ -92,6 +96,7 @@ impl Rules {
         let mut entries = LocalEntries::new(self);
         entries.peek(request)?;
         entries.list.iter().for_each(Family::raise_to_peek);
+        entries.ration_shares();
         peek(&mut entries.list, entries.max_delay);
         Ok(then(&entries.ruling::<false>(false)))
     }
@@ -128,6 +133,23 @@ impl Rules {
 }
 
 impl LocalEntries<'_> {
+    /// As [`charge`](Self::charge), for plain entries and the shares of those that are fair.
+    #[inline(never)]
+    fn charge_shares<T>(&mut self, then: impl FnOnce(&Ruling<'_>) -> T) -> T {
+        let fit = check_rationed(
+            &mut self.list,
+            #[inline(always)]
+            |count, share| fair::ration(count, share),
+        );
+        if !fit {
+            self.each_share(|count, share| fair::fold(count, share));
+        }
+        match &self.list[..] {
+            [count, _] if !self.notes.skipped => then(&judge::alone(self.rules, count)),
+            list => then(&judge::plain::<true>(self.rules, list, self.notes, fit)),
+        }
+    }
+
     /// Answers the entries of a check, and lends the ruling to `then`.
     #[inline(never)]
     fn charge<T>(&mut self, then: impl FnOnce(&Ruling<'_>) -> T) -> T {
@@ -138,6 +160,7 @@ impl LocalEntries<'_> {
     /// Returns whether every entry fits.
     #[inline(never)]
     fn charge_any(&mut self) -> bool {
+        self.ration_shares();
         let (rules, entries) = (self.rules, &mut self.list[..]);
         let max_delay = if rules.has_queue { self.max_delay } else { u64::MAX };
         if self.has_tickets {

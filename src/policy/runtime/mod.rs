@@ -15,6 +15,7 @@ pub(super) mod change;
 pub(super) mod directory;
 pub(crate) mod entries;
 pub(crate) mod entry;
+pub(crate) mod fair;
 pub(super) mod fork;
 mod inherit;
 pub(crate) mod judge;

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::change::{Change, Reload};
+use super::fair::Fair;
 use super::fork::without_forks;
 use super::inherit::{Inheritance, try_limits};
 use super::record::GUARD;
@@ -184,12 +185,17 @@ fn activate(
         table.map(|table| Lockout { duration, table })
     });
     let lockout = lockout.transpose()?;
+    let shares = rule.shares().map(|(settings, quota)| {
+        let (purpose, kept) = (Purpose::of_shares(rule, storage), heir.shares(rule, storage));
+        tables.get(purpose, quota, kept, settings, || settings.builder(quota), |_| true)
+    });
+    let shares = shares.transpose()?;
 
     let mut past = Shortages::default();
     if let Some(old) = heir.old {
         // The rule's counts go on from where they are, whichever tables leave it or come back to it.
         let own = plans.iter().take(if settings.adjustable { 1 } else { usize::MAX }).map(|plan| &plan.table);
-        let new = own.chain(lockout.iter().map(|lockout| &lockout.table));
+        let new = own.chain(lockout.iter().map(|lockout| &lockout.table)).chain(&shares);
         let left = old.all_tables().filter(|table| new.clone().all(|new| new.id != table.id));
         let came = new.clone().filter(|table| old.all_tables().all(|old| old.id != table.id));
         past = left.fold(old.past, Shortages::plus).minus(came.fold(past, Shortages::plus));
@@ -203,6 +209,7 @@ fn activate(
         is_plain: false,
         is_fixed: false,
         quick_methods: 0,
+        fair_methods: 0,
         by: rule.by.clone(),
         key_parts: KeyParts::new(&rule.by).on(&rule.methods),
         methods: rule.methods.clone(),
@@ -216,6 +223,8 @@ fn activate(
         count_status: source.count_status.clone().unwrap_or_default(),
         reset_status: source.reset_status.clone().unwrap_or_default(),
         lockout,
+        fair: shares.map(|table| Box::new(Fair::new(rule, table))),
+        status: source.status,
         shadow: source.shadow,
         local: source.local,
         lease: source.lease,

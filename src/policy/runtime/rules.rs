@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::carry::Relative;
+use super::fair::Fair;
 use super::retired::Retired;
 use super::table::{Shortages, Storage, Table};
 use crate::algorithm::KeyLimit;
@@ -80,6 +81,9 @@ pub(crate) struct ActiveRule {
     pub(crate) count_status: Vec<u16>,
     pub(crate) reset_status: Vec<u16>,
     pub(crate) lockout: Option<Lockout>,
+    pub(crate) fair: Option<Box<Fair>>,
+    /// The HTTP status of its denials.
+    pub(crate) status: u16,
     pub(crate) shadow: bool,
     pub(crate) local: bool,
     /// Whether a shared store keeps it.
@@ -87,11 +91,14 @@ pub(crate) struct ActiveRule {
     /// [`needs_settling`](Self::needs_settling), worked out ahead.
     pub(crate) settles: bool,
     /// Whether it is one enforced entry that only has to be charged: no lockout, ticket, delay or relative.
+    /// A fair rule has its client's share besides.
     pub(crate) is_plain: bool,
     /// Whether it is plain, and each key has its table's own limit.
     pub(crate) is_fixed: bool,
     /// The bits of the methods for which it is just one entry in a local table.
     pub(crate) quick_methods: u8,
+    /// The same for a fair rule, which has a second entry.
+    pub(crate) fair_methods: u8,
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     pub(crate) lease: bool,
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
@@ -154,7 +161,11 @@ impl Rules {
             rule.is_plain = is_one_entry && !rule.shadow && !is_queue;
             rule.is_fixed = rule.is_plain && !rule.adjustable;
             let has_extras = !is_one_entry || rule.is_shared || rule.networks.is_some();
-            rule.quick_methods = if has_extras { 0 } else { rule.methods.plain };
+            let methods = if has_extras { 0 } else { rule.methods.plain };
+            (rule.quick_methods, rule.fair_methods) = match rule.fair {
+                None => (methods, 0),
+                Some(_) => (0, if rule.is_fixed { methods } else { 0 }),
+            };
         }
         self
     }
@@ -205,10 +216,21 @@ impl ActiveRule {
         self.plans.iter().take(if self.adjustable { 1 } else { usize::MAX }).map(|plan| &plan.table)
     }
 
-    /// Each table of buckets, and those of the failures and the lockouts.
+    /// Each table of buckets, and those of the failures, the lockouts and the shares.
     pub(crate) fn all_tables(&self) -> impl Iterator<Item = &Table> + Clone {
         let failures = self.plans.iter().take(self.tables().count()).filter_map(|plan| plan.failures.as_ref());
-        self.tables().chain(failures).chain(self.lockout.iter().map(|lockout| &lockout.table))
+        let shares = self.fair.iter().map(|fair| &fair.table);
+        self.tables().chain(failures).chain(self.lockout.iter().map(|lockout| &lockout.table)).chain(shares)
+    }
+
+    /// Who shares each of its buckets; nothing unless it is fair.
+    pub(crate) fn fair_by(&self) -> &[By] {
+        self.fair.as_ref().map_or(&[], |fair| &fair.by)
+    }
+
+    /// Whether it tells buckets or their clients apart by `part`.
+    pub(crate) fn reads(&self, part: &By) -> bool {
+        self.by.contains(part) || self.fair_by().contains(part)
     }
 
     pub(crate) fn is_concurrent(&self) -> bool {

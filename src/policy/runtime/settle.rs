@@ -7,6 +7,7 @@ use std::borrow::Cow;
 
 use super::entries::Entries;
 use super::entry::{Charged, Entry, Op, Role, RuleKey};
+use super::fair::Sharer;
 use super::rules::Rules;
 use crate::Receipt;
 use crate::policy::error::{Error, ErrorKind};
@@ -81,15 +82,21 @@ impl<'a, const N: usize> Entries<'a, N> {
             Some(stub) => key.refund_of(stub),
             None => settlement.permit.is_none().then_some(Op::Refund(None)),
         };
-        let (op, cost) = match refund {
+        let change = |refund| match refund {
             Some(refund) if due < paid => (refund, paid - due),
             _ => (Op::Charge, due.saturating_sub(paid)),
         };
+        let (op, cost) = change(refund);
+        let share = match change(stub.map_or(refund, |stub| key.refund_of_share(stub))) {
+            (op, cost @ 1..) => key.share(op, cost),
+            _ => None,
+        };
         let failed = if usage_only { due.saturating_sub(paid) } else { due };
         let failures = key.plan.failures.as_ref().filter(|_| failed > 0).map(|_| key.clone());
-        if cost > 0 || failures.is_some() || ticket.is_some_and(|ticket| ticket.until > 0) {
+        if cost > 0 || failures.is_some() || share.is_some() || ticket.is_some_and(|ticket| ticket.until > 0) {
             self.list.push(Entry { ticket, ..key.entry(Role::Count, op, cost) });
-            self.list.extend(failures.map(|key| key.entry(Role::Failures, Op::Charge, failed)));
+            self.list
+                .extend(failures.map(|key| key.entry(Role::Failures, Op::Charge, failed)).into_iter().chain(share));
         }
     }
 }
@@ -108,6 +115,17 @@ impl RuleKey<'_> {
             table if self.rule.relatives.iter().any(|relative| relative.id == table) => {
                 Charged::Retired(table, Receipt::from_words(stub.receipt))
             }
+            _ => return None,
+        };
+        Some(Op::Refund(Some(charged)))
+    }
+
+    /// The same for the count of a fair rule's client.
+    fn refund_of_share(&self, stub: &Stub) -> Option<Op> {
+        let (fair, share) = (self.rule.fair.as_ref()?, stub.place.as_ref()?.share?);
+        let charged = match share.table {
+            table if table == fair.table.id => Charged::Local(Receipt::from_words(share.receipt)),
+            SHARED_STORE if self.rule.is_shared => Charged::Shared(share.receipt),
             _ => return None,
         };
         Some(Op::Refund(Some(charged)))
@@ -137,6 +155,7 @@ impl Rules {
         });
         let own = place.limit.and_then(|quota| self.limit(rule, &quota).ok());
         let limit = own.map_or(Cow::Borrowed(&plan.limit), Cow::Owned);
-        Some((RuleKey { rule, plan, limit, hash: place.hash, fingerprint: stub.fingerprint, digests }, ticket))
+        let sharer = place.share.map(|share| Sharer { hash: share.client, handicap: 0.0 });
+        Some((RuleKey { rule, plan, limit, hash: place.hash, fingerprint: stub.fingerprint, digests, sharer }, ticket))
     }
 }

@@ -6,10 +6,12 @@ use ring::digest::{Context, SHA256};
 use smallvec::SmallVec;
 
 use super::entry::{RuleKey, write_key, write_plan};
+use super::fair::Fair;
 use super::rules::{ActiveRule, Rules};
 use crate::policy::Request;
 use crate::policy::matching::Key;
 use crate::policy::permit::Digests;
+use crate::stable_hash::StableHasher;
 
 /// What one version of a rule knows of its keys in another shape. The times are those of the store's clock.
 #[derive(Default)]
@@ -47,6 +49,16 @@ fn digest(plan: Option<Option<&str>>, bytes: &[u8]) -> u128 {
     plan.into_iter().for_each(|plan| write_plan(plan, |part| context.update(part)));
     context.update(bytes);
     u128::from_be_bytes(*context.finish().as_ref().first_chunk().expect("SHA-256 has 32 bytes"))
+}
+
+impl Fair {
+    /// The name of the request's client within `bucket`.
+    #[inline(never)]
+    pub(super) fn name_in_shared_store(&self, bucket: &RuleKey<'_>, key: &Key<'_>, seed: &StableHasher) -> u64 {
+        let mut bytes = SmallVec::<[u8; 128]>::from_slice(&bucket.issuer().digest.to_be_bytes());
+        self.write_client(key, seed, |part| bytes.extend_from_slice(part));
+        (digest(None, &bytes) >> 64) as u64
+    }
 }
 
 impl RuleKey<'_> {

@@ -29,6 +29,8 @@ pub struct RuleStats {
     pub name: String,
     /// What it keeps its buckets by.
     pub by: Vec<By>,
+    /// Who shares each bucket. Empty unless it is shared fairly.
+    pub fair_by: Vec<By>,
     /// Its quota for requests without a known plan.
     pub quota: Quota,
     /// What it multiplies a request's cost by.
@@ -45,7 +47,7 @@ pub struct RuleStats {
     pub concurrent: bool,
     /// Whether each key has one bucket, whichever limit applies.
     pub adjustable: bool,
-    /// Whether it has plans or overrides.
+    /// Whether it has plans, overrides or weights.
     pub has_plans: bool,
     /// Whether a request has to be settled under it.
     pub needs_settling: bool,
@@ -59,8 +61,8 @@ pub struct RuleStats {
     pub max_keys: usize,
     /// The same once they have grown as far as they can by themselves.
     pub most_keys: usize,
-    /// The keys in debt as a share of `most_keys`, in the fullest of its tables. It is zero for a rule
-    /// with `by = []`, whose one key always has room.
+    /// The keys in debt as a share of `most_keys`, in the fullest of its tables. That of a fair rule's clients
+    /// is one of them. The one bucket of `by = []` is not, as it always has room.
     pub fill_ratio: f64,
     /// Keys forgotten while in debt. Reloads never lower it.
     pub evictions: u64,
@@ -88,9 +90,12 @@ impl RuleStats {
         let tables: Vec<_> =
             rule.tables().map(|table| (table.limiter.keys_in_debt(), table.limiter.engine().most_keys())).collect();
         let fullest = tables.iter().map(|&(keys, most_keys)| keys as f64 / most_keys as f64).fold(0.0, f64::max);
+        let clients = rule.fair.as_ref().map(|fair| &fair.table.limiter);
+        let of_clients = clients.map_or(0.0, |table| table.keys_in_debt() as f64 / table.engine().most_keys() as f64);
         Self {
             name: rule.name.as_str().into(),
             by: rule.by.clone(),
+            fair_by: rule.fair_by().into(),
             quota: *rule.quota(),
             cost: rule.cost,
             unit: rule.unit.as_deref().map(Into::into),
@@ -99,14 +104,16 @@ impl RuleStats {
             lockout: rule.lockout.as_ref().map(|lockout| lockout.duration),
             concurrent: rule.is_concurrent(),
             adjustable: rule.adjustable,
-            has_plans: rule.plans.len() > 1 || !rule.overrides.is_empty(),
+            has_plans: rule.plans.len() > 1
+                || !rule.overrides.is_empty()
+                || rule.fair.as_ref().is_some_and(|fair| fair.has_weights()),
             needs_settling: rule.needs_settling(),
             shadow: rule.shadow,
             counts: rule.tally.read(),
             keys_in_debt: tables.iter().map(|(keys, _)| keys).sum(),
             max_keys: rule.tables().map(|table| table.limiter.max_keys()).sum(),
             most_keys: tables.iter().map(|(_, most_keys)| most_keys).sum(),
-            fill_ratio: if rule.by.is_empty() { 0.0 } else { fullest },
+            fill_ratio: if rule.by.is_empty() { of_clients } else { fullest.max(of_clients) },
             evictions: shortages.evictions,
             table_full: shortages.table_full,
             log_merges: shortages.log_merges,

@@ -66,6 +66,7 @@ impl Table {
             self.limiter.engine(),
             match holds {
                 Holds::Lockouts => format!("the table of lockouts of the rule {rule:?}"),
+                Holds::Shares => format!("the table of clients of the rule {rule:?}"),
                 _ => format!("the table of the rule {rule:?}"),
             },
         );
@@ -108,6 +109,8 @@ pub(crate) enum Holds {
     Lockouts,
     /// The settled failures of the plan of this name, or with none of an adjustable rule.
     Failures(Option<Box<str>>),
+    /// The counts of the clients that share a fair rule.
+    Shares,
     /// The policy's record of permits, which belongs to no rule.
     Permits,
 }
@@ -235,7 +238,7 @@ impl Shortages {
 
     pub(crate) fn plus(self, table: &Table) -> Self {
         match table.purpose.holds {
-            Holds::Plan(_) | Holds::AllPlans => self.plus_buckets(table),
+            Holds::Plan(_) | Holds::AllPlans | Holds::Shares => self.plus_buckets(table),
             Holds::Lockouts => self.plus_lockouts(table),
             Holds::Failures(_) | Holds::Permits => self,
         }

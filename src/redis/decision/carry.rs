@@ -13,7 +13,7 @@ use crate::policy::runtime::carry::merged;
 use crate::policy::runtime::entry::{Charged, Entry, Op, Role};
 use crate::policy::runtime::rules::Rules;
 use crate::policy::{OnOutage, Request};
-use crate::redis::script::key::SharedKey;
+use crate::redis::script::key::{Identity, SharedKey};
 use crate::redis::script::quota::{Kind, ScriptQuota};
 use crate::redis::script::state::KeyState;
 use crate::redis::script::wire::{Ask, LOOK, Record, ScriptOp};
@@ -86,8 +86,12 @@ impl StoreInner {
             // Its own plan's key is read under its own limit, so that it refills no more slowly.
             let quota =
                 &plan.filter(|_| plan != own_plan).map_or(&*entry.key.limit, |plan| &rule.plans[plan].limit).quota;
-            let key =
-                self.key_of_rule(rule.name.as_str(), ScriptQuota::of(quota, plan.is_none()), false, entry.role, digest);
+            let key = self.key_of_rule(
+                rule.name.as_str(),
+                ScriptQuota::of(quota, plan.is_none()),
+                false,
+                Identity::of(entry.role, digest),
+            );
             let is_mirror = if plan.is_some() { plan == own_plan } else { rule.plans.len() == 1 };
             Member { key, plan, is_mirror, state: KeyState::default() }
         };

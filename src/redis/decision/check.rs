@@ -9,7 +9,9 @@ use smallvec::SmallVec;
 use super::call::{PartReply, StepCall};
 use super::part::{Paid, Part, pay_locally};
 use super::place::HeldPlace;
-use crate::policy::runtime::entry::{Op, too_late};
+use crate::Allowed;
+use crate::algorithm::Figures;
+use crate::policy::runtime::entry::{Op, Role, too_late};
 use crate::redis::answer::{Answer, Source};
 use crate::redis::cache::entry::CacheAnswer;
 use crate::redis::cache::table::EntryKind;
@@ -139,6 +141,12 @@ impl StoreInner {
                 };
                 is_locked_out |= part.is_denied();
             }
+            // A share means nothing without its bucket.
+            if let [bucket, share @ Part { role: Role::Share, answer: None, .. }] = of_rule
+                && bucket.is_denied()
+            {
+                share.answer = Some(Answer::new(Ok(Allowed::from_figures(Figures::default())), Source::Cache));
+            }
         }
         bar_denied_rules(parts);
     }
@@ -169,7 +177,7 @@ impl StoreInner {
                 shadow: ask.shadow,
                 renewal,
                 place,
-                ..self.step_for(key, op).into()
+                ..part.step(self, key, op).into()
             });
             if part.ticket.is_some() && goes_on && !part.peeked {
                 calls.extend(part.issue(self, index));
@@ -210,7 +218,8 @@ impl StoreInner {
         };
         if let Some(asked) = asked.filter(|asked| !self.was_cleared(key, *asked)) {
             if let (Record::Refused(_), Err(denied)) = (record, &result) {
-                self.keep_denial(key, cost, state, denied, asked);
+                let of_share = part.curve.as_ref().map(|share| share.0.at_the_earliest(denied, cost));
+                self.keep_denial(key, cost, state, of_share.as_ref().unwrap_or(denied), asked);
             } else if let Some(fallback) = part.fallback().filter(|_| self.was_relieved(key, cost, asked)) {
                 fallback.reset();
             }

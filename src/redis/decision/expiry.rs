@@ -4,7 +4,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::policy::runtime::entry::Role;
 use crate::policy::runtime::rules::ActiveRule;
 use crate::redis::script::key;
 use crate::redis::script::quota::{Kind, ScriptQuota};
@@ -37,7 +36,12 @@ impl StoreInner {
         self.router.runtime.spawn(async move {
             store.router.ready().await;
             for limit in limits {
-                let start = key::without_digest(store.key_of(&store.key_of_rule(&name, limit, false, Role::Count, 0)));
+                let start = key::without_digest(store.key_of(&store.key_of_rule(
+                    &name,
+                    limit,
+                    false,
+                    key::Identity::Digest(0),
+                )));
                 let shards = store.router.a_key_on_each_shard(&start);
                 let scans = futures_util::future::join_all(shards.into_iter().map(|key| store.scan(key, &limit))).await;
                 if scans.is_empty() || scans.contains(&false) {

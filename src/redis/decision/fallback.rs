@@ -46,8 +46,11 @@ impl<'a> Part<'a> {
     /// earlier outage admitted, so a client would be handed the same units twice.
     pub(super) fn follow(&self, state: KeyState) {
         let (Some(key), Some(local)) = (&self.shared, self.fallback()) else { return };
-        if self.role == Role::Lockout {
-            return follow_lockout(local, &key.limit, state);
+        match self.role {
+            Role::Lockout => return follow_lockout(local, &key.limit, state),
+            // An outage finds the heavy clients anew, within a half-life.
+            Role::Share => return,
+            Role::Count | Role::Failures => {}
         }
         let (remaining, overdrawn) = state.balance(&key.limit);
         // A charge is denied when another thread has lowered the key meanwhile.

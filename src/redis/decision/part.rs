@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 use super::holds::{Hold, Holds};
 use super::place::HeldPlace;
 use crate::limiter::joint::{check_distinct, undo};
+use crate::limiter::share::Curve;
 use crate::policy::OnOutage;
 use crate::policy::permit::Ticket;
 use crate::policy::runtime::entry::{Charged, Op, Role, limit_delay};
@@ -12,7 +13,8 @@ use crate::redis::answer::{Answer, Source};
 use crate::redis::cache::table::EntryRef;
 use crate::redis::script::key::SharedKey;
 use crate::redis::script::state::KeyState;
-use crate::redis::script::wire::Ask;
+use crate::redis::script::wire::{Ask, ScriptOp, Step};
+use crate::redis::store::StoreInner;
 use crate::redis::transport::call::Failure;
 use crate::{Algorithm, Allowed, Claim, Denied, Quota};
 
@@ -29,6 +31,8 @@ pub(in crate::redis) struct Part<'a> {
     /// The longest that the request may be held in a queue, in nanoseconds.
     pub max_delay: u64,
     pub role: Role,
+    /// For a `Share`, its rule's curve and its client's handicap.
+    pub curve: Option<Box<(Curve, f32)>>,
     /// Whether a denial starts a lockout, so that it must be Redis's own, whatever the other parts say.
     pub may_lock_out: bool,
     /// The permit to record or to hand in, and the nanoseconds for which the rule's are guarded.
@@ -83,6 +87,7 @@ impl<'a> Part<'a> {
             shadow: false,
             max_delay: u64::MAX,
             role: Role::Count,
+            curve: None,
             may_lock_out: false,
             ticket: None,
             guard: 0,
@@ -119,6 +124,11 @@ impl<'a> Part<'a> {
 
     pub(super) fn ask(&self) -> Ask {
         Ask { cost: self.cost, shadow: self.shadow, max_delay: self.max_delay }
+    }
+
+    /// The step that does `op` to `key`, which is this part's.
+    pub(super) fn step(&self, store: &StoreInner, key: &SharedKey<'_>, op: ScriptOp) -> Step {
+        self.curve.as_deref().into_iter().fold(store.step_for(key, op), Step::on_curve)
     }
 
     pub(super) fn is_denied(&self) -> bool {
@@ -160,7 +170,7 @@ impl<'a> Part<'a> {
         match self.quota.algorithm() {
             _ if self.shadow || self.cost == 0 => {}
             _ if !needs_redis && !holds.may_cover(claim.bucket()) => {}
-            Algorithm::TokenBucket | Algorithm::LeakyBucket => {
+            Algorithm::TokenBucket | Algorithm::LeakyBucket if self.role != Role::Share => {
                 match holds.take(claim.bucket(), &self.quota, &peeked, self.cost) {
                     Ok(hold) => self.hold = Some(hold),
                     Err(denied) => self.answer = Some(Answer::new(Err(denied), Source::Redis)),

@@ -15,8 +15,8 @@ impl StoreInner {
     /// Decides each part's cost in Redis, never in the cache, and changes nothing.
     pub async fn peek(self: &Arc<Self>, parts: &mut [Part<'_>]) {
         let call = |(index, part): (usize, &Part<'_>)| {
-            let step =
-                self.step_for(part.shared.as_ref().filter(|_| part.failure.is_none())?, ScriptOp::Peek(part.ask()));
+            let key = part.shared.as_ref().filter(|_| part.failure.is_none())?;
+            let step = part.step(self, key, ScriptOp::Peek(part.ask()));
             Some(StepCall { part: Some(index), ..step.into() })
         };
         let calls: Vec<_> = parts.iter().enumerate().filter_map(call).collect();
@@ -105,7 +105,7 @@ impl StoreInner {
         });
         let (change, answered) = if part.spares_own { (None, LOOK) } else { (change, answered) };
         let start = calls.len();
-        calls.extend(change.map(|op| self.step_for(key, op).into()));
+        calls.extend(change.map(|op| part.step(self, key, op).into()));
         calls.push(StepCall { part: Some(index), ..self.step_for(key, answered).into() });
         calls.splice(start..start, to_relatives);
     }

@@ -5,6 +5,7 @@ use ring::digest::{SHA256, digest};
 
 use super::quota::{Kind, ScriptQuota};
 use crate::Error;
+use crate::policy::runtime::entry::Role;
 
 const VERSION: &str = "v1";
 const LONGEST_TEXT: usize = 64;
@@ -33,8 +34,17 @@ pub(in crate::redis) enum Identity<'a> {
     /// What is kept beside the bucket of this digest, in its slot: its settled failures, or its record of permits.
     Failures(u128),
     Permits(u128),
+    /// Likewise, the count of the client that has this name.
+    Share(u128, u64),
     /// Not a key of the limit, but the marker of the shape that has this name.
     Shape(&'a str),
+}
+
+impl Identity<'_> {
+    /// That of a rule's key in any role but a share.
+    pub fn of(role: Role, digest: u128) -> Self {
+        if role == Role::Failures { Self::Failures(digest) } else { Self::Digest(digest) }
+    }
 }
 
 /// What every key of a store begins with.
@@ -67,8 +77,16 @@ pub(in crate::redis) fn key(stem: &str, &SharedKey { name, limit, identity, .. }
         Identity::Digest(digest) => (None, digest.to_be_bytes()),
         Identity::Failures(digest) => (Some("failures:{"), digest.to_be_bytes()),
         Identity::Permits(digest) => (Some("permits:{"), digest.to_be_bytes()),
+        Identity::Share(digest, _) => (Some(":{"), digest.to_be_bytes()),
     };
-    beside.into_iter().for_each(|what| key.extend([stem, what].concat().bytes()));
+    if let Some(what) = beside {
+        key.extend_from_slice(stem.as_bytes());
+        if let Identity::Share(_, client) = identity {
+            key.extend_from_slice(b"share:");
+            key.extend(hex(&client.to_be_bytes()));
+        }
+        key.extend_from_slice(what.as_bytes());
+    }
     key.extend_from_slice(stem.as_bytes());
     if let Identity::Shape(_) = identity {
         key.extend_from_slice(b"~shape:");
@@ -77,9 +95,9 @@ pub(in crate::redis) fn key(stem: &str, &SharedKey { name, limit, identity, .. }
         key.extend_from_slice(text.as_bytes());
     }
     key.extend_from_slice(match limit.kind {
-        Kind::Bucket if limit.adjustable => b":at:",
+        Kind::Bucket | Kind::Fading if limit.adjustable => b":at:",
         Kind::Leaky if limit.adjustable => b":al:",
-        Kind::Bucket => b":tb:",
+        Kind::Bucket | Kind::Fading => b":tb:",
         Kind::Leaky => b":lb:",
         Kind::Fixed => b":fw:",
         Kind::Sliding => b":sw:",
@@ -87,9 +105,7 @@ pub(in crate::redis) fn key(stem: &str, &SharedKey { name, limit, identity, .. }
         Kind::Concurrent => b":cc:",
         Kind::Lockout | Kind::Permits => b":lo:",
     });
-    for byte in digest {
-        key.extend([byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]));
-    }
+    key.extend(hex(&digest));
     key.extend(beside.map(|_| b'}'));
     key
 }
@@ -98,4 +114,8 @@ pub(in crate::redis) fn key(stem: &str, &SharedKey { name, limit, identity, .. }
 pub(in crate::redis) fn without_digest(mut key: Vec<u8>) -> Vec<u8> {
     key.truncate(key.len() - 2 * DIGEST_BYTES);
     key
+}
+
+fn hex(bytes: &[u8]) -> impl Iterator<Item = u8> {
+    bytes.iter().flat_map(|byte| [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]))
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::limiter::share::Curve;
 use crate::policy::runtime::record::SLACK;
 use crate::{Algorithm, Error, Quota};
 
@@ -23,6 +24,8 @@ pub(in crate::redis) enum Kind {
     Lockout,
     /// A record of permits. Its period is how long it keeps a ticket.
     Permits,
+    /// The count of a client that shares a rate. Its period is the half-life.
+    Fading,
 }
 
 #[derive(Clone, Copy, Debug, Hash)]
@@ -65,6 +68,11 @@ impl ScriptQuota {
     pub fn lockout(duration: Duration) -> Self {
         let period = duration.as_nanos().div_ceil(1_000) as u64;
         Self { kind: Kind::Lockout, adjustable: true, count: 1, period, capacity: 1 }
+    }
+
+    /// That of the counts of the clients who share this quota.
+    pub fn of_share(self, curve: &Curve) -> Self {
+        if curve.half_life == 0 { self } else { Self { kind: Kind::Fading, period: curve.half_life / 1_000, ..self } }
     }
 
     /// For permits that are guarded for `guard` nanoseconds.

@@ -262,6 +262,42 @@ local function windowed(name, adjustable)
   return { read = read, lifetime = lifetime, write = write, give_back = give_back }
 end
 
+-- A count that fades, as fading.rs describes it. `used` is its debt in 2^-32 half-lives.
+local function fading()
+  local HALF_LIFE, FAINTEST = 2 ^ 32, 0.125
+
+  local function plus(used, units)
+    local total = math.max(2 ^ (used / HALF_LIFE) + units / FAINTEST, 1)
+    return math.floor(math.min(math.log(total) / math.log(2), 64) * HALF_LIFE)
+  end
+
+  local function read()
+    local time, used = fetch('GET', key)
+    if not time then return now, 0, 0 end
+    if time > now then return time, used, 0 end
+    return now, math.max(used - math.floor((now - time) / period * HALF_LIFE), 0), 0
+  end
+
+  local function lifetime(_, used) return math.ceil(used / HALF_LIFE * period) end
+
+  local function write(time, used, _, units)
+    used = plus(used, units)
+    return struct.pack('<ddd', time, used, 0), lifetime(time, used)
+  end
+
+  local function give_back(time, used, _, charge)
+    return plus(used, -cost / 2 ^ (charge and math.max(time - charge.time, 0) / period or 0)), 0
+  end
+
+  -- What `cost` leaves of a limit of `bits`, and how long the count takes to fade to that limit.
+  local function spare(used, bits)
+    local left = (1 + bits) * HALF_LIFE - used
+    return left - math.min((plus(used, cost) - used) / 2, HALF_LIFE), lifetime(now, math.max(-left, 0))
+  end
+
+  return { read = read, lifetime = lifetime, write = write, give_back = give_back, spare = spare }
+end
+
 -- A sliding log: a list of entries `time, units, running total`. The carry is its oldest entry's time.
 local function log()
   -- Running totals wrap here.
@@ -398,12 +434,14 @@ local kinds = {}
 local writes, refused = nil, false
 -- What the group's ticket has shown.
 local is_repeat, was_reset = false, false
+-- What a client's share needs of the bucket before it: its step, how full it is, whether the cost fits, and `writes`.
+local shared_step, fullness, shared_fits, earlier_writes
 
 for i = next_step, #keys do
   -- `extra` is what a lease would like on top of the cost, and `patience` the longest wait in a queue.
-  local op, name, adjustable, shadow, last, extra, patience, charge, ticket
-  now, count, period, capacity, cost, extra, patience, op, name, adjustable, shadow, last, position =
-    struct.unpack('<xdddddddssBBB', steps, position)
+  local op, name, adjustable, shadow, last, is_share, extra, patience, charge, ticket
+  now, count, period, capacity, cost, extra, patience, op, name, adjustable, shadow, last, is_share, position =
+    struct.unpack('<xdddddddssBBBB', steps, position)
   if op == 'settle' or op == 'leave' or op == 'raise' then
     -- The state that the charge left, or that the key is raised to.
     charge = { queued = op == 'leave' }
@@ -412,7 +450,7 @@ for i = next_step, #keys do
     ticket = {}
     ticket.id, ticket.mark, ticket.guarded_until, position = struct.unpack('<ddd', steps, position)
   end
-  if is_repeat or was_reset and (charge or op == 'refund') then op, cost = 'peek', 0 end
+  if is_repeat or was_reset and is_share == 0 and (charge or op == 'refund') then op, cost = 'peek', 0 end
   -- Keys outlive a manual clock's standstill by an hour.
   if now < 0 then now, slack = redis_now, 0 else slack = 3600000000 end
   key, foreign = keys[i], false
@@ -423,11 +461,27 @@ for i = next_step, #keys do
     or name == 'bucket' and bucket(adjustable == 1)
     or name == 'log' and log()
     or ticket and permits()
+    or name == 'fading' and fading()
     or windowed(name, adjustable == 1)
   if keys[i + 1] then kinds[id] = kind end
   if op == 'reset' then redis.call('DEL', key) end
   local time, used, carry, held, newest, frees = kind.read()
   local spare, granted = capacity - used - (held or 0) - cost, 0
+  if is_share == 1 then
+    -- Its limit is read off the curve that share.rs has drawn.
+    local low, high, slope, handicap
+    low, high, slope, handicap, position = struct.unpack('<dddd', steps, position)
+    local bits = (fullness or 1) > high and 64 or math.max((fullness - low) * slope - handicap, 0)
+    if kind.spare then
+      spare, frees = kind.spare(used, bits)
+    else
+      spare = spare - capacity + math.max(math.floor(2 ^ bits), cost)
+    end
+    if op == 'take' and not shared_fits then op = 'condition' end
+  elseif last == 0 and not ticket then
+    fullness = (spare + cost + (name == 'bucket' and carry / period or 0)) / math.max(capacity, 1)
+    shared_step, shared_fits, earlier_writes = i, spare >= 0 and not foreign, writes
+  end
 
   -- 2. Apply the operation.
   if foreign then
@@ -476,7 +530,7 @@ for i = next_step, #keys do
   elseif spare < 0 then
     granted = REFUSED
     -- The expiry may be that of a looser limit, which would hand the key a full bucket too early.
-    if op ~= 'peek' and spare + cost < capacity then
+    if op ~= 'peek' and is_share == 0 and spare + cost < capacity then
       local ends = time + kind.lifetime(time, used, carry)
       local millis = math.min(math.floor((ends - now) / 1000), 2 ^ 51)
       if redis.call('PTTL', key) < millis then redis.call('PEXPIRE', key, expiry(ends)) end
@@ -488,6 +542,11 @@ for i = next_step, #keys do
     granted = extra > 0 and cost + math.min(extra, math.floor(spare / 10)) or cost
   end
   if (granted == REFUSED or granted == TOO_LATE) and shadow == 0 then refused = true end
+  if granted == REFUSED and is_share == 1 and shadow == 1 and shared_fits then
+    -- The group goes on without this rule's charges.
+    writes = earlier_writes
+    for step = shared_step, i - 1 do records[step] = struct.pack('<d', 0) .. records[step]:sub(9) end
+  end
 
   -- 3. Charge what was granted, once the whole group is known to fit.
   if granted > 0 and not refused then

@@ -11,7 +11,7 @@ pub(in crate::redis) struct KeyState {
     /// How far `time` is ahead of the server's clock: above zero after that clock has gone back.
     pub lag: u64,
     pub time: u64,
-    /// Units in use; for a bucket, rounded up.
+    /// Units in use; for a bucket, rounded up. For a count that fades, its debt in 2^-32 half-lives.
     pub used: u64,
     /// For a bucket, the part of the next token that is earned, over the period. For a sliding
     /// window or a limit on concurrency, the previous window's units. For a fixed window, the
@@ -19,7 +19,8 @@ pub(in crate::redis) struct KeyState {
     pub carry: u64,
     /// The time of a log's newest entry.
     pub newest: u64,
-    /// The time of the log entry whose end makes room for the cost that was refused.
+    /// The time of the log entry whose end makes room for the cost that was refused. For a count that fades, how
+    /// long it takes to reach its limit.
     pub frees: u64,
 }
 
@@ -151,7 +152,7 @@ impl KeyState {
     fn window(&self, limit: &ScriptQuota) -> Option<Standing> {
         let now = self.time.saturating_mul(1_000);
         match limit.kind {
-            Kind::Bucket | Kind::Leaky | Kind::Lockout | Kind::Log | Kind::Permits => None,
+            Kind::Bucket | Kind::Leaky | Kind::Lockout | Kind::Log | Kind::Permits | Kind::Fading => None,
             Kind::Fixed => Some(Standing::fixed(&limit.window(), self.used, self.carry, now)),
             Kind::Sliding | Kind::Concurrent => Some(Standing::sliding(&limit.window(), self.used, self.carry, now)),
         }
@@ -175,6 +176,7 @@ impl KeyState {
         }
         let (period, excess) = (wide(limit.period), self.used.saturating_sub(limit.capacity - units));
         let micros = match limit.kind {
+            Kind::Fading => wide(self.frees),
             _ if units == 0 || excess == 0 => 0,
             Kind::Log => {
                 // Three entries are known. For any other cost, the newest gives a time that is safe.

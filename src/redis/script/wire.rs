@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::quota::{Kind, ScriptQuota};
 use super::state::KeyState;
+use crate::limiter::share::Curve;
 use crate::policy::permit::Ticket;
 use crate::redis::transport::call::{Argument, Call, Script};
 
@@ -89,12 +90,19 @@ pub(in crate::redis) struct Step {
     limit: ScriptQuota,
     op: ScriptOp,
     now: Option<u64>,
+    /// For the count of a fair rule's client: the points of its curve, and the client's handicap.
+    curve: Option<Box<[f64; 4]>>,
 }
 
 impl Step {
     /// `now` is in Unix microseconds; without it the script reads the server's clock.
     pub fn new(key: Vec<u8>, limit: &ScriptQuota, op: ScriptOp, now: Option<u64>) -> Self {
-        Self { key, limit: *limit, op, now }
+        Self { key, limit: *limit, op, now, curve: None }
+    }
+
+    /// Makes this the step of a client's count. Where it decides a cost, it has to follow that of the shared bucket.
+    pub fn on_curve(self, &(Curve { low, high, slope, .. }, handicap): &(Curve, f32)) -> Self {
+        Self { curve: Some(Box::new([low, high, slope, handicap.into()])), ..self }
     }
 
     pub fn key(&self) -> &[u8] {
@@ -111,6 +119,7 @@ impl Step {
             Kind::Concurrent => "concurrent",
             Kind::Log => "log",
             Kind::Permits => "permits",
+            Kind::Fading => "fading",
         };
         let of = |cost| Ask { cost, shadow: false, max_delay: u64::MAX };
         let of_charge = |after: KeyState| [after.time, after.used, after.carry];
@@ -146,9 +155,12 @@ impl Step {
             bytes.extend_from_slice(name.as_bytes());
             bytes.push(0);
         }
-        bytes.extend([adjustable, ask.shadow, last].map(u8::from));
+        bytes.extend([adjustable, ask.shadow, last, self.curve.is_some()].map(u8::from));
         if let Some(charge) = charge {
             bytes.extend_from_slice(charge.map(Some).map(double).as_flattened());
+        }
+        if let Some(curve) = &self.curve {
+            bytes.extend_from_slice(curve.map(f64::to_le_bytes).as_flattened());
         }
         let is_plain = op_name == "take" && kind_name == "bucket" && !adjustable && extra == 0 && patience.is_none();
         if is_plain && start == 0 && last && ask.cost > 0 && count > 0 {

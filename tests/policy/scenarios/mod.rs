@@ -4,6 +4,7 @@
 pub mod concurrency;
 pub mod costs;
 pub mod edits;
+pub mod fair;
 pub mod limits;
 pub mod logins;
 pub mod lookups;
@@ -87,6 +88,14 @@ macro_rules! test_scenarios {
             concurrency::places_that_are_never_given_back_expire
             concurrency::a_denial_by_another_rule_takes_no_place
             concurrency::plans_have_their_own_places
+            fair::a_flooder_is_cut_where_a_bare_limiter_cuts_it_and_then_charges_nothing
+            fair::weights_and_costs_give_the_shares_of_a_bare_limiter
+            fair::a_client_is_its_key_or_its_address_within_one_bucket
+            fair::places_are_shared_and_come_back_once
+            fair::what_is_settled_counts_towards_the_share
+            fair::a_shadow_rule_cuts_in_name_only
+            fair::a_denial_by_another_rule_is_no_part_of_a_share
+            fair::a_share_outlasts_a_reload_but_not_a_reset
             lookups::a_peek_shows_every_rule_and_changes_nothing
             lookups::a_reset_needs_only_the_key
             lookups::a_bad_request_changes_nothing

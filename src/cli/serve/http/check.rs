@@ -125,6 +125,8 @@ fn nginx_response(verdict: &Verdict, admitted: StatusCode) -> Response {
         state_reason(&mut response, "unavailable");
     } else if verdict.is_blocked() {
         state_reason(&mut response, "blocked");
+    } else if verdict.is_shed() {
+        state_reason(&mut response, "shed");
     }
     response
 }

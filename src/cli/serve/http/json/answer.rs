@@ -18,6 +18,8 @@ struct Answer<'a> {
     reason: Option<&'static str>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     outage: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    shed: bool,
     rules: Vec<Standing<'a>>,
     shadow_denied: Vec<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -73,6 +75,7 @@ pub fn decided(decision: &Decision) -> Response {
         rule: verdict.rule(),
         reason: denied.map(|denied| denied.reason().as_str()),
         outage: verdict.is_outage(),
+        shed: verdict.is_shed(),
         rules: decision.rules().iter().map(Standing::of).collect(),
         shadow_denied: decision.shadow_denied().collect(),
         permit: decision.permit().map(Permit::to_string),

@@ -2,6 +2,8 @@
 //!
 //! The counts to compare with are in `benches/instructions.txt`; `--record` rewrites it.
 
+mod sharing;
+
 use std::{error::Error, fmt::Write, hint::black_box, process::Command};
 
 use clap::Parser;
@@ -10,9 +12,11 @@ use weirgate_benches::{keys, policies, rivals::Limit};
 
 const RECORD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/instructions.txt");
 const ALLOWED_GROWTH: f64 = 1.05;
+/// The most that fair sharing takes, as a multiple of the work before it: the two plain limits that it replaces.
+const FAIR_RATIO: f64 = 1.3;
 const KEYS: usize = 10_000;
 
-const WORKS: [&str; 15] = [
+const WORKS: [&str; 27] = [
     "one-key",
     "denied",
     "token-bucket",
@@ -28,6 +32,18 @@ const WORKS: [&str; 15] = [
     "new-keys",
     "turnover",
     "evictions",
+    "two-limiters",
+    "fair-limiter",
+    "two-limiters-denied",
+    "fair-limiter-denied",
+    "two-rules",
+    "fair-rule",
+    "two-rules-denied",
+    "fair-rule-denied",
+    "two-rules-and-one",
+    "fair-rule-and-one",
+    "two-rules-concurrent",
+    "fair-rule-concurrent",
 ];
 
 #[derive(Debug, Parser)]
@@ -119,6 +135,7 @@ fn run(work: &str) {
         "after-turnover" => counted_singly(&after_turnover(others), &others[3 * KEYS..]),
         "turnover" => turn_over(&after_turnover(others), &others[3 * KEYS..], some, counted_singly),
         "evictions" => counted_singly(&limiter(in_debt, others), some),
+        _ if work.starts_with("two-") || work.starts_with("fair-") => sharing::run(work, KEYS),
         algorithm => counted_singly(&limiter(Limit::roomy(algorithm.parse::<Algorithm>().unwrap()), some), some),
     };
     assert_eq!(admitted, if work.ends_with("denied") { 0 } else { KEYS });
@@ -145,19 +162,26 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Ok(());
     }
     let recorded = std::fs::read_to_string(RECORD)?;
-    let (mut counts, mut grown) = (String::new(), Vec::new());
-    println!("{:<20}{:>14}{:>10}", "work", "instructions", "recorded");
+    let (mut counts, mut grown, mut costly) = (String::new(), Vec::new(), Vec::new());
+    println!("{:<24}{:>14}{:>10}", "work", "instructions", "recorded");
+    let mut last = 0.0;
     for work in WORKS.into_iter().chain(policies::WORKS) {
         let now = count(work)?;
+        if work.starts_with("fair-") && now > last * FAIR_RATIO {
+            costly.push(format!("{work} takes {:.2} times", now / last));
+        }
+        last = now;
         let before =
             recorded.lines().find_map(|line| line.strip_prefix(work)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0.0);
-        println!("{work:<20}{now:>14.1}{before:>10.1}");
+        println!("{work:<24}{now:>14.1}{before:>10.1}");
         writeln!(counts, "{work} {now:.1}")?;
         if now > before * ALLOWED_GROWTH {
             grown.push(work);
         }
     }
-    if options.record {
+    if !costly.is_empty() {
+        return Err(format!("fair sharing may take {FAIR_RATIO} times two plain limits: {}", costly.join(", ")).into());
+    } else if options.record {
         std::fs::write(RECORD, counts)?;
     } else if !grown.is_empty() {
         return Err(format!("over 5% more instructions than recorded: {}", grown.join(", ")).into());
