@@ -16,8 +16,8 @@ pub(super) struct Shortcuts<A> {
     end: Option<A>,
     /// Sorted.
     texts: Vec<(Text, Self)>,
-    /// Whether any pattern has a fixed text here, with or without a shortcut.
-    has_texts: bool,
+    /// The [`initial`] of each fixed text here, with or without a shortcut.
+    initials: u64,
     /// For any other segment.
     other: Other<A>,
 }
@@ -30,7 +30,7 @@ enum Other<A> {
 
 impl<A> Shortcuts<A> {
     /// Where a path can lead along several branches.
-    pub(super) const NONE: Self = Self { end: None, texts: Vec::new(), has_texts: true, other: Other::Rest(None) };
+    pub(super) const NONE: Self = Self { end: None, texts: Vec::new(), initials: u64::MAX, other: Other::Rest(None) };
 
     /// `path` leads to `node`. `answer` gives the answer for a path, if that is to be kept.
     pub(super) fn new<T>(node: &Routes<T>, path: &[u8], answer: &impl Fn(&[u8]) -> Option<A>) -> Self {
@@ -51,7 +51,8 @@ impl<A> Shortcuts<A> {
             Other::Rest(_) => (text.clone(), Self::new(next, &below(&text.bytes), answer)),
             Other::Parameter(_) => (text.clone(), Self::NONE),
         });
-        Self { end, texts: texts.collect(), has_texts: !node.texts.is_empty(), other }
+        let initials = node.texts.iter().fold(0, |initials, (text, _)| initials | initial(&text.bytes));
+        Self { end, texts: texts.collect(), initials, other }
     }
 
     /// The path of `target` and the answer for it, if it has a shortcut.
@@ -72,7 +73,7 @@ impl<A> Shortcuts<A> {
             });
             (node, rest) = match (known, &node.other) {
                 (Some(known), _) => known,
-                (None, Other::Parameter(next)) if !node.has_texts => match split_at(SLASH | STOP, after) {
+                (None, Other::Parameter(next)) if node.initials == 0 => match split_at(SLASH | STOP, after) {
                     ([] | [b'.', ..], _) => return node.follow_any(target, rest),
                     (_, below) => (&**next, below),
                 },
@@ -85,7 +86,8 @@ impl<A> Shortcuts<A> {
     /// The same from this node on, where `rest` starts with a slash.
     #[inline(never)]
     fn follow_any(&self, target: &[u8], rest: &[u8]) -> (usize, Option<&A>) {
-        let (segment, below) = split_at(if self.has_texts { ODD } else { SLASH | STOP }, &rest[1..]);
+        let may_be_text = self.initials & initial(&rest[1..]) != 0;
+        let (segment, below) = split_at(if may_be_text { ODD } else { SLASH | STOP }, &rest[1..]);
         if segment.starts_with(b".") || !matches!(below, [] | [b'/' | b'?', ..]) {
             return (0, None);
         }
@@ -111,4 +113,10 @@ impl<A> Shortcuts<A> {
 #[inline(always)]
 fn split_at(classes: u8, text: &[u8]) -> (&[u8], &[u8]) {
     text.split_at(text.iter().position(|byte| is_in(classes, *byte)).unwrap_or(text.len()))
+}
+
+/// A bit for the first byte of `text`, which is the same in either case.
+#[inline(always)]
+fn initial(text: &[u8]) -> u64 {
+    text.first().map_or(0, |byte| 1 << (byte.to_ascii_lowercase() % 64))
 }
