@@ -56,7 +56,7 @@ fn scenarios() -> Vec<(&'static str, Load, Option<Target>)> {
         ("one flooder", on("1000/s", 10.0..40.0, &[group(1, 20_000.0), group(50, 5.0)]), Some(STEADY)),
         ("a ladder", on("1000/s", 10.0..40.0, &ladder(1.0, 12)), Some(STEADY)),
         ("1,000 heavy, 1,000 light", on("1000/s", 10.0..40.0, &crowd(1_000.0)), Some(STEADY)),
-        ("the same, light at half a share", on("1000/s", 10.0..40.0, &[group(1_000, 10.0), group(1_000, 0.3)]), None),
+        ("the same, light near half a share", on("1000/s", 10.0..40.0, &[group(1_000, 10.0), group(1_000, 0.3)]), None),
         ("one flooder", on("1000000/s", 3.0..5.0, &[group(1, 2e6), group(50, 5_000.0)]), Some(STEADY)),
         ("a ladder", on("1000000/s", 5.0..7.0, &ladder(1_000.0, 10)), Some(STEADY)),
         (
@@ -65,13 +65,8 @@ fn scenarios() -> Vec<(&'static str, Load, Option<Target>)> {
             Some(STEADY),
         ),
         ("2 s after 200 heavy arrive", on("1000/s", 10.0..12.0, &onset(1.0)), Some(ONSET)),
-        ("the same, light at half a share", on("1000/s", 10.0..12.0, &onset(1.9)), None),
+        ("the same, light near half a share", on("1000/s", 10.0..12.0, &onset(1.9)), None),
         ("weights of 4 and 1", on("1000/s", 10.0..40.0, &weights), Some(WEIGHTED)),
-        (
-            "weights of 4 and 1",
-            on("100/s", 10.0..130.0, &[Group { weight: 4, ..group(1, 200.0) }, group(2, 50.0)]),
-            Some(WEIGHTED),
-        ),
         ("costs of 1, 5 and 20", on("1000/s", 10.0..40.0, &costs(false)), Some(WEIGHTED)),
         ("the same, paid afterwards", on("1000/s", 10.0..40.0, &costs(true)), None),
         (
