@@ -13,6 +13,7 @@
 //! | `weirgate_table_full_total{rule}` | counter | requests denied for lack of a slot |
 //! | `weirgate_log_merges_total{rule}` | counter | timestamps that a sliding log merged, because its budget was spent |
 //! | `weirgate_lockouts_dropped_total{rule}` | counter | lockouts that did not start for lack of a slot |
+//! | `weirgate_bans` | gauge | bans in force |
 //! | `weirgate_lost_files` | gauge | files of the state directory that were removed or replaced while in use |
 //!
 //! A `SharedPolicy` (feature `redis`) adds those of its store:
@@ -104,6 +105,9 @@ impl Collector for PolicyCollector {
         let (encoder, rules) = (&mut encoder, &stats.rules);
         encode_outcomes(encoder, &stats)?;
 
+        let bans = encoder.encode_descriptor("weirgate_bans", "Bans in force.", None, MetricType::Gauge)?;
+        ConstGauge::new(stats.bans as u64).encode(bans)?;
+
         let help = "Files of the state directory that were removed or replaced while in use.";
         let lost = encoder.encode_descriptor("weirgate_lost_files", help, None, MetricType::Gauge)?;
         ConstGauge::new(stats.lost_files as u64).encode(lost)?;
@@ -131,6 +135,7 @@ impl Collector for PolicyCollector {
 
 fn together(mut all: Stats, more: Stats) -> Stats {
     all.rules.extend(more.rules);
+    all.bans = all.bans.max(more.bans);
     all.lost_files += more.lost_files;
     all.unmatched.allowed += more.unmatched.allowed;
     all.unmatched.exempt += more.unmatched.exempt;

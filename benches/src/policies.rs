@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use weirgate::policy::{Policy, Request};
+use weirgate::policy::{BanTarget, Policy, Request};
 
 pub const CLIENTS: usize = 1_000;
 pub const PATTERNS: [&str; 2] = ["/login", "/users/{id}/password"];
@@ -24,9 +24,10 @@ const MONTHLY: &str = "\n[[rule]]\nname = 'per-user'\nby = ['user']\nlimit = '10
 const SIGN_IN: &str = "\n[[rule]]\nname = 'sign-in'\nby = ['user', 'ip']\npaths = ['/sign-in']\nlimit = '5/15min'
     algorithm = 'sliding-window'\ncount_status = [401]\nreset_status = [200]\nlockout = '1h'\n";
 
-pub const WORKS: [&str; 7] = [
+pub const WORKS: [&str; 8] = [
     "policy-one-rule",
     "policy-denied",
+    "policy-bans",
     "policy-three-rules",
     "policy-exemptions",
     "policy-shadow",
@@ -70,7 +71,7 @@ pub fn work(name: &str, count: usize) -> (Policy, Vec<Client>) {
     let (by_ip, by_user) = (rule("per-ip", &["ip"], ""), |more| rule("per-user", &["user"], more));
     let by_endpoint = rule("login", &["ip", "endpoint"], &format!("methods = ['POST']\npaths = {PATTERNS:?}"));
     let rules = match name.strip_prefix("policy-").unwrap_or(name) {
-        "one-rule" => vec![by_ip],
+        "one-rule" | "bans" => vec![by_ip],
         "denied" => vec!["[[rule]]\nname = 'per-ip'\nby = ['ip']\nlimit = '1/day'".into()],
         "three-rules" => vec![by_ip, by_user(""), by_endpoint],
         "exemptions" => vec![EXEMPTIONS.into(), by_ip, by_user(""), by_endpoint],
@@ -82,12 +83,29 @@ pub fn work(name: &str, count: usize) -> (Policy, Vec<Client>) {
     // Beyond the size that tables start at, they are given the size that they need.
     let size = if count > 100_000 { format!("max_keys = {count}\n") } else { String::new() };
     let policy: Policy = rules.concat().replace("[[rule]]\n", &format!("[[rule]]\n{size}")).parse().unwrap();
+    if name.ends_with("bans") {
+        ban_others(&policy);
+    }
     let clients = clients(count, |i| PATTERNS[i % 2].replace("{id}", &(i * 97).to_string()));
     // The large charge keeps each key in debt, however slowly the checks come.
     for (client, cost) in clients.iter().flat_map(|client| [(client, 1), (client, 100_000)]) {
         let _ = policy.check(&client.request().cost(cost));
     }
     (policy, clients)
+}
+
+/// 8,000 addresses, 1,000 networks and 1,000 users, none of them a client's.
+fn ban_others(policy: &Policy) {
+    for i in 0..10_000_u32 {
+        let ip = std::net::Ipv4Addr::from((11 + i % 100) << 24 | i.wrapping_mul(2_654_435_761) >> 8);
+        let target = match i % 10 {
+            0 => BanTarget::ip(format!("{ip}/24")),
+            1 => BanTarget::user(format!("banned-{i}")),
+            _ => BanTarget::ip(ip),
+        };
+        policy.ban(&target, std::time::Duration::from_secs(3600)).unwrap();
+    }
+    assert_eq!(policy.stats().bans, 10_000);
 }
 
 /// Checks each client once, and returns how many were admitted. Callgrind counts this.

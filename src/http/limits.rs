@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::Quota;
-use crate::policy::{AcquireError, Decision, Error, Policy, Request, Settlement, Verdict};
+use crate::policy::{AcquireError, Ban, BanTarget, Decision, Error, Policy, Request, Settlement, Verdict};
 #[cfg(feature = "redis")]
 use crate::redis::SharedPolicy;
 
@@ -92,6 +92,21 @@ impl Limits {
     /// See [`Policy::refund`].
     pub async fn refund(&self, request: &Request<'_>) -> Result<(), Error> {
         dispatch!(self.refund(request))
+    }
+
+    /// See [`Policy::ban`].
+    pub async fn ban(&self, target: &BanTarget, duration: Duration) -> Result<Ban, Error> {
+        dispatch!(self.ban(target, duration))
+    }
+
+    /// See [`Policy::unban`].
+    pub async fn unban(&self, target: &BanTarget) -> Result<bool, Error> {
+        dispatch!(self.unban(target))
+    }
+
+    /// See [`Policy::bans`].
+    pub async fn bans(&self) -> Result<Vec<Ban>, Error> {
+        dispatch!(self.bans())
     }
 }
 

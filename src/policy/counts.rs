@@ -18,7 +18,7 @@ pub struct Counts {
     pub exempt: u64,
     /// Requests that skipped this rule because their caller [cannot settle](super::Request::without_settling).
     pub skipped: u64,
-    /// Requests that `[deny]` refused. They are counted under no rule.
+    /// Requests that `[deny]` or a ban refused. They are counted under no rule.
     pub blocked: u64,
     /// Admitted requests whose permit could not be recorded, in an outage or for lack of room. Such a permit
     /// can be settled more than once.

@@ -25,6 +25,7 @@
 
 #[cfg(feature = "tokio")]
 pub(crate) mod acquire;
+pub(crate) mod bans;
 mod config;
 mod counts;
 mod decision;
@@ -45,6 +46,7 @@ use arc_swap::ArcSwap;
 
 #[cfg(feature = "tokio")]
 pub use self::acquire::AcquireError;
+pub use self::bans::{Ban, BanTarget};
 pub use self::config::{Config, OnOutage, Rule};
 pub use self::counts::Counts;
 pub use self::decision::{Decision, RuleAnswer};
@@ -56,6 +58,7 @@ pub use self::runtime::change::{Change, Reload};
 pub use self::runtime::stats::{RuleStats, Stats};
 pub use self::snapshot::Snapshot;
 pub use self::verdict::Verdict;
+pub use crate::quota::parse_duration;
 
 use self::runtime::fork::ProcessLock;
 use self::runtime::reload;
@@ -290,10 +293,11 @@ impl Policy {
         clock: Clock,
         local_quota: LocalQuota,
         on_slower: OnSlower,
+        bans: Arc<bans::Bans>,
     ) -> Result<Self, Error> {
         Self::with_storage(
             config,
-            Storage { on_slower: Some(on_slower), ..Storage::in_memory(clock, Some(local_quota)) },
+            Storage { on_slower: Some(on_slower), bans, ..Storage::in_memory(clock, Some(local_quota)) },
         )
     }
 
@@ -333,6 +337,7 @@ mod tests {
             Clock::default(),
             Box::new(|quota| Ok(*quota)),
             Box::new(|_| ()),
+            bans::Bans::in_memory(Clock::default()),
         );
         assert_eq!(change(shared.unwrap()), Change::Fresh("its `local` changed".into()));
         assert_eq!(change(Policy::new(config(false).unwrap()).unwrap()), Change::Kept);

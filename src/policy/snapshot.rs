@@ -81,6 +81,7 @@ impl Snapshot {
         match &*name.to_ascii_lowercase() {
             "user" => {
                 [&scope.deny, &scope.exempt].into_iter().flatten().any(|list| !list.users.is_empty())
+                    || self.0.bans.may_have_users()
                     || rules.any(|rule| rule.reads(&By::User) || !rule.overrides.is_empty())
             }
             "plan" => {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 pub(crate) use text::Period;
 #[cfg(feature = "policy")]
-pub(crate) use text::parse_duration;
+pub use text::parse_duration;
 
 use terms::Terms;
 

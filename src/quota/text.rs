@@ -45,7 +45,7 @@ impl FromStr for Quota {
 
 /// Reads a length of time, such as `1h` or `10 minutes`, in the units of a limit's period.
 #[cfg(feature = "policy")]
-pub(crate) fn parse_duration(text: &str) -> Result<Duration, Error> {
+pub fn parse_duration(text: &str) -> Result<Duration, Error> {
     if text.len() > MAX_TEXT {
         return Err(invalid(format!("a duration is at most {MAX_TEXT} bytes long")));
     }

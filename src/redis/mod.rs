@@ -21,12 +21,14 @@
 // Imports point down this list:
 //
 // - `limiter`, `policy`, `acquire`: the public faces. `entries` hands a policy's entries to `decision`.
+// - `bans`: the journal of bans, with a script of its own.
 // - `decision`: one request's answer, from the cache, Redis or the outage setting.
 // - `cache`: denials and leases that this server can answer from.
 // - `script`: the Lua script, its keys, its arguments and its replies.
 // - `transport`: connections, pipelines and routing.
 mod acquire;
 mod answer;
+mod bans;
 mod cache;
 mod decision;
 mod entries;

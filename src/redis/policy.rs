@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use tokio::task::coop::consume_budget;
 
@@ -9,9 +10,12 @@ use super::Store;
 use super::acquire::SharedMarks;
 use super::decision::expiry::slowest_limits;
 use super::entries::SharedEntries;
+use crate::policy::bans::Edit;
 use crate::policy::runtime::judge::Ruling;
 use crate::policy::runtime::rules::ActiveRule;
-use crate::policy::{Config, Decision, Error, Policy, Reload, Request, Settlement, Snapshot, Stats, Verdict};
+use crate::policy::{
+    Ban, BanTarget, Config, Decision, Error, Policy, Reload, Request, Settlement, Snapshot, Stats, Verdict,
+};
 
 /// A [`Policy`] whose rules are counted in Redis, but for those marked `local`.
 ///
@@ -28,7 +32,7 @@ pub struct SharedPolicy {
 }
 
 impl SharedPolicy {
-    /// Puts `config` in force. It does not talk to Redis.
+    /// Puts `config` in force. It does not wait for Redis.
     ///
     /// # Errors
     ///
@@ -38,7 +42,8 @@ impl SharedPolicy {
         let local_quota = Box::new(move |quota: &_| one.outage_quota(quota));
         let on_slower =
             Box::new(move |rule: &ActiveRule| other.put_off_expiry(rule.name.as_str(), slowest_limits(rule)));
-        let local = Policy::with_local_quota(config, store.0.clock.clone(), local_quota, on_slower)?;
+        let bans = store.0.journal().bans.clone();
+        let local = Policy::with_local_quota(config, store.0.clock.clone(), local_quota, on_slower, bans)?;
         Ok(Self { local, store: store.clone(), marks: Arc::default() })
     }
 
@@ -85,6 +90,25 @@ impl SharedPolicy {
         self.change(request, |entries| entries.refund(request)).await
     }
 
+    /// [`Policy::ban`], for every policy under the store's prefix. Other servers follow within a second, and keep
+    /// to the bans that they know during an outage. After an error the ban may have been stored, and can be sent again.
+    pub async fn ban(&self, target: &BanTarget, duration: Duration) -> Result<Ban, Error> {
+        let edit = Edit::new(target, Some(duration), self.local.snapshot().client())?;
+        self.store.0.journal().write(&edit).await.map(|_| edit.ban(self.local.snapshot().client()))
+    }
+
+    /// [`Policy::unban`], in Redis.
+    pub async fn unban(&self, target: &BanTarget) -> Result<bool, Error> {
+        let edit = Edit::new(target, None, self.local.snapshot().client())?;
+        self.store.0.journal().write(&edit).await
+    }
+
+    /// [`Policy::bans`], as Redis has them now.
+    pub async fn bans(&self) -> Result<Vec<Ban>, Error> {
+        let journal = self.store.0.journal();
+        journal.catch_up().await.map(|()| journal.bans.listed(self.local.snapshot().client()))
+    }
+
     /// Charges `request`, and lends the ruling to `then`.
     pub(crate) async fn rule_on<T>(
         &self,
@@ -124,8 +148,12 @@ impl SharedPolicy {
     }
 
     /// A sentence for each rule that starts fresh, because Redis has its usage only for another `by` or algorithm.
-    /// Call it before the first check. It gives none if Redis does not answer.
+    /// Call it before the first check, which then finds every ban too. It gives none if Redis does not answer.
     pub async fn state_warnings(&self) -> Vec<String> {
+        if self.store.0.router.is_up() {
+            // The journal's own task reports a failure.
+            let _ = self.store.0.journal().catch_up().await;
+        }
         self.store.0.fresh_rules(self.local.snapshot().rules()).await
     }
 

@@ -1,12 +1,13 @@
 //! The handle on Redis, and its settings.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
+use super::bans::Follower;
 use super::cache::table::LocalCache;
 use super::decision::holds::Holds;
 use super::script::key::{self, SharedKey};
@@ -40,6 +41,7 @@ pub(super) struct StoreInner {
     pub counters: Counters<4>,
     /// A task that fetches or returns a lease or a place holds a receiver until it has done so.
     pub leases: watch::Sender<()>,
+    pub follower: OnceLock<Follower>,
     share: f64,
 }
 
@@ -289,6 +291,7 @@ impl StoreBuilder {
             seed: ahash::RandomState::new(),
             counters: Counters::new(),
             leases: watch::Sender::new(()),
+            follower: OnceLock::new(),
             share: self.share,
             router: Router::start(Connector::new(target, stem, self.deadline, self.max_pending, &SCRIPT)?, runtime),
         })))

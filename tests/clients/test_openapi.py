@@ -41,6 +41,8 @@ def meaningful(description):
         schema = description["components"]["schemas"][name]
         schema["properties"].update((key, value) for key, value in MEANINGFUL.items() if key in schema["properties"])
         schema["required"] = sorted({"ip", "user", *schema.get("required", [])})
+    for name, example in [("NewBan", {"ip": "203.0.113.0/24", "for": "1h"}), ("Unban", {"user": "alice"})]:
+        description["components"]["schemas"][name] = {"enum": [example]}
     return description
 
 

@@ -1,6 +1,7 @@
 //! Policies, through the public API and on a manual clock.
 
 mod allocation;
+mod bans;
 mod cases;
 mod counting;
 mod deciding;

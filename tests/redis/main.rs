@@ -9,6 +9,7 @@ mod scenarios;
 
 #[cfg(all(feature = "file", feature = "tower"))]
 mod acquire;
+mod bans;
 mod cases;
 mod connections;
 mod edits;

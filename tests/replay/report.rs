@@ -31,6 +31,10 @@ Format: common or combined log, client from remote_addr
   Denied             10  71.4%  from 2 clients
   Peak keys in debt   1         at 09:00:00 UTC
 
+  Heaviest     Requests  Denied
+  203.0.113.9         9       8  88.9%
+  192.0.2.1           5       2  40.0%
+
   Most denied  Requests  Denied
   203.0.113.9         9       8  88.9%
   192.0.2.1           5       2  40.0%

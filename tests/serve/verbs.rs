@@ -21,7 +21,10 @@ impl Node {
     }
 
     fn send(&self, verb: &str, body: &Value) -> Reply {
-        let curl = Curl::new(if verb == "reset" { self.admin } else { self.serve.port }, &format!("/v1/{verb}"));
+        let curl = Curl::new(
+            if verb == "reset" || verb.ends_with("ban") { self.admin } else { self.serve.port },
+            &format!("/v1/{verb}"),
+        );
         curl.header("Content-Type: application/json").post(&body.to_string()).send()
     }
 
@@ -30,6 +33,13 @@ impl Node {
         let reply = self.send(verb, body);
         assert_eq!(reply.status, 200, "{verb} {body}: {reply:?}");
         reply.json()
+    }
+
+    /// What a command of the manual prints.
+    fn run(&self, command: &str) -> String {
+        let command = command.replace("127.0.0.1:8082", &format!("127.0.0.1:{}", self.admin));
+        let output = std::process::Command::new("sh").args(["-c", &command]).env("no_proxy", "*").output().unwrap();
+        String::from_utf8(output.stdout).unwrap()
     }
 
     /// What remains of the first rule.
@@ -305,15 +315,83 @@ fn the_recipe_for_unblocking_works() {
         assert_eq!((0..7).filter(|_| one.call("check", &login)["allowed"] == true).count(), 5);
 
         let commands = blocks(page, "sh").filter(|block| block.starts_with("curl"));
-        let answers = Vec::from_iter(commands.map(|command| {
-            let command = command.replace("127.0.0.1:8082", &format!("127.0.0.1:{}", one.admin));
-            let output = std::process::Command::new("sh").args(["-c", &command]).env("no_proxy", "*").output().unwrap();
-            serde_json::from_slice::<Value>(&output.stdout).unwrap()
-        }));
+        let answers = Vec::from_iter(commands.map(|command| serde_json::from_str::<Value>(&one.run(command)).unwrap()));
         assert_eq!(answers[0]["users"], json!([{"client": "alice", "rule": "login", "denied": 2}]));
         assert_eq!((&answers[1]["reason"], &answers[2]), (&json!("locked_out"), &json!({})));
         assert_eq!(one.call("check", &login)["allowed"], true);
     });
+}
+
+#[test]
+fn the_recipe_for_an_attack_works() {
+    let page = include_str!("../../docs/recipes/attack.md");
+    alone_and_in_a_fleet(blocks(page, "toml").next().unwrap(), |one, other| {
+        let mut commands = blocks(page, "sh").flat_map(str::lines);
+        let mut next = || one.run(commands.next().unwrap());
+        let parsed = |text: &str| serde_json::from_str::<Value>(text).unwrap();
+        let bot = |host: usize| json!({"ip": format!("203.0.113.{host}"), "user": "mallory"}).to_string();
+        let post = |body: String| {
+            format!("POST /v1/check HTTP/1.1\r\nHost: a\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+        };
+        let flood = String::from_iter((0..120).map(|request| post(bot(1 + request % 60))));
+        let mut answers = String::new();
+        let mut stream =
+            crate::send(one.serve.port, &(flood + "GET /healthz HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n"));
+        std::io::Read::read_to_string(&mut stream, &mut answers).unwrap();
+        assert_eq!(answers.matches("200 OK").count(), 121);
+
+        let (top, shown) = (parsed(&next()), parsed(blocks(page, "json").next().unwrap()));
+        assert_eq!(top["addresses"].as_array().unwrap().len(), 60);
+        for list in ["addresses", "networks", "users"] {
+            assert_eq!(top[list][0], shown[list][0]);
+        }
+
+        assert_eq!(parsed(&next()), json!({"ip": "203.0.113.0/24", "ends_in": 3600.0}));
+        assert_eq!(parsed(&next()), json!({"user": "mallory", "ends_in": 86400.0}));
+        assert_eq!(one.serve.check("203.0.113.200").status, 403);
+        let stranger = json!({"ip": "192.0.2.1", "user": "mallory"});
+        eventually("the ban arrives", || other.call("peek", &stranger)["reason"] == "blocked");
+        assert_eq!(Curl::new(one.admin, "/v1/top").send().json()["networks"][0]["denied"], 1);
+        eventually("the ban is logged", || one.serve.process.output().contains("banned 203.0.113.0/24 for 3600s"));
+
+        let bans = parsed(&next())["bans"].clone();
+        assert_eq!((&bans[0]["ip"], &bans[1]["user"]), (&json!("203.0.113.0/24"), &json!("mallory")));
+        assert_about(&bans[0]["ends_in"], 3600.0);
+        assert_eq!(next(), "weirgate_requests_total{rule=\"\",outcome=\"blocked\"} 1\nweirgate_bans 2\n");
+
+        assert_eq!(parsed(&next()), json!({"lifted": true}));
+        eventually("the ban is lifted", || other.serve.check("203.0.113.200").status == 200);
+    });
+}
+
+#[test]
+fn bans_are_guarded_and_their_mistakes_are_named() {
+    let node = Node::start(&rule("user", "9/hour", ""), &[]);
+    for (verb, body, cause) in [
+        ("ban", json!({"ip": "0.0.0.0/0", "for": "1h"}), "wider than a /8"),
+        ("ban", json!({"ip": "192.0.2.1"}), "`for`"),
+        ("ban", json!({"ip": "192.0.2.1", "for": -1}), "`for`"),
+        ("ban", json!({"ip": "192.0.2.1", "for": "soon"}), "soon"),
+        ("ban", json!({"ip": "192.0.2.1", "user": "a", "for": "1h"}), "either"),
+        ("unban", json!({"ip": "192.0.2.1", "for": "1h"}), "only in /v1/ban"),
+    ] {
+        let reply = node.send(verb, &body);
+        assert!(reply.status == 400 && reply.body.contains(cause), "{body}: {reply:?}");
+    }
+    let body = r#"{"user": "a", "for": "1h"}"#;
+    for route in ["/v1/ban", "/v1/unban", "/v1/bans", "/v1/top"] {
+        let ask = |port| match route.ends_with("ban") {
+            true => Curl::new(port, route).post(body),
+            false => Curl::new(port, route),
+        };
+        assert_eq!(ask(node.serve.port).send().status, 404);
+        assert_eq!(ask(node.admin).header("Origin: https://example.com").send().status, 403);
+        assert_eq!(ask(node.admin).send().status, if route.ends_with("ban") { 415 } else { 200 });
+    }
+    assert_eq!(node.call("ban", &json!({"ip": "192.0.2.1", "for": 1.5})), json!({"ip": "192.0.2.1", "ends_in": 1.5}));
+    node.call("ban", &json!({"user": 7, "for": "1h"}));
+    assert_eq!(node.call("check", &json!({"user": "7"}))["reason"], "blocked");
+    assert_eq!(node.call("check", &json!({"user": "a"}))["allowed"], true, "a ban does not make `ip` required");
 }
 
 #[test]

@@ -64,7 +64,7 @@ pub fn write_decision(out: &mut impl Write, traffic: &Traffic, record: &Record, 
 
 pub fn write_summary(out: &mut impl Write, summary: &Summary, notes: &[String]) -> io::Result<()> {
     let (traffic, totals) = (summary.traffic, &summary.totals);
-    let most_denied = |ranking: &Ranking| {
+    let clients = |ranking: &Ranking| {
         Value::from_iter(ranking.top.iter().map(|(client, totals)| {
             json!({"key": traffic.clients.name(*client), "requests": totals.requests, "denied": totals.denied})
         }))
@@ -83,7 +83,8 @@ pub fn write_summary(out: &mut impl Write, summary: &Summary, notes: &[String]) 
         "log_merges": summary.usage.log_merges,
         "first_time": unix(traffic.first().time),
         "last_time": unix(traffic.last().time),
-        "most_denied": most_denied(&summary.denied),
+        "heaviest": clients(&summary.heaviest),
+        "most_denied": clients(&summary.denied),
         "formats": formats_json(traffic),
         "notes": notes,
     });
@@ -111,7 +112,7 @@ pub fn write_summary(out: &mut impl Write, summary: &Summary, notes: &[String]) 
                         "denied": rule.counts.denied,
                         "shadow_denied": rule.counts.shadow_denied,
                         "keys_shadow_denied": shadow_denied.map_or(0, |ranking| ranking.clients),
-                        "most_shadow_denied": shadow_denied.map_or(json!([]), most_denied),
+                        "most_shadow_denied": shadow_denied.map_or(json!([]), clients),
                         "peak_keys": peak,
                         "peak_keys_in_debt": held,
                         "evictions": rule.evictions,

@@ -7,11 +7,11 @@ use weirgate::policy::RuleStats;
 
 use super::chart::{moment, span};
 use super::engine::{RuleUsage, Subject};
-use super::summary::{ClientTotals, Summary};
+use super::summary::{ClientTotals, Ranking, Summary};
 use crate::text::{counted, duration, grouped, note, percent, printable, table};
 use crate::traffic::formats_text;
 
-/// How many of the most-denied clients the report lists.
+/// How many clients each list of the report has.
 const CLIENTS: usize = 5;
 /// How many rules it lists. Of more, those with the most denials.
 const RULES: usize = 25;
@@ -22,8 +22,9 @@ pub fn write(out: &mut impl Write, summary: &Summary, notes: &[String]) -> io::R
         sections.push(by_rule(rules));
         sections.extend((summary.totals.shadow_denied > 0).then(|| shadow_denied(summary, rules)));
     }
+    sections.push(clients(summary, "Heaviest", &summary.heaviest));
     if summary.totals.denied > 0 {
-        sections.extend([most_denied(summary), summary.chart.to_string()]);
+        sections.extend([clients(summary, "Most denied", &summary.denied), summary.chart.to_string()]);
     }
     sections.extend(notes.iter().map(|text| note(text)));
     out.write_all(sections.join("\n").as_bytes())
@@ -117,9 +118,9 @@ fn client_row(summary: &Summary, &(client, totals): &(u32, ClientTotals)) -> [St
     [summary.traffic.clients.label(client), grouped(requests), grouped(denied), percent(denied, requests)]
 }
 
-fn most_denied(summary: &Summary) -> String {
-    let mut rows = vec![["Most denied", "Requests", "Denied", ""].map(String::from)];
-    rows.extend(summary.denied.top.iter().take(CLIENTS).map(|client| client_row(summary, client)));
+fn clients(summary: &Summary, title: &str, ranking: &Ranking) -> String {
+    let mut rows = vec![[title, "Requests", "Denied", ""].map(String::from)];
+    rows.extend(ranking.top.iter().take(CLIENTS).map(|client| client_row(summary, client)));
     table(&rows, &[0])
 }
 

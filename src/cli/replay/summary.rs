@@ -14,7 +14,7 @@ use super::engine::{Decision, Usage};
 use crate::traffic::memory::{exhausted, filled};
 use crate::traffic::{Record, SECOND, Traffic};
 
-/// The length of the list of most-denied clients.
+/// The length of the lists of clients.
 const TOP: usize = 10;
 
 #[derive(Default)]
@@ -41,7 +41,7 @@ pub struct ClientTotals {
     pub denied: u32,
 }
 
-/// The clients that were denied: how many, and those denied most.
+/// How many clients have some count above zero, and those with the highest.
 #[derive(Default)]
 pub struct Ranking {
     pub clients: u64,
@@ -49,10 +49,13 @@ pub struct Ranking {
 }
 
 impl Ranking {
-    fn add(&mut self, traffic: &Traffic, client: u32, totals: ClientTotals) {
+    fn add(&mut self, traffic: &Traffic, client: u32, totals: ClientTotals, count: fn(ClientTotals) -> u32) {
         // Ties go by name, so that the order of the files does not show.
-        let rank = |&(id, totals): &(u32, ClientTotals)| (Reverse(totals.denied), traffic.clients.order(id));
+        let rank = |&(id, totals): &(u32, ClientTotals)| (Reverse(count(totals)), traffic.clients.order(id));
         self.clients += 1;
+        if self.top.get(TOP - 1).is_some_and(|&(_, last)| count(last) > count(totals)) {
+            return;
+        }
         self.top.insert(self.top.partition_point(|other| rank(other) < rank(&(client, totals))), (client, totals));
         self.top.truncate(TOP);
     }
@@ -61,6 +64,7 @@ impl Ranking {
 pub struct Summary<'a> {
     pub traffic: &'a Traffic,
     pub totals: Totals,
+    pub heaviest: Ranking,
     pub denied: Ranking,
     /// Whom each shadow rule would have denied, by the rule's place in the policy.
     pub shadow_denied: BTreeMap<usize, Ranking>,
@@ -131,15 +135,19 @@ impl<'a> Tally<'a> {
 
     pub fn finish(self, usage: Usage) -> Summary<'a> {
         let Self { traffic, totals, clients, chart, .. } = self;
-        let mut denied = Ranking::default();
-        for (client, &totals) in (0..).zip(&clients).filter(|(_, totals)| totals.denied > 0) {
-            denied.add(traffic, client, totals);
-        }
+        let ranked = |count: fn(ClientTotals) -> u32| {
+            let mut ranking = Ranking::default();
+            for (client, &totals) in (0..).zip(&clients).filter(|(_, totals)| count(**totals) > 0) {
+                ranking.add(traffic, client, totals, count);
+            }
+            ranking
+        };
+        let (heaviest, denied) = (ranked(|totals| totals.requests), ranked(|totals| totals.denied));
         let mut shadow_denied = BTreeMap::<usize, Ranking>::new();
         for ((rule, client), denied) in self.shadow_denied {
             let totals = ClientTotals { denied, ..clients[client as usize] };
-            shadow_denied.entry(rule as usize).or_default().add(traffic, client, totals);
+            shadow_denied.entry(rule as usize).or_default().add(traffic, client, totals, |totals| totals.denied);
         }
-        Summary { traffic, totals, denied, shadow_denied, chart, usage }
+        Summary { traffic, totals, heaviest, denied, shadow_denied, chart, usage }
     }
 }

@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(default_value = "127.0.0.1:8080", value_parser = socket_address)]
     pub(super) listen: SocketAddr,
 
-    /// Where to serve /v1/reset and /v1/denied, to anyone who can connect
+    /// Where to serve resets, bans, /v1/top and /v1/denied, to anyone who can connect
     #[arg(long, env = "WEIRGATE_ADMIN_LISTEN", value_name = "HOST:PORT", value_parser = socket_address)]
     pub(super) admin_listen: Option<SocketAddr>,
 

@@ -91,7 +91,7 @@ async fn serve(args: Args, log: &Log) -> anyhow::Result<()> {
         let address = listener.local_addr()?;
         info!(%address, "admin routes");
         if !address.ip().is_loopback() {
-            warn!("anyone who can connect to {address} can reset limits; keep that address private");
+            warn!("anyone who can connect to {address} can reset limits and ban clients; keep that address private");
         }
         let (server, connections) = (server.clone(), Connections::new(ADMIN_CONNECTIONS, Default::default()));
         tokio::spawn(async move { http::accept(listener, Site::Admin, &server, &connections).await });

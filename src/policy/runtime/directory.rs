@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::table::{Holds, Purpose};
+use crate::policy::bans::Bans;
 use crate::policy::matching::By;
 use crate::store::file::{self, Exclusive};
 use crate::{Builder, Clock, Error, ErrorKind, Limiter, Quota, StableHasher, WhenFull};
@@ -216,6 +217,10 @@ impl Visit<'_> {
             }
         }
         Ok(found)
+    }
+
+    pub(super) fn bans(&self) -> Result<std::sync::Arc<Bans>, crate::policy::Error> {
+        Bans::in_directory(self.control.clone(), self.directory.clock.clone())
     }
 
     pub(super) fn keep(&mut self) {

@@ -19,6 +19,12 @@ impl ProcessLock {
         Held(self)
     }
 
+    #[cfg(feature = "file")]
+    pub(crate) fn try_lock(&self) -> Option<Held<'_>> {
+        let process = std::process::id();
+        (self.0.swap(process, Ordering::Acquire) != process).then(|| Held(self))
+    }
+
     fn unlock(&self) {
         self.0.store(0, Ordering::Release);
     }

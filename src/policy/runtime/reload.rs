@@ -49,6 +49,9 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
     }
 
     let mut tables = storage.tables().map_err(|why| error_of(&why, why.to_string()))?;
+    let bans = Arc::clone(&storage.bans);
+    #[cfg(feature = "file")]
+    let bans = tables.visit.as_ref().map_or(Ok(bans), |visit| visit.bans())?;
     let mut rules = Vec::with_capacity(wanted.len());
     for (index, (rule, heir)) in wanted.iter().zip(&heirs).enumerate() {
         rules.push(activate(rule, heir, index, storage, &mut tables).map_err(|why| blame(&rule.name, &why))?);
@@ -117,6 +120,7 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
         #[cfg(feature = "file")]
         warnings,
         storage: Arc::clone(storage),
+        bans,
         record,
         retired,
         scope,

@@ -9,6 +9,7 @@ use super::fair::Fair;
 use super::retired::Retired;
 use super::table::{Shortages, Storage, Table};
 use crate::algorithm::KeyLimit;
+use crate::policy::bans::Bans;
 use crate::policy::config::{OnOutage, Scope};
 use crate::policy::counts::Tally;
 use crate::policy::matching::{By, KeyParts, Methods, Networks};
@@ -20,6 +21,7 @@ use crate::{Algorithm, Quota};
 /// One version of a policy. A reload replaces it whole.
 pub(crate) struct Rules {
     pub(crate) scope: Scope,
+    pub(crate) bans: Arc<Bans>,
     pub(crate) rules: Vec<ActiveRule>,
     /// The places of the rules that have no patterns.
     pub(crate) everywhere: Vec<usize>,

@@ -46,7 +46,7 @@ impl Facts<'_> {
 impl Rules {
     #[inline(always)]
     pub(super) fn blocks(&self, request: &Request<'_>) -> bool {
-        self.scope.deny.as_ref().is_some_and(|deny| deny.catches(request))
+        self.scope.deny.as_ref().is_some_and(|deny| deny.catches(request)) || self.bans.catch(request)
     }
 
     /// Works out the facts of `request`, which borrow buffers on this stack, and lends them to `then`.

@@ -16,6 +16,8 @@ pub struct Stats {
     pub rules: Vec<RuleStats>,
     /// Requests to which no rule applied. Each is `allowed`, `exempt` or `blocked`.
     pub unmatched: Counts,
+    /// The bans in force.
+    pub bans: usize,
     /// Files of the policy's directory that have been removed or replaced while it uses them. New processes then
     /// count apart from this one.
     pub lost_files: usize,
@@ -80,7 +82,12 @@ impl Stats {
         let lost_files = rules.lost_files().count();
         #[cfg(not(feature = "file"))]
         let lost_files = 0;
-        Self { rules: rules.rules.iter().map(RuleStats::of).collect(), unmatched: rules.unmatched.read(), lost_files }
+        Self {
+            rules: rules.rules.iter().map(RuleStats::of).collect(),
+            unmatched: rules.unmatched.read(),
+            bans: rules.bans.count(),
+            lost_files,
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 #[cfg(feature = "file")]
 use super::directory::{Directory, Visit};
+use crate::policy::bans::Bans;
 use crate::policy::config::TableSettings;
 use crate::policy::matching::By;
 use crate::policy::permit::SHARED_STORE;
@@ -25,6 +26,8 @@ pub(crate) struct Storage {
     pub(crate) on_slower: Option<OnSlower>,
     /// Makes the keys of the tables from the parts of a request.
     pub(crate) seed: StableHasher,
+    /// Unused with a directory, whose bans each version reads anew.
+    pub(crate) bans: Arc<Bans>,
     /// Where the tables lie, if not on the heap.
     #[cfg(feature = "file")]
     pub(crate) directory: Option<Directory>,
@@ -159,6 +162,7 @@ impl Tables<'_> {
 impl Storage {
     pub(crate) fn in_memory(clock: Clock, local_quota: Option<LocalQuota>) -> Self {
         Self {
+            bans: Bans::in_memory(clock.clone()),
             clock,
             local_quota,
             on_slower: None,
@@ -171,6 +175,7 @@ impl Storage {
     #[cfg(feature = "file")]
     pub(crate) fn in_directory(directory: Directory) -> Self {
         Self {
+            bans: Bans::in_memory(Clock::default()),
             clock: Clock::default(),
             local_quota: None,
             on_slower: None,

@@ -8,6 +8,7 @@ pub(super) mod deadline;
 mod node;
 mod pipeline;
 pub(super) mod router;
+pub(super) mod side;
 mod tls;
 pub(super) mod topology;
 pub(super) mod url;

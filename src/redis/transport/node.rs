@@ -71,6 +71,10 @@ impl Node {
         self.link.breaker.is_up()
     }
 
+    pub fn is_down(&self) -> bool {
+        self.link.breaker.is_open()
+    }
+
     /// Queues a call, unless the breaker is open or the queue is full.
     pub fn send(&self, call: Call, asking: bool) -> Result<oneshot::Receiver<Outcome>, Failure> {
         let Link { breaker, pending, .. } = &*self.link;

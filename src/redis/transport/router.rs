@@ -148,19 +148,25 @@ impl Router {
         }
     }
 
-    /// Queues a call for the server that holds its keys.
-    pub fn send(&self, call: Call) -> Pending {
-        let slot = match (&self.connector.target.layout, call.keys.first()) {
+    fn node_of(&self, key: Option<&[u8]>) -> Option<Arc<Node>> {
+        let slot = match (&self.connector.target.layout, key) {
             (Layout::Cluster, Some(key)) => topology::slot(key),
             _ => 0,
         };
         let routes = self.routes.load();
-        Pending(match routes.get(routes.partition_point(|(slots, _)| *slots.end() < slot)) {
-            Some((slots, node)) if slots.contains(&slot) => {
-                node.send(call, false).map(|outcome| (node.clone(), outcome))
-            }
-            _ => Err(Failure::Unavailable),
-        })
+        let (slots, node) = routes.get(routes.partition_point(|(slots, _)| *slots.end() < slot))?;
+        slots.contains(&slot).then(|| node.clone())
+    }
+
+    /// The address of the server that holds `key`, unless that is down.
+    pub(super) fn holder(&self, key: &[u8]) -> Option<Address> {
+        self.node_of(Some(key)).filter(|node| !node.is_down()).map(|node| node.address().clone())
+    }
+
+    /// Queues a call for the server that holds its keys.
+    pub fn send(&self, call: Call) -> Pending {
+        let node = self.node_of(call.keys.first().map(Vec::as_slice)).ok_or(Failure::Unavailable);
+        Pending(node.and_then(|node| node.send(call, false).map(|outcome| (node, outcome))))
     }
 
     /// Waits for the reply to a call, and follows redirects. Each of them has a deadline of its own.

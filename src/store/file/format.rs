@@ -37,6 +37,10 @@ pub(super) const DESCRIPTION_BYTES: usize = 256;
 #[cfg(feature = "policy")]
 pub(super) const SEEN_OFFSET: usize = DESCRIPTION_BYTES + std::mem::offset_of!(Header, time.seen);
 
+/// Where a policy's control file has the signal of its bans.
+#[cfg(feature = "policy")]
+pub(super) const BAN_SIGNAL_OFFSET: usize = 504;
+
 /// Where the region starts.
 pub(super) const REGION_OFFSET: usize = 512;
 

@@ -41,6 +41,12 @@ impl Mapping {
         unsafe { self.header.as_ref() }
     }
 
+    #[cfg(feature = "policy")]
+    pub(super) fn ban_signal(&self) -> &std::sync::atomic::AtomicU64 {
+        // SAFETY: this is an aligned word of the mapping, and all access to it is atomic.
+        unsafe { &*self.map.as_ptr().add(super::format::BAN_SIGNAL_OFFSET).cast() }
+    }
+
     /// The bytes up to the end of the region.
     pub(super) fn len(&self) -> u64 {
         self.map.len() as u64

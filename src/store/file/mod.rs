@@ -25,7 +25,7 @@ pub(crate) use open::Opening;
 #[cfg(feature = "policy")]
 pub(crate) use open::ensure_not_url;
 #[cfg(feature = "policy")]
-pub(crate) use system::{Exclusive, create_directory};
+pub(crate) use system::{Exclusive, create_directory, open as open_trusted, prepare};
 pub(crate) use table::TableFile;
 pub(crate) use upkeep::clock_with_upkeep;
 #[cfg(feature = "policy")]

@@ -70,6 +70,12 @@ impl TableFile {
         self.clock.mapping.header()
     }
 
+    /// A word that all the file's processes share, and that only a policy's bans use.
+    #[cfg(feature = "policy")]
+    pub(crate) fn ban_signal(&self) -> &std::sync::atomic::AtomicU64 {
+        self.clock.mapping.ban_signal()
+    }
+
     /// The region, for an engine.
     pub(crate) fn storage(&self) -> Arc<Storage> {
         Arc::clone(&self.storage)

@@ -9,12 +9,12 @@ use crate::serve::server::{Cause, Refusal, Server};
 
 /// Keeps a web page in an operator's browser from reaching the admin address. A browser names the
 /// page's origin in every POST, and sends JSON to another origin only with that origin's consent.
-pub fn refuse_browsers(headers: &HeaderMap) -> Result<(), Refusal> {
+pub fn refuse_browsers(headers: &HeaderMap, has_body: bool) -> Result<(), Refusal> {
     if headers.contains_key(ORIGIN) {
         return Err(Refusal::new(Cause::FromBrowser, "this route refuses any request with an Origin header"));
     }
     let content_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
-    if !content_type.is_some_and(|name| name.trim().eq_ignore_ascii_case("application/json")) {
+    if has_body && !content_type.is_some_and(|name| name.trim().eq_ignore_ascii_case("application/json")) {
         return Err(Refusal::new(Cause::NotJson, "this route requires Content-Type: application/json"));
     }
     Ok(())

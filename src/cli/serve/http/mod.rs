@@ -1,9 +1,10 @@
 //! The server's HTTP/1.1 side.
 //!
 //! A `connection` hands each request to `routes`, which picks one of `check` (for proxies), `json`
-//! (for services) and `admin` (for operators). Those build on `peer` and `response`.
+//! (for services), `admin` and `bans` (for operators). Those build on `peer` and `response`.
 
 mod admin;
+mod bans;
 mod check;
 mod connection;
 mod json;

@@ -8,6 +8,7 @@ use hyper::{Method, Request, StatusCode};
 use weirgate::http::Problem;
 
 use super::admin;
+use super::bans;
 use super::check::{self, Dialect};
 use super::json::{self, Verb};
 use super::peer::Peer;
@@ -28,6 +29,10 @@ pub enum Site {
 enum Route {
     Proxy(Dialect),
     Json(Verb),
+    Ban,
+    Unban,
+    Bans,
+    Top,
     Denied,
     Metrics,
     Health,
@@ -35,7 +40,7 @@ enum Route {
     Description,
 }
 
-const ROUTES: [(&str, Route); 12] = [
+const ROUTES: [(&str, Route); 16] = [
     ("/check", Route::Proxy(Dialect::Forward)),
     ("/check/nginx", Route::Proxy(Dialect::Nginx { admitted: StatusCode::NO_CONTENT })),
     ("/check/ingress-nginx", Route::Proxy(Dialect::Nginx { admitted: StatusCode::OK })),
@@ -43,6 +48,10 @@ const ROUTES: [(&str, Route); 12] = [
     ("/v1/peek", Route::Json(Verb::Peek)),
     ("/v1/settle", Route::Json(Verb::Settle)),
     ("/v1/reset", Route::Json(Verb::Reset)),
+    ("/v1/ban", Route::Ban),
+    ("/v1/unban", Route::Unban),
+    ("/v1/bans", Route::Bans),
+    ("/v1/top", Route::Top),
     ("/v1/denied", Route::Denied),
     ("/metrics", Route::Metrics),
     ("/healthz", Route::Health),
@@ -54,7 +63,7 @@ impl Route {
     fn is_on(self, site: Site) -> bool {
         match self {
             Self::Proxy(_) | Self::Json(Verb::Check | Verb::Settle) => matches!(site, Site::Main { .. }),
-            Self::Json(Verb::Reset) => matches!(site, Site::Admin),
+            Self::Json(Verb::Reset) | Self::Ban | Self::Unban | Self::Bans | Self::Top => matches!(site, Site::Admin),
             Self::Denied => !matches!(site, Site::Main { has_admin: true }),
             Self::Json(Verb::Peek) | Self::Metrics | Self::Health | Self::Ready | Self::Description => true,
         }
@@ -65,8 +74,8 @@ impl Route {
         match self {
             // Some proxies ask with the client's method.
             Self::Proxy(_) => None,
-            Self::Json(_) => (method != Method::POST).then_some("POST"),
-            Self::Denied | Self::Metrics | Self::Health | Self::Ready | Self::Description => {
+            Self::Json(_) | Self::Ban | Self::Unban => (method != Method::POST).then_some("POST"),
+            Self::Bans | Self::Top | Self::Denied | Self::Metrics | Self::Health | Self::Ready | Self::Description => {
                 (method != Method::GET && method != Method::HEAD).then_some("GET, HEAD")
             }
         }
@@ -106,11 +115,27 @@ async fn run(
         Route::Json(verb) => {
             trust()?;
             if verb == Verb::Reset {
-                admin::refuse_browsers(request.headers())?;
+                admin::refuse_browsers(request.headers(), true)?;
             }
             let body = read_body(peer, request.body_mut()).await?;
             // Boxed, so that a proxy's check does not move this larger future.
             Box::pin(json::answer(server, verb, &body)).await
+        }
+        Route::Ban | Route::Unban => {
+            admin::refuse_browsers(request.headers(), true)?;
+            let body = read_body(peer, request.body_mut()).await?;
+            match route {
+                Route::Ban => Box::pin(bans::ban(server, &body)).await,
+                _ => Box::pin(bans::unban(server, &body)).await,
+            }
+        }
+        Route::Bans => {
+            admin::refuse_browsers(request.headers(), false)?;
+            peer.end_request();
+            Box::pin(bans::list(server)).await
+        }
+        Route::Top => {
+            admin::refuse_browsers(request.headers(), false).map(|()| response::json(&server.senders.report()))
         }
         Route::Denied => trust().map(|()| response::json(&server.denials.report())),
         Route::Metrics => {

@@ -1,18 +1,24 @@
 //! What operators learn about denied requests: who is denied most, and optionally a log line.
 
+use std::time::Instant;
+
 use anyhow::Context;
 use serde::Serialize;
 use tracing::info;
 use weirgate::policy::{Client, RuleAnswer, Verdict};
 use weirgate::{Denied, Limiter, Quota, Reason};
 
-use super::most_denied::{MostDenied, Row};
+use super::clients::{Network, Periods, UserName};
+use super::heaviest::Heaviest;
 use super::question::Question;
 
+/// By client and rule. Shadow rules have the second list, so that a tight one cannot crowd out the real denials.
+type MostDenied<K> = [Heaviest<(K, String)>; 2];
+
 pub struct Denials {
-    enforced: MostDenied,
-    /// Apart, so that a tight rule on trial cannot crowd out the real denials.
-    shadow: MostDenied,
+    periods: Periods<300>,
+    addresses: MostDenied<Network>,
+    users: MostDenied<UserName>,
     /// Paces the lines of `--log-denials`.
     log: Option<Limiter<()>>,
 }
@@ -22,14 +28,15 @@ pub struct Denials {
 pub struct Report {
     /// How far back the counts go.
     seconds: u64,
-    addresses: Vec<Listed>,
-    users: Vec<Listed>,
+    addresses: Vec<Row<Network>>,
+    users: Vec<Row<UserName>>,
 }
 
 #[derive(Serialize)]
-struct Listed {
-    #[serde(flatten)]
-    row: Row,
+struct Row<K> {
+    client: K,
+    rule: String,
+    denied: u64,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     shadow: bool,
 }
@@ -38,22 +45,36 @@ impl Denials {
     pub fn new(log: Option<Quota>) -> anyhow::Result<Self> {
         let log = log.map(|quota| Limiter::builder(quota).max_keys(1).build());
         Ok(Self {
-            enforced: MostDenied::new(),
-            shadow: MostDenied::new(),
+            periods: Periods::new(),
+            addresses: [Heaviest::new(), Heaviest::new()],
+            users: [Heaviest::new(), Heaviest::new()],
             log: log.transpose().context("--log-denials")?,
         })
     }
 
     /// Notes the denial in `verdict`, or those of the shadow rules among `rules`.
-    pub(super) fn record(&self, verdict: &Verdict, rules: &[RuleAnswer], client: &Client, question: &Question<'_>) {
+    pub(super) fn record(
+        &self,
+        time: Instant,
+        verdict: &Verdict,
+        rules: &[RuleAnswer],
+        client: &Client,
+        question: &Question<'_>,
+    ) {
         let note = |rule: Option<&str>, denied: Denied, shadow: bool| {
             // The client is not to blame for an outage.
             if denied.reason() == Reason::Unavailable {
                 return;
             }
             if let Some(rule) = rule {
-                let list = if shadow { &self.shadow } else { &self.enforced };
-                list.record(rule, client, question.ip, question.user);
+                let (period, list, user) = (self.periods.at(time), usize::from(shadow), question.user);
+                if let Some(group) = question.ip.map(|ip| client.group(ip)) {
+                    let key = || (Network::new(group, client, u8::MAX), rule.to_owned());
+                    self.addresses[list].add(period, (rule, group), true, key);
+                }
+                if !user.is_empty() {
+                    self.users[list].add(period, (rule, user), true, || (UserName::new(user), rule.to_owned()));
+                }
             }
             if self.log.as_ref().is_some_and(|log| log.check(&()).is_ok()) {
                 let ([user, method, path], ip) = (question.for_log(), question.ip.map(tracing::field::display));
@@ -75,15 +96,15 @@ impl Denials {
     }
 
     pub fn report(&self) -> Report {
-        let (enforced, shadow) = (self.enforced.top(), self.shadow.top());
-        let both = |enforced: Vec<Row>, shadow: Vec<Row>| {
-            let shadow = shadow.into_iter().map(|row| Listed { row, shadow: true });
-            enforced.into_iter().map(|row| Listed { row, shadow: false }).chain(shadow).collect()
-        };
-        Report {
-            seconds: enforced.seconds,
-            addresses: both(enforced.addresses, shadow.addresses),
-            users: both(enforced.users, shadow.users),
-        }
+        let (period, seconds) = self.periods.now();
+        Report { seconds, addresses: rows(&self.addresses, period), users: rows(&self.users, period) }
     }
+}
+
+fn rows<K: Clone + Ord>(lists: &MostDenied<K>, period: u64) -> Vec<Row<K>> {
+    let of = |shadow: bool| {
+        let top = lists[usize::from(shadow)].top(period).into_iter();
+        top.map(move |((client, rule), counts)| Row { client, rule, denied: counts.denied, shadow })
+    };
+    of(false).chain(of(true)).collect()
 }

@@ -1,11 +1,13 @@
 //! What every protocol shares, and the one place where the policy's verbs are called.
 
+mod clients;
 mod denials;
+mod heaviest;
 mod histogram;
 mod holds;
-mod most_denied;
 mod question;
 mod refusal;
+mod senders;
 mod telemetry;
 mod trust;
 
@@ -20,7 +22,7 @@ use tokio::sync::watch;
 use tracing::{error, info, warn};
 use weirgate::http::Limits;
 use weirgate::metrics::{self, Source};
-use weirgate::policy::{Change, Config, Decision, Policy, Settlement, Snapshot, Verdict};
+use weirgate::policy::{Change, Config, Decision, Policy, RuleAnswer, Settlement, Snapshot, Verdict};
 use weirgate::redis::{SharedPolicy, Store};
 use weirgate::{Quota, Reason};
 
@@ -28,6 +30,7 @@ use self::denials::Denials;
 use self::holds::Holds;
 pub use self::question::Question;
 pub use self::refusal::{Cause, Refusal};
+use self::senders::Senders;
 use self::telemetry::Telemetry;
 pub use self::trust::{require_trust, trusts};
 
@@ -45,7 +48,7 @@ pub struct Settings {
 }
 
 pub struct Server {
-    limits: Limits,
+    pub limits: Limits,
     /// The same policy, if it is counted in Redis.
     pub shared: Option<SharedPolicy>,
     ready: watch::Sender<bool>,
@@ -53,6 +56,7 @@ pub struct Server {
     warned_of_skip: AtomicBool,
     pub telemetry: Telemetry,
     pub denials: Denials,
+    pub senders: Senders,
     pub holds: Holds,
 }
 
@@ -74,6 +78,7 @@ impl Server {
             warned_of_skip: AtomicBool::new(false),
             telemetry: Telemetry::new(registry, max_connections, dropped_log_lines),
             denials: Denials::new(log_denials)?,
+            senders: Senders::new(),
             holds: Holds::new(max_connections),
         })
     }
@@ -92,8 +97,7 @@ impl Server {
     pub async fn check(&self, snapshot: &Snapshot, question: &Question<'_>) -> Result<Decision, Refusal> {
         let start = Instant::now();
         let decision = self.limits.try_check(&question.to_request()).await?;
-        self.telemetry.decision_time.observe(start.elapsed());
-        self.denials.record(&decision.verdict(), decision.rules(), snapshot.client(), question);
+        self.record(start, &decision.verdict(), decision.rules(), snapshot, question);
         Ok(decision)
     }
 
@@ -117,8 +121,7 @@ impl Server {
         } else {
             let start = Instant::now();
             let verdict = self.limits.check(&question.to_request()).await;
-            self.telemetry.decision_time.observe(start.elapsed());
-            self.denials.record(&verdict, &[], snapshot.client(), &question);
+            self.record(start, &verdict, &[], snapshot, &question);
             verdict
         };
         // The policy counts these. One line is enough, since the application may be checking them.
@@ -132,6 +135,20 @@ impl Server {
             );
         }
         Ok(verdict)
+    }
+
+    /// Notes a check that began at `start`, for the metrics and the operator's lists.
+    fn record(
+        &self,
+        start: Instant,
+        verdict: &Verdict,
+        rules: &[RuleAnswer],
+        snapshot: &Snapshot,
+        question: &Question<'_>,
+    ) {
+        self.telemetry.decision_time.observe(start.elapsed());
+        self.senders.record(start, !verdict.is_allowed(), snapshot.client(), question);
+        self.denials.record(start, verdict, rules, snapshot.client(), question);
     }
 
     /// Changes and counts nothing.

@@ -39,11 +39,11 @@ causes! {
     CannotHold: "cannot_hold", TOO_MANY_REQUESTS;
     /// The peer hung up while it was held, or cancelled a gRPC call. The proxy may have let it through.
     Abandoned: "abandoned", REQUEST_TIMEOUT;
-    /// A settlement or a reset could not be stored.
+    /// A settlement, a reset or a ban could not be stored.
     Unavailable: "unavailable", SERVICE_UNAVAILABLE;
-    /// A reset that a web page sent.
+    /// An operator's call that a web page sent.
     FromBrowser: "from_browser", FORBIDDEN;
-    /// A reset that a web page could have sent without asking first.
+    /// One that a web page could have sent without asking first.
     NotJson: "not_json", UNSUPPORTED_MEDIA_TYPE;
 }
 

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use serde::de::{MapAccess, Visitor};
+use serde::de::{DeserializeOwned, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Number, Value};
 use weirgate::Quota;
@@ -39,14 +39,24 @@ pub struct Body {
     permit: Option<String>,
 }
 
-impl Body {
-    pub fn parse(text: &[u8]) -> Result<Self, Refusal> {
-        // .NET and PowerShell begin UTF-8 with a byte-order mark.
-        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-        serde_json::from_slice(text)
-            .map_err(|error| Refusal::new(Cause::Malformed, format!("the body is not the JSON of a check: {error}")))
-    }
+/// Reads the JSON of `what`.
+pub fn parse<T: DeserializeOwned>(text: &[u8], what: &str) -> Result<T, Refusal> {
+    // .NET and PowerShell begin UTF-8 with a byte-order mark.
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    serde_json::from_slice(text)
+        .map_err(|error| Refusal::new(Cause::Malformed, format!("the body is not the JSON of {what}: {error}")))
+}
 
+pub fn user_name(user: &Value) -> Result<String, Refusal> {
+    match user {
+        Value::String(name) => Ok(name.clone()),
+        id => Whole::<i128>::deserialize(id)
+            .map(|id| id.0.to_string())
+            .map_err(|_| Refusal::new(Cause::Malformed, "`user` is neither a string nor a 64-bit integer")),
+    }
+}
+
+impl Body {
     /// One of the fields that only a settlement has, if any is present.
     pub fn settlement_field(&self) -> Option<&'static str> {
         let fields =
@@ -62,13 +72,7 @@ impl Body {
     }
 
     pub fn user(&self) -> Result<String, Refusal> {
-        match &self.user {
-            None => Ok(String::new()),
-            Some(Value::String(name)) => Ok(name.clone()),
-            Some(id) => Whole::<i128>::deserialize(id)
-                .map(|id| id.0.to_string())
-                .map_err(|_| Refusal::new(Cause::Malformed, "`user` is neither a string nor a 64-bit integer")),
-        }
+        self.user.as_ref().map_or(Ok(String::new()), user_name)
     }
 
     pub fn headers(&self) -> Vec<(&String, &String)> {

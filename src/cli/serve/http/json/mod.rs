@@ -7,6 +7,7 @@ use weirgate::policy::{Permit, Request, Settlement};
 
 use self::answer::{decided, done};
 use self::body::Body;
+pub(super) use self::body::{parse, user_name};
 use super::response::Response;
 use crate::serve::server::{Cause, Question, Refusal, Server};
 
@@ -19,7 +20,7 @@ pub enum Verb {
 }
 
 pub async fn answer(server: &Server, verb: Verb, body: &[u8]) -> Result<Response, Refusal> {
-    let body = Body::parse(body)?;
+    let body = parse::<Body>(body, "a check")?;
     if verb != Verb::Settle
         && let Some(field) = body.settlement_field()
     {
