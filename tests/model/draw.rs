@@ -98,6 +98,7 @@ fn rule(name: Name, row: &Row, has_logs: bool) -> Option<Rule> {
     rule.inert.extend(dice.pick(&[None, None, Some("when_full = 'deny'"), Some("when_full = 'evict'")]));
     rule.inert.extend(dice.pick(&[None, None, Some("log_budget_mib = 1")]).filter(|_| kind == SlidingLog));
     let on_outage = dice.pick(&[None, None, Some("on_outage = 'deny'"), Some("on_outage = 'allow'")]);
+    rule.inert.extend(dice.pick(&[None, None, Some("status = 503")]));
 
     // The keys that contradict each other.
     rule.inert.extend(on_outage.filter(|_| !rule.local));
