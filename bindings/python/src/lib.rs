@@ -3,6 +3,7 @@
 mod acquired;
 mod answer;
 mod arguments;
+mod ban;
 mod call;
 mod clock;
 mod error;

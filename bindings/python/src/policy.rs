@@ -18,6 +18,7 @@ use weirgate::redis::SharedPolicy;
 use crate::acquired::Acquired;
 use crate::answer::Decision;
 use crate::arguments::{self, patience};
+use crate::ban::{self, Ban};
 use crate::call::{self, Failure, Nothing, Reply, failing};
 use crate::fields::{Fields, REQUEST, SETTLEMENT};
 use crate::process::PerProcess;
@@ -192,6 +193,31 @@ impl Policy {
         call::run(py, self.deferred, async move {
             let paused = live.ready().await.pause(&fields.request(&fields.lists()), duration).await;
             paused.map(|()| Nothing).map_err(failing(error::of_policy))
+        })
+    }
+
+    #[pyo3(signature = (*, seconds, ip = None, user = None))]
+    fn ban(&self, py: Python<'_>, seconds: f64, ip: Option<&Bound<'_, PyAny>>, user: Option<ban::User>) -> Reply {
+        let (live, target, duration) =
+            (self.live(py)?, ban::target(ip, user)?, arguments::seconds("seconds", seconds)?);
+        call::run(py, self.deferred, async move {
+            live.ready().await.ban(&target, duration).await.map(Ban::from).map_err(failing(error::of_policy))
+        })
+    }
+
+    #[pyo3(signature = (*, ip = None, user = None))]
+    fn unban(&self, py: Python<'_>, ip: Option<&Bound<'_, PyAny>>, user: Option<ban::User>) -> Reply {
+        let (live, target) = (self.live(py)?, ban::target(ip, user)?);
+        call::run(py, self.deferred, async move {
+            live.ready().await.unban(&target).await.map_err(failing(error::of_policy))
+        })
+    }
+
+    fn bans(&self, py: Python<'_>) -> Reply {
+        let live = self.live(py)?;
+        call::run(py, self.deferred, async move {
+            let bans = live.ready().await.bans().await.map_err(failing(error::of_policy))?;
+            Ok(Vec::from_iter(bans.into_iter().map(Ban::from)))
         })
     }
 

@@ -1,10 +1,10 @@
 from collections.abc import Iterable, Mapping, Sequence
-from ipaddress import IPv4Address, IPv6Address
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from os import PathLike
 from types import GenericAlias
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict, TypeVar, final, type_check_only
 
-from typing_extensions import Self, Unpack, disjoint_base
+from typing_extensions import NotRequired, Self, Unpack, disjoint_base
 
 __all__ = [
     "METRICS_CONTENT_TYPE",
@@ -34,10 +34,17 @@ METRICS_CONTENT_TYPE: str
 _T = TypeVar("_T", covariant=True)
 _Key: TypeAlias = str | bytes | int
 _Limit: TypeAlias = str | int
+_Network: TypeAlias = str | IPv4Address | IPv6Address | IPv4Network | IPv6Network
 _Path: TypeAlias = str | PathLike[str]
 _Reason: TypeAlias = Literal["too_fast", "over_share", "never_fits", "table_full", "locked_out", "blocked", "unavailable"]
 _Receipt: TypeAlias = tuple[int, int] | Receipt
 _Outcome: TypeAlias = Admission | tuple[int, dict[str, str], bytes]
+
+@type_check_only
+class _Ban(TypedDict):
+    ip: NotRequired[str]
+    user: NotRequired[str]
+    ends_in: float
 
 @type_check_only
 class _Headers(Protocol):
@@ -294,6 +301,12 @@ class Policy:
         """Clears the key's usage and lockout under the `rules` that the call must name."""
     def pause(self, seconds: float, **fields: Unpack[_Request]) -> None:
         """Holds every `acquire` of these keys for `seconds`, in every process, as a remote's `Retry-After` asks."""
+    def ban(self, *, seconds: float, ip: _Network | None = None, user: str | int | None = None) -> _Ban:
+        """Blocks an address, a network or a user as `[deny]` does, in every process."""
+    def unban(self, *, ip: _Network | None = None, user: str | int | None = None) -> bool:
+        """Lifts the ban of exactly this target, and tells whether there was one."""
+    def bans(self) -> list[_Ban]:
+        """The bans in force."""
     def state_warnings(self) -> list[str]:
         """A sentence for each file in `state` that was removed, or that keeps another `max_keys`."""
     def stats(self) -> dict[str, dict[str, int]]:
