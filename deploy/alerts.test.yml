@@ -72,6 +72,7 @@ tests:
       - { series: 'weirgate_incomplete_checks_total{instance="a", missing="path"}', values: 0+9x10 90+0x10 }
       - { series: 'weirgate_log_merges_total{instance="a", rule="r"}', values: 0+9x10 90+0x10 }
       - { series: 'weirgate_lockouts_dropped_total{instance="a", rule="r"}', values: 0+9x10 90+0x10 }
+      - { series: 'weirgate_permits_unrecorded_total{instance="a", rule="r"}', values: 0+9x10 90+0x10 }
       - { series: 'weirgate_log_lines_dropped_total{instance="a"}', values: 0+9x10 90+0x10 }
       - { series: 'weirgate_redis_failed_updates_total{instance="a"}', values: 0+9x10 90+0x10 }
     alert_rule_test:
@@ -97,6 +98,13 @@ tests:
               summary: Rule r has no room for new lockouts on a
               description: Its limit still holds. Raise the rule's max_keys.
       - eval_time: 10m
+        alertname: WeirgatePermitsUnrecorded
+        exp_alerts:
+          - exp_labels: { instance: a, rule: r, severity: warning }
+            exp_annotations:
+              summary: Permits of rule r can be settled twice on a
+              description: Callers leave too many unsettled, or Redis is down or refuses the record.
+      - eval_time: 10m
         alertname: WeirgateLogStalled
         exp_alerts:
           - exp_labels: { instance: a, severity: warning }
@@ -114,6 +122,7 @@ tests:
       - { eval_time: 20m, alertname: WeirgateRulesSkipped, exp_alerts: [] }
       - { eval_time: 20m, alertname: WeirgateLogBudgetSpent, exp_alerts: [] }
       - { eval_time: 20m, alertname: WeirgateLockoutsDropped, exp_alerts: [] }
+      - { eval_time: 20m, alertname: WeirgatePermitsUnrecorded, exp_alerts: [] }
       - { eval_time: 20m, alertname: WeirgateLogStalled, exp_alerts: [] }
 
   - name: denials that jump fire, then settle; steady, rare and shadow denials never do

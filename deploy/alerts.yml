@@ -87,6 +87,14 @@ groups:
           summary: 'Rule {{ $labels.rule }} has no room for new lockouts on {{ $labels.instance }}'
           description: Its limit still holds. Raise the rule's max_keys.
 
+      - alert: WeirgatePermitsUnrecorded
+        expr: increase(weirgate_permits_unrecorded_total[5m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: 'Permits of rule {{ $labels.rule }} can be settled twice on {{ $labels.instance }}'
+          description: Callers leave too many unsettled, or Redis is down or refuses the record.
+
       - alert: WeirgateStateLost
         expr: weirgate_lost_files > 0
         labels:

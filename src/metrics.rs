@@ -126,6 +126,10 @@ impl Collector for PolicyCollector {
         encode_by_rule(encoder, rules, "weirgate_lockouts_dropped", help, |rule| {
             ConstCounter::new(rule.lockouts_dropped)
         })?;
+        let help = "Permits that have no guard against a repeat, as their record was full or out of reach.";
+        encode_by_rule(encoder, rules, "weirgate_permits_unrecorded", help, |rule| {
+            ConstCounter::new(rule.counts.unrecorded)
+        })?;
         let help = "Keys forgotten while in debt.";
         encode_by_rule(encoder, rules, "weirgate_evictions", help, |rule| ConstCounter::new(rule.evictions))?;
         let help = "Requests denied for lack of a slot.";

@@ -1,33 +1,23 @@
-//! A single quota takes a shorter path than a policy, and must answer as a policy of one rule does.
+//! A layer that is made from a single quota.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
-use weirgate::http::{Identity, RateLimitLayer, StaleCache};
-use weirgate::policy::Policy;
+use weirgate::http::{Identity, Limits, RateLimitLayer, StaleCache};
 use weirgate::{Algorithm, Quota};
 
-use crate::harness::{call, get, hello, letter, peer};
+use crate::harness::{call, get, hello, letter};
 
 #[tokio::test]
-async fn it_answers_as_a_policy_does() {
-    const YEAR: Duration = Duration::from_secs(365 * 86_400);
-    let clients = ["192.0.2.1", "::ffff:192.0.2.1", "192.0.2.1", "2001:db8::1", "2001:db8::2", "2001:db8::3"];
-    for algorithm in [Algorithm::TokenBucket, Algorithm::FixedWindow, Algorithm::SlidingWindow, Algorithm::SlidingLog] {
-        let quota = Quota::new(2, YEAR).with_algorithm(algorithm);
-        let [single, whole] = [RateLimitLayer::new(quota), RateLimitLayer::new(Policy::from_quota(quota).unwrap())];
-        let mut verdicts = String::new();
-        for client in clients {
-            let request = || get("/").extension(peer(client));
-            let (ours, theirs) = (call(&single, &hello(), request()).await, call(&whole, &hello(), request()).await);
-            for name in ["ratelimit-policy", "x-ratelimit-limit", "x-ratelimit-remaining"] {
-                assert_eq!(ours.header(name), theirs.header(name), "{algorithm:?}, {client}");
-            }
-            // The others hold times, which move between the two calls.
-            assert!(ours.headers.iter().map(|(name, _)| name).eq(theirs.headers.iter().map(|(name, _)| name)));
-            verdicts.push(letter(ours));
-        }
-        assert_eq!(verdicts, "AADAAD", "{algorithm:?}");
+async fn it_counts_and_follows_a_reload() {
+    let limits = Limits::from(Quota::per_day(100));
+    let layer = RateLimitLayer::new(limits.clone());
+    assert_eq!(letter(call(&layer, &hello(), get("/")).await), 'A');
+    assert_eq!(limits.policy().stats().rules[0].counts.allowed, 1);
+
+    limits.policy().reload("rule = [{ name = 'new', by = ['ip'], limit = '1/day' }]".parse().unwrap()).unwrap();
+    for expected in ['A', 'D'] {
+        assert_eq!(letter(call(&layer, &hello(), get("/")).await), expected);
     }
 }
 

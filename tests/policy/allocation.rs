@@ -126,6 +126,7 @@ fn three_hundred_overrides_take_one_table() {
 #[test]
 fn the_memory_foretold_is_the_memory_taken() {
     let text = rule("a", "'ip'", "1/s", "max_keys = 200_000\nplans.pro = '2/s'") + &rule("b", "", "1/s", "");
+    let text = text + &rule("c", "'user'", "5/min", "count_status = [401]\nlockout = '1h'");
     let config: Config = text.parse().unwrap();
     let foretold = config.memory().unwrap();
     assert!(allocated(|| config.memory()) < foretold / 100);

@@ -83,6 +83,18 @@ fn a_crowd_never_holds_more_than_the_places_and_gives_all_back() {
 }
 
 #[test]
+fn a_crowd_that_settles_one_permit_frees_one_place() {
+    let policy = frozen("[[rule]]\nname = 'r'\nby = []\nconcurrent = 9");
+    assert_eq!(run(&policy, [Request::new(); 8]), "AAAAAAAA");
+    for _ in 0..50 {
+        let verdict = policy.check(&Request::new());
+        let settlement = Settlement::new().permit(verdict.permit().expect("the last place is free"));
+        assert_eq!(run(&policy, [Request::new()]), "D");
+        together(4, || policy.settle(&Request::new(), &settlement).unwrap());
+    }
+}
+
+#[test]
 fn a_flood_evicts_no_lockout_and_those_without_room_are_counted() {
     let (policy, clock) = on_clock(&rule("r", "'user'", "1/min", "lockout = '1h'\nmax_keys = 10"));
     assert_eq!(run(&policy, [user("first"); 2]), "AD");

@@ -209,6 +209,27 @@ async fn an_outage_keeps_lockouts_overdrafts_and_places_that_this_server_has_see
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_settlement_that_redis_ran_late_is_safe_to_retry() {
+    let (mut server, clock) = (Server::redis(), ManualClock::new());
+    let [here, _] = fleet(&server.url(), &clock, &[TOKENS]).await;
+    let hasty = Store::builder(&server.url()).deadline(Duration::from_millis(300)).clock(clock.clone());
+    let hasty = policy(&connected(hasty).await, &rules(&[TOKENS]));
+    let remaining = async || here.peek(&alice()).await.unwrap().rules()[0].remaining().unwrap();
+    let verdict = here.check(&alice().costs(&[("tokens", 100)])).await;
+    let settlement = Settlement::new().permit(verdict.permit().unwrap()).used(&[("tokens", 3_000)]);
+    // A rule's first call waits for the markers of its shape.
+    while hasty.peek(&alice()).await.unwrap().verdict().is_outage() {}
+
+    server.process.signal("STOP");
+    assert_eq!(hasty.settle(&Request::new(), &settlement).await.unwrap_err().kind(), ErrorKind::Unavailable);
+    server.process.signal("CONT");
+    let ran = async { while remaining().await != 7_000 {} };
+    tokio::time::timeout(crate::support::PATIENCE, ran).await.expect("Redis runs the late call");
+    here.settle(&Request::new(), &settlement).await.unwrap();
+    assert_eq!(remaining().await, 7_000);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_rule_chooses_its_own_outage_answer() {
     let mut server = Server::redis();
     let store = connected(patient(&server.url()).on_outage(OnOutage::Allow).outage_share(0.5)).await;

@@ -158,7 +158,7 @@ fn a_limit_given_with_the_request_keeps_what_was_used() {
 }
 
 #[test]
-fn a_place_comes_back_with_its_permit() {
+fn a_place_comes_back_once_with_its_permit_alone() {
     let policy = "[[rule]]\nname = 'exports'\nby = ['user']\nconcurrent = 2\nadjustable = true";
     alone_and_in_a_fleet(policy, |one, other| {
         let request = json!({"user": "a"});
@@ -167,7 +167,9 @@ fn a_place_comes_back_with_its_permit() {
         let without = other.send("settle", &request);
         assert!(without.status == 400 && without.body.contains("permit"), "{without:?}");
 
-        other.call("settle", &with(&request, json!({"permit": answers[0]["permit"]})));
+        for node in [one, other, other] {
+            assert_eq!(node.call("settle", &json!({"permit": answers[0]["permit"]})), json!({}));
+        }
         assert_eq!([(); 2].map(|()| other.call("check", &request)["allowed"] == true), [true, false]);
         assert_eq!(other.call("check", &with(&request, json!({"limits": {"exports": 3}})))["allowed"], true);
     });
@@ -312,7 +314,8 @@ fn the_recipe_for_unblocking_works() {
     let page = include_str!("../../docs/recipes/unblocking-on-the-server.md");
     alone_and_in_a_fleet(blocks(page, "toml").next().unwrap(), |one, _| {
         let login = json!({"ip": "203.0.113.7", "user": "alice", "path": "/login"});
-        assert_eq!((0..7).filter(|_| one.call("check", &login)["allowed"] == true).count(), 5);
+        let permits = (0..7).filter_map(|_| one.call("check", &login).get("permit").cloned());
+        assert_eq!(permits.map(|permit| one.call("settle", &json!({"permit": permit, "status": 401}))).count(), 5);
 
         let commands = blocks(page, "sh").filter(|block| block.starts_with("curl"));
         let answers = Vec::from_iter(commands.map(|command| serde_json::from_str::<Value>(&one.run(command)).unwrap()));

@@ -53,7 +53,7 @@ impl FromStr for Share {
 }
 
 /// What one limit does to the traffic.
-pub struct Outcome {
+pub struct Trial {
     pub quota: Quota,
     pub denied: u64,
     pub keys_denied: u64,
@@ -72,7 +72,7 @@ pub struct Advice {
     pub requests: u64,
     pub keys: u64,
     /// From the highest limit to the lowest.
-    pub table: Vec<Outcome>,
+    pub table: Vec<Trial>,
     /// The place of the suggested limit in the table.
     chosen: usize,
     pub most_denied: Vec<DeniedKey>,
@@ -98,14 +98,14 @@ impl Advice {
 
         let mut counts = QUARTERS.map(|quarters| (count * quarters).div_ceil(4)).to_vec();
         counts.dedup();
-        let (mut table, mut lower): (Vec<Outcome>, Vec<u32>) = Default::default();
+        let (mut table, mut lower): (Vec<Trial>, Vec<u32>) = Default::default();
         for quota in counts.into_iter().filter_map(|count| scaled(model, count).ok()) {
             let denials = demand.run(quota, &watched, Until::End, progress)?;
             watched.iter_mut().zip(&denials).for_each(|(watched, &denials)| *watched = denials > 0);
             if let Some(last) = table.last_mut() {
                 last.newly_denied = self::most_denied(demand, &lower, |key| denials[key] == 0);
             }
-            table.push(outcome(demand, quota, &denials));
+            table.push(trial(demand, quota, &denials));
             lower = denials;
         }
         table.reverse();
@@ -115,7 +115,7 @@ impl Advice {
         Ok(Self {
             requests: demand.requests(),
             keys: demand.key_count() as u64,
-            chosen: table.iter().position(|outcome| outcome.quota.count() == count).unwrap_or(0),
+            chosen: table.iter().position(|trial| trial.quota.count() == count).unwrap_or(0),
             table,
             most_denied,
             peak,
@@ -124,7 +124,7 @@ impl Advice {
         })
     }
 
-    pub fn suggested(&self) -> &Outcome {
+    pub fn suggested(&self) -> &Trial {
         &self.table[self.chosen]
     }
 
@@ -135,7 +135,7 @@ impl Advice {
 
     /// The lowest limit for ten seconds, or else for one, that keeps the two limits together within
     /// `share`. `None` if that would be no tighter than the suggested limit's own burst.
-    pub fn short_burst(&self, demand: &Demand, share: Share, progress: &mut Progress) -> Result<Option<Outcome>> {
+    pub fn short_burst(&self, demand: &Demand, share: Share, progress: &mut Progress) -> Result<Option<Trial>> {
         let allowance = share.of(self.keys as usize) - self.suggested().keys_denied as usize;
         for period in [10, 1].map(Duration::from_secs) {
             let count =
@@ -143,7 +143,7 @@ impl Advice {
             if count < self.suggested().quota.count() {
                 let quota = Quota::new(count, period);
                 let denials = demand.run(quota, &filled(true, demand.keys.len())?, Until::End, progress)?;
-                return Ok(Some(outcome(demand, quota, &denials)));
+                return Ok(Some(trial(demand, quota, &denials)));
             }
         }
         Ok(None)
@@ -164,8 +164,8 @@ fn scaled(model: Quota, count: u64) -> Result<Quota> {
     Ok(format!("{count}/{period}{option}").parse::<Quota>()?.with_algorithm(model.algorithm()))
 }
 
-fn outcome(demand: &Demand, quota: Quota, denials: &[u32]) -> Outcome {
-    Outcome {
+fn trial(demand: &Demand, quota: Quota, denials: &[u32]) -> Trial {
+    Trial {
         quota,
         denied: denials.iter().copied().map(u64::from).sum(),
         keys_denied: denials.iter().filter(|&&denials| denials > 0).count() as u64,

@@ -126,7 +126,7 @@ fn for_clients(traffic: &Traffic, share: Share, progress: &mut Progress) -> Resu
     let policy = draft::new(if is_trace_of_names { "user" } else { "ip" }, &Vec::from_iter(limits), max_keys);
 
     let mut object = output::advice_json(traffic, &advice);
-    object["short_burst"] = burst.as_ref().map_or(Value::Null, output::outcome_json);
+    object["short_burst"] = burst.as_ref().map_or(Value::Null, output::trial_json);
     let heading = format!("{limit} is the lowest limit that denies at most {} of the clients", share.percent());
     Ok(Suggestion { heading, sections, object, notes, policy })
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::advice::{Advice, DeniedKey, Outcome};
+use super::advice::{Advice, DeniedKey, Trial};
 use crate::text::{counted, grouped, percent, table};
 use crate::traffic::Traffic;
 
@@ -12,35 +12,35 @@ const BAR: u64 = 16;
 const CLIENTS: usize = 5;
 
 /// `17 of 1,753 clients (1.0%) and 260 of 10,000 requests (2.6%)`.
-pub fn effect(advice: &Advice, outcome: &Outcome, noun: &str) -> String {
+pub fn effect(advice: &Advice, trial: &Trial, noun: &str) -> String {
     let of = |part, whole, noun| format!("{} of {} ({})", grouped(part), counted(whole, noun), percent(part, whole));
-    format!("{} and {}", of(outcome.keys_denied, advice.keys, noun), of(outcome.denied, advice.requests, "request"))
+    format!("{} and {}", of(trial.keys_denied, advice.keys, noun), of(trial.denied, advice.requests, "request"))
 }
 
 /// Each limit with a bar for its share of `heading`, the clients or keys.
 pub fn trade_off(traffic: &Traffic, advice: &Advice, heading: &str) -> String {
-    let most = advice.table.iter().map(|outcome| outcome.keys_denied).max().unwrap_or(0).max(1);
+    let most = advice.table.iter().map(|trial| trial.keys_denied).max().unwrap_or(0).max(1);
     let mut rows = vec![["", "Limit", heading, "", "", "Requests", "", "Newly denied"].map(String::from)];
     let mut above = 0;
-    for outcome in &advice.table {
+    for trial in &advice.table {
         // Rounded up, so that a single client shows.
-        let eighths = (outcome.keys_denied * BAR * 8).div_ceil(most) as usize;
+        let eighths = (trial.keys_denied * BAR * 8).div_ceil(most) as usize;
         let bar = "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8];
-        let first = outcome.newly_denied.first().map(|key| traffic.clients.label(key.client)).unwrap_or_default();
+        let first = trial.newly_denied.first().map(|key| traffic.clients.label(key.client)).unwrap_or_default();
         rows.push([
-            if outcome.quota == advice.suggested().quota { "→" } else { "" }.into(),
-            outcome.quota.to_string(),
-            grouped(outcome.keys_denied),
-            percent(outcome.keys_denied, advice.keys),
+            if trial.quota == advice.suggested().quota { "→" } else { "" }.into(),
+            trial.quota.to_string(),
+            grouped(trial.keys_denied),
+            percent(trial.keys_denied, advice.keys),
             bar,
-            grouped(outcome.denied),
-            percent(outcome.denied, advice.requests),
-            match outcome.keys_denied.saturating_sub(above) {
+            grouped(trial.denied),
+            percent(trial.denied, advice.requests),
+            match trial.keys_denied.saturating_sub(above) {
                 0 | 1 => first,
                 new => format!("{first} and {} more", grouped(new - 1)),
             },
         ]);
-        above = outcome.keys_denied;
+        above = trial.keys_denied;
     }
     table(&rows, &[0, 4, 7])
 }
@@ -60,17 +60,17 @@ fn keys_json(traffic: &Traffic, keys: &[DeniedKey]) -> Value {
     keys.iter().map(object).collect()
 }
 
-pub fn outcome_json(outcome: &Outcome) -> Value {
-    json!({"limit": outcome.quota.to_string(), "denied": outcome.denied, "keys_denied": outcome.keys_denied})
+pub fn trial_json(trial: &Trial) -> Value {
+    json!({"limit": trial.quota.to_string(), "denied": trial.denied, "keys_denied": trial.keys_denied})
 }
 
 pub fn advice_json(traffic: &Traffic, advice: &Advice) -> Value {
-    let row = |outcome: &Outcome| {
-        let mut row = outcome_json(outcome);
-        row["newly_denied"] = keys_json(traffic, &outcome.newly_denied);
+    let row = |trial: &Trial| {
+        let mut row = trial_json(trial);
+        row["newly_denied"] = keys_json(traffic, &trial.newly_denied);
         row
     };
-    let mut object = outcome_json(advice.suggested());
+    let mut object = trial_json(advice.suggested());
     object["requests"] = advice.requests.into();
     object["keys"] = advice.keys.into();
     object["most_denied"] = keys_json(traffic, &advice.most_denied);

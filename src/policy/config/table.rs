@@ -15,9 +15,9 @@ pub(crate) struct TableSettings {
 }
 
 impl TableSettings {
-    /// The record has bounded memory, whatever the traffic.
+    /// The record grows as far as any table does by itself, and never evicts.
     pub(crate) fn for_permits() -> Self {
-        Self { max_keys: Some(100_000), when_full: Some(WhenFull::Deny), log_budget: None, adjustable: true }
+        Self { max_keys: None, when_full: Some(WhenFull::Deny), log_budget: None, adjustable: true }
     }
 
     pub(crate) fn builder(self, quota: Quota) -> Builder<u64> {

@@ -2,6 +2,7 @@
 //! No table is allocated here.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use super::description::Config;
 use super::rule::Rule;
@@ -52,6 +53,8 @@ pub(crate) struct ValidRule<'a> {
     pub(crate) lockout_memory: usize,
     /// The bytes of the table of [shares](Self::shares).
     pub(crate) share_memory: usize,
+    /// The bytes of the policy's record of permits, in the first rule that has to be settled.
+    record_memory: usize,
 }
 
 /// The limit of a plan or a user.
@@ -66,8 +69,20 @@ pub(crate) struct ValidLimit<'a> {
 
 impl ValidRule<'_> {
     pub(crate) fn memory(&self) -> usize {
-        let tables = self.plans.iter().map(|plan| plan.memory).chain([self.lockout_memory, self.share_memory]);
+        let tables = self.counting_plans().map(|plan| plan.memory);
+        let tables = tables.chain([self.lockout_memory, self.share_memory, self.record_memory]);
         tables.fold(Tally::memory(), usize::saturating_add)
+    }
+
+    /// Whether it counts settled failures in tables of their own, which start its lockouts.
+    fn counts_failures(&self) -> bool {
+        self.source.count_status.is_some() && self.source.lockout.is_some()
+    }
+
+    /// Each plan, once for each table that it has.
+    fn counting_plans(&self) -> impl Iterator<Item = &ValidLimit<'_>> {
+        let plans = self.plans.iter().filter(|plan| plan.memory > 0);
+        plans.clone().chain(plans.filter(|_| self.counts_failures()))
     }
 
     /// The settings and the quota of the table in which a fair rule counts its clients.
@@ -77,9 +92,10 @@ impl ValidRule<'_> {
     }
 
     fn most_memory(&self) -> usize {
-        let buckets = self.plans.iter().filter(|plan| plan.memory > 0).map(|plan| self.table.builder(plan.quota));
+        let buckets = self.counting_plans().map(|plan| self.table.builder(plan.quota));
         let tables = buckets.chain(self.source.lockout.map(|duration| self.table.lockouts(duration)));
         let tables = tables.chain(self.shares().map(|(settings, quota)| settings.builder(quota)));
+        let tables = tables.chain((self.record_memory > 0).then(record));
         tables.filter_map(|table| table.most_memory().ok()).fold(Tally::memory(), usize::saturating_add)
     }
 }
@@ -184,6 +200,11 @@ fn network_set(list: &[String], at: Setting) -> Result<Networks, Error> {
     Ok(Networks::new(&each(list, at, |network| networks::parse(network))?))
 }
 
+/// A table of the size of the record of permits.
+fn record() -> crate::Builder<u64> {
+    TableSettings::for_permits().lockouts(Duration::from_secs(1))
+}
+
 fn rules(config: &Config) -> Result<Vec<ValidRule<'_>>, Error> {
     if config.rules.is_empty() {
         return Err(Error::new("the policy has no rule; add a [[rule]] with name, by and limit"));
@@ -200,7 +221,14 @@ fn rules(config: &Config) -> Result<Vec<ValidRule<'_>>, Error> {
                 .error(format!("duplicate name: an earlier rule is also called {name:?}; give each its own"))),
         }
     };
-    config.rules.iter().enumerate().map(check).collect()
+    let mut rules: Vec<_> = config.rules.iter().enumerate().map(check).collect::<Result<_, _>>()?;
+    let settles = |rule: &Rule| {
+        rule.unit.is_some() || rule.count_status.is_some() || rule.reset_status.is_some() || rule.is_concurrent()
+    };
+    if let Some(first) = rules.iter_mut().find(|rule| settles(rule.source)) {
+        first.record_memory = record().memory().unwrap_or(0);
+    }
+    Ok(rules)
 }
 
 fn rule<'a>(source: &'a Rule, ignore_path_case: bool, at: &Setting) -> Result<ValidRule<'a>, Error> {
@@ -245,6 +273,7 @@ fn rule<'a>(source: &'a Rule, ignore_path_case: bool, at: &Setting) -> Result<Va
         table,
         lockout_memory,
         share_memory: 0,
+        record_memory: 0,
     };
     let share_memory = rule.shares().map_or(Ok(0), |(settings, quota)| settings.builder(quota).memory());
     rule.share_memory = share_memory.map_err(|why| at.key("max_keys").error(why))?;

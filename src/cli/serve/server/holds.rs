@@ -32,7 +32,7 @@ impl Room {
 }
 
 /// One held request. Dropping it frees its room.
-pub struct Hold<'a> {
+pub struct Waiter<'a> {
     holds: &'a Holds,
     client: IpAddr,
 }
@@ -48,7 +48,7 @@ impl Holds {
         !self.crowded.load(Relaxed) || self.room().admits(client)
     }
 
-    pub fn take(&self, client: IpAddr) -> Option<Hold<'_>> {
+    pub fn take(&self, client: IpAddr) -> Option<Waiter<'_>> {
         let mut room = self.room();
         if !room.admits(client) {
             return None;
@@ -56,7 +56,7 @@ impl Holds {
         room.free -= 1;
         self.crowded.store(room.free <= self.size / 2, Relaxed);
         *room.held.entry(client).or_default() += 1;
-        Some(Hold { holds: self, client })
+        Some(Waiter { holds: self, client })
     }
 
     fn room(&self) -> MutexGuard<'_, Room> {
@@ -64,7 +64,7 @@ impl Holds {
     }
 }
 
-impl Drop for Hold<'_> {
+impl Drop for Waiter<'_> {
     fn drop(&mut self) {
         let mut room = self.holds.room();
         room.free += 1;
