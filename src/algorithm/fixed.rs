@@ -27,6 +27,8 @@ pub(crate) struct Fixed {
     extra: u64,
     /// A time and its window. It is no part of the stored settings.
     located: Option<(u64, u64)>,
+    /// Whether the state at hand is known to be a plain height, as is any that a take makes of it. Not stored either.
+    is_plain: bool,
 }
 
 /// The step for a valid quota. An adjustable one leaves room for the windows of ten years.
@@ -95,7 +97,7 @@ impl Fixed {
     /// The units in use at `now`, and how many of them the end of that window clears.
     #[inline(always)]
     fn used(&self, state: u64, now: u64) -> (u64, u64) {
-        let height = if Height::may_be_record(state) { self.height(state, now) } else { Height::plain(state) };
+        let height = if !self.is_plain && Height::may_be_record(state) { self.height(state, now) } else { Height::plain(state) };
         let cleared = height.allowed.map_or(u64::MAX, |allowed| allowed.max(self.count)).min(self.step_after(now));
         (height.top.saturating_sub(self.floor(now)), cleared)
     }
@@ -114,6 +116,7 @@ impl Settings for Fixed {
             base: 0,
             extra: 0,
             located: None,
+            is_plain: false,
         })
     }
 
@@ -151,6 +154,7 @@ impl Settings for Fixed {
             base: word(5),
             extra: word(6),
             located: None,
+            is_plain: false,
         }
     }
 }
@@ -255,6 +259,11 @@ impl Meter for Fixed {
     }
 
     const HAS_RECORDS: bool = true;
+
+    #[inline(always)]
+    fn for_plain(&self, state: u64) -> Option<Self> {
+        (!Height::may_be_record(state)).then_some(Self { is_plain: true, ..*self })
+    }
 
     #[inline(always)]
     fn restated(&self, state: u64, now: u64) -> u64 {

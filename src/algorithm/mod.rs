@@ -168,6 +168,12 @@ pub(crate) trait Meter: Settings {
     /// Whether a state can stay above the floor once its debt is paid, until it is [restated](Self::restated).
     const HAS_RECORDS: bool = false;
 
+    /// The same settings, made quicker for a peek or a take of `state`. `None` if that state is a record.
+    #[inline(always)]
+    fn for_plain(&self, _state: u64) -> Option<Self> {
+        Some(*self)
+    }
+
     /// A state that means the same from `now` on, and that the floor will overtake if it can.
     fn restated(&self, state: u64, _now: u64) -> u64 {
         state

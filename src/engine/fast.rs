@@ -141,6 +141,7 @@ impl Engine {
     ) -> bool {
         if let Some((slot, state)) = found.filter(|_| cost > 0)
             && let Some(meter) = self.storage.settings().try_load_at::<M>(now)
+            && let Some(meter) = meter.for_plain(state)
             && let (Ok(allowed), receipt) = step(&meter.under(limit), Verb::Take(cost), state, now)
         {
             done(Prepared(slot), allowed, receipt);
@@ -198,6 +199,7 @@ impl Engine {
         now: u64,
         when: When,
     ) -> Option<(Answer, Receipt)> {
+        let meter = &meter.for_plain(state)?;
         let (answer, receipt) = step(meter, verb, state, now);
         let stands = match &answer {
             Ok(_) => receipt.cost == 0 || slot.set(receipt.after),
