@@ -5,6 +5,7 @@
 //!
 //! All access is Relaxed. The signal orders a new ban's bits before the checks that must find them.
 
+use std::hash::{BuildHasher, Hasher};
 use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -59,6 +60,14 @@ impl Filter {
         ((kept >> 64) as u64).wrapping_mul(self.factor) ^ kept as u64
     }
 
+    /// `hash_one` would also hash the length, which `write` has already.
+    #[inline(always)]
+    fn user_key(&self, user: &[u8]) -> u64 {
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(user);
+        hasher.finish()
+    }
+
     pub(super) fn add(&self, target: &Target) {
         let set = |key, level| {
             let (word, bit) = self.place(key);
@@ -66,7 +75,7 @@ impl Filter {
             self.levels.fetch_or(level, Relaxed);
         };
         match target {
-            Target::User(name) => set(self.hasher.hash_one(name.as_bytes()), USERS),
+            Target::User(name) => set(self.user_key(name.as_bytes()), USERS),
             Target::Network(network) => {
                 let level = network.prefix_len().next_multiple_of(8);
                 let bytes = u32::from(network.max_prefix_len() - level) / 8;
@@ -114,7 +123,7 @@ impl Filter {
 
     #[inline(never)]
     fn has_user(&self, user: &[u8]) -> bool {
-        self.has(self.hasher.hash_one(user))
+        self.has(self.user_key(user))
     }
 }
 
