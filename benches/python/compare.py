@@ -4,6 +4,7 @@ Every call is admitted. A contestant is a function that makes some calls, and gi
 """
 
 import asyncio
+import logging
 import socket
 import statistics
 import subprocess
@@ -154,6 +155,8 @@ def redis(directory):
             next(line for line in server.stdout if b"Ready to accept" in line)
             yield f"redis://127.0.0.1:{port}"
         finally:
+            # The limiters outlive it, and would report its end.
+            logging.disable()
             server.terminate()
 
 

@@ -83,7 +83,7 @@ impl Acquired {
             return log::flush(py).map(|()| py.None());
         }
         // A task of its own goes on if the caller is cancelled.
-        let task = Runtime::get(py)?.handle.spawn(settling);
+        let task = Runtime::get(py)?.tokio.spawn(settling);
         call::run(py, true, async {
             _ = task.await;
             Ok(Nothing)

@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::HeaderMap;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use weirgate::http::LimitHeaders;
+use weirgate::http::{LimitHeaders, Problem};
 use weirgate::policy::{self, Permit};
 use weirgate::{Allowed, Denied};
 
@@ -129,6 +129,11 @@ impl Decision {
     #[getter]
     fn shadow_denied(&self) -> Vec<&str> {
         self.0.shadow_denied().collect()
+    }
+
+    #[getter]
+    fn status(&self) -> u16 {
+        Problem::denied(&self.0.verdict()).map_or(200, |problem| problem.status().as_u16())
     }
 
     #[getter]

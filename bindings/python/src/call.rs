@@ -1,16 +1,17 @@
 //! A future that Python waits for. Its caller polls it, so dropping it cancels it at once.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use tokio::time::timeout;
 
 use crate::log;
 use crate::process::{Message, Runtime};
@@ -63,7 +64,7 @@ pub fn run<T: Value>(
     if !deferred {
         return call.block(py);
     }
-    call.step(py, Waker::noop())?.map_or_else(|| call.into_py_any(py), Ok)
+    call.with_work(py, |work| call.step(work, Waker::noop()))?.map_or_else(|| call.into_py_any(py), Ok)
 }
 
 /// The result of a future of a local store, which never waits.
@@ -94,15 +95,12 @@ impl Call {
         work
     }
 
-    fn advance(&self, work: &mut Work, waker: &Waker) -> Option<Finish> {
-        let _inside = self.runtime.handle.enter();
-        match work.as_mut().poll(&mut Context::from_waker(waker)) {
-            Poll::Ready(finish) => Some(finish),
-            Poll::Pending => {
-                self.runtime.start();
-                None
-            }
+    fn advance(&self, work: &mut Work, context: &mut Context<'_>) -> Poll<Finish> {
+        let polled = work.as_mut().poll(context);
+        if polled.is_pending() {
+            self.runtime.driver();
         }
+        polled
     }
 
     /// Has `advance` go on with the work, and gives the result if that ends it.
@@ -120,8 +118,12 @@ impl Call {
         result
     }
 
-    fn step(&self, py: Python<'_>, waker: &Waker) -> PyResult<Option<Py<PyAny>>> {
-        self.with_work(py, |work| self.advance(work, waker))
+    fn step(&self, work: &mut Work, waker: &Waker) -> Option<Finish> {
+        let _inside = self.runtime.tokio.enter();
+        match self.advance(work, &mut Context::from_waker(waker)) {
+            Poll::Ready(finish) => Some(finish),
+            Poll::Pending => None,
+        }
     }
 }
 
@@ -130,20 +132,21 @@ impl Call {
     /// The result in a tuple, or else `_calls.wake` gets `ticket` when there may be one.
     fn poll(&self, py: Python<'_>, ticket: usize) -> PyResult<Option<(Py<PyAny>,)>> {
         let waker = Waker::from(Arc::new(Ticket(ticket, self.runtime.messages.clone())));
-        Ok(self.step(py, &waker)?.map(|result| (result,)))
+        let result = self.with_work(py, |work| self.step(work, &waker))?;
+        if result.is_none() {
+            self.runtime.driver().unpark();
+        }
+        Ok(result.map(|result| (result,)))
     }
 
     /// Waits for the result without the GIL.
     fn block(&self, py: Python<'_>) -> Reply {
-        let waker = Waker::from(Arc::new(Unpark(thread::current())));
+        // Work that ends at once must leave the runtime to its thread, or a flood of it would leave that unattended.
         let for_a_while = |work: &mut Work| {
-            let until = Instant::now() + SIGNALS;
-            loop {
-                match self.advance(work, &waker) {
-                    None => thread::park_timeout(until.checked_duration_since(Instant::now())?),
-                    finish => return finish,
-                }
-            }
+            self.step(work, Waker::noop()).or_else(|| {
+                let work = poll_fn(|context| self.advance(work, context));
+                self.runtime.block_on(async { timeout(SIGNALS, work).await.ok() })
+            })
         };
         loop {
             if let Some(result) = self.with_work(py, |work| py.detach(|| for_a_while(work)))? {
@@ -156,7 +159,7 @@ impl Call {
     fn cancel(&self) {
         if let Some(work) = self.take() {
             // What the work had taken is given back by a task.
-            let _inside = self.runtime.handle.enter();
+            let _inside = self.runtime.tokio.enter();
             drop(work);
         }
     }
@@ -173,13 +176,5 @@ struct Ticket(usize, Sender<Message>);
 impl Wake for Ticket {
     fn wake(self: Arc<Self>) {
         _ = self.1.send(Message::Wake(self.0));
-    }
-}
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
     }
 }

@@ -200,7 +200,7 @@ impl Policy {
     fn ban(&self, py: Python<'_>, seconds: f64, ip: Option<&Bound<'_, PyAny>>, user: Option<ban::User>) -> Reply {
         let (live, target, duration) =
             (self.live(py)?, ban::target(ip, user)?, arguments::seconds("seconds", seconds)?);
-        call::run(py, self.deferred, async move {
+        call::run(py, false, async move {
             live.ready().await.ban(&target, duration).await.map(Ban::from).map_err(failing(error::of_policy))
         })
     }
@@ -208,14 +208,12 @@ impl Policy {
     #[pyo3(signature = (*, ip = None, user = None))]
     fn unban(&self, py: Python<'_>, ip: Option<&Bound<'_, PyAny>>, user: Option<ban::User>) -> Reply {
         let (live, target) = (self.live(py)?, ban::target(ip, user)?);
-        call::run(py, self.deferred, async move {
-            live.ready().await.unban(&target).await.map_err(failing(error::of_policy))
-        })
+        call::run(py, false, async move { live.ready().await.unban(&target).await.map_err(failing(error::of_policy)) })
     }
 
     fn bans(&self, py: Python<'_>) -> Reply {
         let live = self.live(py)?;
-        call::run(py, self.deferred, async move {
+        call::run(py, false, async move {
             let bans = live.ready().await.bans().await.map_err(failing(error::of_policy))?;
             Ok(Vec::from_iter(bans.into_iter().map(Ban::from)))
         })

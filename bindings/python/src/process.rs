@@ -1,12 +1,20 @@
 //! What a process cannot inherit through `fork`: threads, and whatever relies on them.
 
-use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex, Once, PoisonError};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Builder;
+use tokio::sync::Notify;
 
 use crate::log;
+
+/// After the last blocking call, timers and connections go unattended for twice this at most.
+const ASIDE: Duration = Duration::from_millis(2);
 
 /// A value that each process makes for itself. Its parent's is never used, nor dropped: that would
 /// disturb the parent's sockets, and could wait for a lock whose thread is gone.
@@ -47,42 +55,69 @@ pub enum Message {
 ///
 /// One thread runs them, and never waits for the GIL. A second takes its messages to Python. Neither
 /// starts before a call has to wait, so a server that only loads the application forks with no thread.
+///
+/// A caller that blocks runs them itself, which saves two thread switches in each round trip. The first thread
+/// stands aside for as long as such calls keep coming.
 pub struct Runtime {
-    pub handle: Handle,
+    pub tokio: tokio::runtime::Runtime,
     pub messages: Sender<Message>,
-    unstarted: Mutex<Option<(tokio::runtime::Runtime, mpsc::Receiver<Message>)>>,
-    started: Once,
+    inbox: Mutex<Option<Receiver<Message>>>,
+    driver: OnceLock<Thread>,
+    stand_aside: Notify,
+    /// Whether a caller has blocked since the driver last looked. Only a hint, so Relaxed.
+    has_blocked: AtomicBool,
 }
 
 impl Runtime {
     pub fn get(py: Python<'_>) -> PyResult<Arc<Self>> {
         static RUNTIME: PerProcess<Runtime> = PerProcess::new();
         RUNTIME.get(py, || {
-            let (runtime, (messages, inbox)) = (Builder::new_current_thread().enable_all().build()?, mpsc::channel());
-            let handle = runtime.handle().clone();
-            Ok(Self { handle, messages, unstarted: Mutex::new(Some((runtime, inbox))), started: Once::new() })
+            let (tokio, (messages, inbox)) = (Builder::new_current_thread().enable_all().build()?, mpsc::channel());
+            let (driver, stand_aside, has_blocked) = Default::default();
+            Ok(Self { tokio, messages, inbox: Mutex::new(Some(inbox)), driver, stand_aside, has_blocked })
         })
     }
 
-    pub fn start(&self) {
-        self.started.call_once(|| {
-            let unstarted = self.unstarted.lock().unwrap_or_else(PoisonError::into_inner).take();
-            let (Some((runtime, inbox)), messages) = (unstarted, self.messages.clone()) else { return };
-            spawn("weirgate-io", move || {
-                log::relay_to(move |line| _ = messages.send(Message::Log(line)));
-                runtime.block_on(std::future::pending())
-            });
+    /// Starts the threads if need be, and gives the one that runs the timers and connections.
+    pub fn driver(self: &Arc<Self>) -> &Thread {
+        self.driver.get_or_init(|| {
+            let (this, inbox) = (Arc::clone(self), self.inbox.lock().unwrap_or_else(PoisonError::into_inner).take());
             spawn("weirgate-wake", move || {
+                let Some(inbox) = inbox else { return };
                 while let Ok(first) = inbox.recv() {
                     Python::try_attach(|py| deliver(py, [first].into_iter().chain(inbox.try_iter())));
                 }
             });
-        });
+            spawn("weirgate-io", move || this.drive())
+        })
+    }
+
+    fn drive(&self) {
+        let messages = self.messages.clone();
+        log::relay_to(move |line| _ = messages.send(Message::Log(line)));
+        loop {
+            self.tokio.block_on(self.stand_aside.notified());
+            while self.has_blocked.swap(false, Relaxed) {
+                let began = Instant::now();
+                thread::park_timeout(ASIDE);
+                // Unparked, for a call that does not block.
+                if began.elapsed() < ASIDE {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Runs `work` on this thread, and with it the timers and connections, unless another caller does.
+    pub fn block_on<T>(&self, work: impl Future<Output = T>) -> T {
+        self.has_blocked.store(true, Relaxed);
+        self.stand_aside.notify_waiters();
+        self.tokio.block_on(work)
     }
 }
 
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) {
-    std::thread::Builder::new().name(name.into()).spawn(work).expect("the process may start a thread");
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Thread {
+    thread::Builder::new().name(name.into()).spawn(work).expect("the process may start a thread").thread().clone()
 }
 
 fn deliver(py: Python<'_>, messages: impl Iterator<Item = Message>) {

@@ -65,7 +65,7 @@ impl Redis {
     pub fn connection(&self, py: Python<'_>) -> PyResult<Arc<Connection>> {
         let runtime = Runtime::get(py)?;
         self.connection.get(py, || {
-            let _inside = runtime.handle.enter();
+            let _inside = runtime.tokio.enter();
             let store = self.builder.clone().build().map_err(error::of_limiter)?;
             Ok(Connection { store, first_call: OnceLock::new(), waited: OnceLock::new() })
         })

@@ -267,6 +267,13 @@ def test_without_the_throttle_a_limit_applies_the_rules_to_the_user_of_a_token(c
     assert Visitor(Client, None).statuses(3, "/api-send", **basic("al")) == [200, 200, 429]
 
 
+@pytest.mark.parametrize("middleware", [True, False])
+def test_a_rule_can_answer_503(configure, middleware):
+    configure("rule = [{ name = 'r', by = [], limit = '1/hour', status = 503 }]", middleware)
+    _, refusal = Client().get("/api"), Client().get("/api")
+    assert refusal.status_code == 503 and refusal.headers["retry-after"]
+
+
 def test_the_throttle_settles_and_blocks(configure):
     mallory = User.objects.get(username="bo").pk
     configure(f"deny.users = ['{mallory}']\nrule = [{{ name = 'p', by = [], concurrent = 1 }}]", middleware=False)

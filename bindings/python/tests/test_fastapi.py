@@ -117,6 +117,16 @@ def test_the_rules_by_user_apply_once_a_dependency_knows_the_user():
     assert statuses(app, 1, "/me", headers={"user": "eve"}) + statuses(app, 3, "/me") == [403, 200, 200, 429]
 
 
+def test_a_ban_stops_the_user_of_a_dependency_and_a_rule_can_answer_503(store):
+    app, policy = (
+        shop(),
+        weirgate.Policy(text="rule = [{ name = 'r', by = [], limit = '2/hour', status = 503 }]", **store),
+    )
+    Weirgate(app, policy)
+    policy.ban(user="eve", seconds=60)
+    assert statuses(app, 1, headers={"user": "eve"}) + statuses(app, 2) == [403, 200, 503]
+
+
 def test_a_handler_reports_its_use_against_an_estimate(store):
     app = FastAPI()
     policy = weirgate.Policy(text="rule = [{ name = 't', by = [], limit = '100/year', unit = 'tokens' }]", **store)

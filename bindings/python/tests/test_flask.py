@@ -106,6 +106,16 @@ def test_the_rules_by_user_apply_once_a_decorator_knows_the_user():
     assert statuses(app, 1, headers={"user": "al"}) + statuses(app, 2, "/late") == [200, 200, 429]
 
 
+def test_a_503_and_a_ban_go_to_their_own_handlers():
+    app, gate = shop("rule = [{ name = 'r', by = [], limit = '1/hour', status = 503 }]")
+    for status in (403, 503):
+        app.register_error_handler(status, lambda error: (f"ours: {error.code}", error.code))
+    gate.policy.ban(user="eve", seconds=60)
+    responses = [app.test_client().get("/send", headers={"user": user}) for user in ("al", "al", "eve")]
+    assert [response.text for response in responses] == ["sent", "ours: 503", "ours: 403"]
+    assert responses[1].headers["retry-after"]
+
+
 def test_flask_login_gives_the_user():
     app, _ = shop()
     user = type("User", (flask_login.UserMixin,), {"__init__": lambda self, name: setattr(self, "id", name)})

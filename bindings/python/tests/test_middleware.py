@@ -224,6 +224,12 @@ def test_a_leaky_bucket_holds_the_request(serve):
     assert time.monotonic() - began >= 0.099
 
 
+def test_a_rule_can_answer_503(serve):
+    rules = policy("limit = '1/day', status = 503")
+    _, (status, headers, _) = serve(rules).get(), serve(rules).get()
+    assert (status, rules.peek(ip=CLIENT).status) == (503, 503) and "retry-after" in dict(headers)
+
+
 def test_a_hook_gives_the_body_of_a_refusal(serve):
     site = serve(policy("limit = '1/day'"), body=lambda refusal: ("text/html", f"<p>{refusal.rule}: später"))
     _, (status, headers, body) = site.get(), site.get()

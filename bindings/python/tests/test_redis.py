@@ -178,4 +178,7 @@ def test_a_dead_redis_is_met_by_the_outage_setting_and_logged(redis, caplog):
     born_dead = Limiter("2/day", name="n", outage_share=0.5, **redis.settings)
     assert [bool(born_dead.check("k")) for _ in range(2)] == [True, False]
     redis.start()
-    wait_until(lambda: deny.check(user="al"))
+    # Checks that the outage setting answers at once must not keep the store from reconnecting.
+    deadline = time.monotonic() + 60
+    while not deny.check(user="al"):
+        assert time.monotonic() < deadline

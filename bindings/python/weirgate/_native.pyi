@@ -36,7 +36,9 @@ _Key: TypeAlias = str | bytes | int
 _Limit: TypeAlias = str | int
 _Network: TypeAlias = str | IPv4Address | IPv6Address | IPv4Network | IPv6Network
 _Path: TypeAlias = str | PathLike[str]
-_Reason: TypeAlias = Literal["too_fast", "over_share", "never_fits", "table_full", "locked_out", "blocked", "unavailable"]
+_Reason: TypeAlias = Literal[
+    "too_fast", "over_share", "never_fits", "table_full", "locked_out", "blocked", "unavailable"
+]
 _Receipt: TypeAlias = tuple[int, int] | Receipt
 _Outcome: TypeAlias = Admission | tuple[int, dict[str, str], bytes]
 
@@ -240,6 +242,9 @@ class Decision:
         """Every rule that applied."""
     @property
     def shadow_denied(self) -> list[str]: ...
+    @property
+    def status(self) -> int:
+        """The HTTP status to answer with: 200, 429, 403 for a blocked client, or 503."""
     @property
     def outage(self) -> bool:
         """Whether Redis could not be reached, so that the outage setting decided."""
