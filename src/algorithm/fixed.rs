@@ -97,7 +97,8 @@ impl Fixed {
     /// The units in use at `now`, and how many of them the end of that window clears.
     #[inline(always)]
     fn used(&self, state: u64, now: u64) -> (u64, u64) {
-        let height = if !self.is_plain && Height::may_be_record(state) { self.height(state, now) } else { Height::plain(state) };
+        let height =
+            if !self.is_plain && Height::may_be_record(state) { self.height(state, now) } else { Height::plain(state) };
         let cleared = height.allowed.map_or(u64::MAX, |allowed| allowed.max(self.count)).min(self.step_after(now));
         (height.top.saturating_sub(self.floor(now)), cleared)
     }

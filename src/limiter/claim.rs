@@ -86,7 +86,7 @@ impl<'a> Claim<'a> {
 
     #[cfg(feature = "policy")]
     #[inline(always)]
-    pub(crate) fn cost(&self) -> u64 {
+    pub(crate) fn asked(&self) -> u64 {
         self.asked
     }
 

@@ -285,7 +285,7 @@ impl Quota {
     }
 
     /// What tells this quota's windows from others: their nanoseconds, or zero for months. A bucket has none.
-    #[cfg(any(feature = "file", feature = "policy"))]
+    #[cfg(feature = "file")]
     pub(crate) fn window(&self) -> Option<u64> {
         self.algorithm().is_aligned().then(|| if self.monthly { 0 } else { self.period_nanos() })
     }

@@ -150,7 +150,7 @@ impl StoreInner {
             };
             self.key_of_rule(rule.name.as_str(), limit, rule.lease, identity)
         });
-        let (op, on_outage) = ((entry.op, entry.claim.cost()), rule.on_outage.unwrap_or(self.on_outage));
+        let (op, on_outage) = ((entry.op, entry.claim.asked()), rule.on_outage.unwrap_or(self.on_outage));
         let mut part = Part::new(shared, Some(entry.claim.again()), quota, op, on_outage);
         (part.role, part.shadow, part.max_delay) = (role, rule.shadow, max_delay);
         part.curve = share.map(|(curve, sharer)| Box::new((curve, sharer.handicap)));

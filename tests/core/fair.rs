@@ -30,7 +30,7 @@ fn nobody_is_cut_while_over_half_remains() {
 fn a_client_over_its_share_charges_nothing_and_is_told_when_to_return() {
     let (limiter, clock) = fair(Quota::per_second(1_000));
     let taken = burst(&limiter, 0);
-    let denied = (0..1_000).map(|_| limiter.check(&0).unwrap_err()).last().unwrap();
+    let denied = (0..1_000).map(|_| limiter.check(&0).unwrap_err()).next_back().unwrap();
     assert_eq!((denied.reason(), denied.capacity()), (Reason::OverShare, 1_000));
     assert_eq!(limiter.check(&1).unwrap().remaining(), 999 - taken as u64);
     clock.advance(2 * denied.retry_after().unwrap());

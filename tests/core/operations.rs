@@ -171,7 +171,8 @@ impl Run {
 
     fn check(&mut self, key: usize, cost: u64) {
         let limiter = &self.limiter;
-        let answer = if key % 2 == 0 { limiter.check_n(&key, cost) } else { limiter.prefetched(&key).check_n(cost) };
+        let answer =
+            if key.is_multiple_of(2) { limiter.check_n(&key, cost) } else { limiter.prefetched(&key).check_n(cost) };
         self.follow(key, cost, answer);
     }
 

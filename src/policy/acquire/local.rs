@@ -7,7 +7,7 @@ use super::marks::{Mark, Marks, QUOTA};
 use super::{Verbs, WaitKey};
 use crate::policy::runtime::reload::error_of;
 use crate::policy::{Decision, Error, Policy, Request};
-use crate::{Allowed, Denied, Limiter, Quota, StableHasher, WhenFull};
+use crate::{Allowed, Denied, Limiter, Quota, WhenFull, stable_hash::StableHasher};
 
 type Table = Limiter<[u8], StableHasher>;
 

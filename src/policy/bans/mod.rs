@@ -25,8 +25,10 @@ use std::time::{Duration, SystemTime};
 use arc_swap::ArcSwap;
 
 use self::filter::Filter;
+#[cfg(any(feature = "file", feature = "redis"))]
+pub(crate) use self::list::Cursor;
 use self::list::List;
-pub(crate) use self::list::{Cursor, Page};
+pub(crate) use self::list::Page;
 pub(crate) use self::target::Edit;
 pub use self::target::{Ban, BanTarget};
 use super::error::{Error, ErrorKind};
@@ -152,6 +154,7 @@ impl Bans {
     }
 
     /// How far this process has read the journal.
+    #[cfg(any(feature = "file", feature = "redis"))]
     pub(crate) fn cursor(&self) -> Cursor {
         self.list.load().cursor.clone()
     }

@@ -194,7 +194,7 @@ impl Family {
         }
         // A slower bucket that alone would deny the key would go on doing so after the retry time. It hands its units over.
         let quota = &entry.key.limit.quota;
-        let denies = |usage: Usage| usage.units.saturating_add(own.cost()) >= quota.capacity();
+        let denies = |usage: Usage| usage.units.saturating_add(own.asked()) >= quota.capacity();
         for member in self.members.iter().filter(|member| !member.is_in_use && member.table.is_slower_than(quota)) {
             if denies(member.usage) && !own.usage(None).is_none() {
                 member.claim(hash, 0).subtract(member.usage);
@@ -204,7 +204,7 @@ impl Family {
     }
 
     fn mirrors(&self, entry: &Entry<'_>, which: impl Fn(Mirror) -> bool) -> impl Iterator<Item = Claim<'_>> {
-        let cost = if matches!(entry.op, Op::Take) && entry.allowed().is_some() { entry.claim.cost() } else { 0 };
+        let cost = if matches!(entry.op, Op::Take) && entry.allowed().is_some() { entry.claim.asked() } else { 0 };
         let members = self.members.iter().filter(move |member| cost > 0 && which(member.mirror));
         members.map(move |member| member.claim(self.hash, cost))
     }
@@ -237,7 +237,7 @@ impl Family {
 
     /// Applies a charge, a refund or a reset to the key and its relatives.
     pub(super) fn change(&self, entry: &Entry<'_>) -> Answer {
-        let (own, cost) = (&entry.claim, entry.claim.cost());
+        let (own, cost) = (&entry.claim, entry.claim.asked());
         match entry.op {
             _ if self.members.is_empty() => {}
             Op::Take | Op::Probe => {}

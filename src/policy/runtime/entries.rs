@@ -172,7 +172,7 @@ impl<'a, const N: usize> Entries<'a, N> {
         let Some(count) = self.list.last_mut() else { return };
         self.rules.complete(&mut count.key, request, key);
         if count.rule().is_shared {
-            count.claim = count.key.claim(Role::Count, count.op, count.claim.cost());
+            count.claim = count.key.claim(Role::Count, count.op, count.claim.asked());
         }
         count.claim.set_limit(count.key.limit.local);
         if gives_permit && count.rule().settles {
@@ -183,7 +183,7 @@ impl<'a, const N: usize> Entries<'a, N> {
             let key = count.key.clone();
             self.push(key.entry(Role::Lockout, Op::Probe, 1));
         } else if let (Some(fair), Some(sharer)) = (&count.rule().fair, count.key.sharer) {
-            let share = count.key.clone().share_of(fair, sharer, count.op, count.claim.cost());
+            let share = count.key.clone().share_of(fair, sharer, count.op, count.claim.asked());
             self.push(share);
             self.has_shares = true;
         }

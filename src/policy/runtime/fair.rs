@@ -74,6 +74,7 @@ impl Fair {
     }
 
     /// Gives `out` the request's client in a stored form: which kind of key it has, if any, and that [key](Key::write).
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code, reason = "only waiting and a shared store need it"))]
     pub(crate) fn write_client(&self, key: &Key<'_>, seed: &StableHasher, mut out: impl FnMut(&[u8])) {
         let mut keys = (0..).zip(&self.key_parts).map(|(kind, parts)| (kind, Key { parts, ..*key }));
         if let Some((kind, key)) = keys.find(|(_, key)| key.hash(seed).is_some()) {
@@ -120,7 +121,7 @@ pub(super) fn ration(count: &Entry<'_>, share: &mut Entry<'_>) {
 #[inline(always)]
 pub(super) fn fold(count: &mut Entry<'_>, share: &Entry<'_>) {
     if let (Some(fair), Some(denied)) = (&count.rule().fair, share.denied()) {
-        count.claim.answer = Some(Err(fair.curve(&count.key).denial(count.denied(), denied, count.claim.cost())));
+        count.claim.answer = Some(Err(fair.curve(&count.key).denial(count.denied(), denied, count.claim.asked())));
     }
 }
 

@@ -17,7 +17,7 @@ use crate::policy::decision::{Decision, RuleAnswer};
 use crate::policy::error::{Error, ErrorKind};
 use crate::policy::permit::{Head, Permit, Place, SHARED_STORE, ShareStub, Stub, Ticket};
 use crate::policy::verdict::{Notes, Verdict};
-use crate::{Algorithm, Allowed, Denied, Reason};
+use crate::{Algorithm, Denied, Reason};
 
 /// The outcome of a check or a peek, read where the store left it. Each caller copies out only what it needs.
 #[derive(Clone, Copy)]
@@ -170,7 +170,7 @@ fn admit<'a, const CHECK: bool, const PLAIN: bool>(
         if PLAIN && entries.len() == 1 {
             deciding = Some(entry);
         } else if let Some(allowed) = entry.allowed().filter(|_| PLAIN || !rule.shadow) {
-            let weight = if !PLAIN && rule.unit.is_some() { entry.claim.cost() } else { rule.cost };
+            let weight = if !PLAIN && rule.unit.is_some() { entry.claim.asked() } else { rule.cost };
             let remaining = allowed.remaining();
             let is_less = match weight == its_weight {
                 _ if deciding.is_none() => true,
@@ -254,7 +254,7 @@ fn advise(denied: &mut Denied, algorithm: Algorithm, max_delay: u64) {
 /// The id of the store that `entry` was charged in, which is `table` or the shared one, the cost and the receipt.
 fn payment(entry: &Entry<'_>, table: &Table) -> (u64, u64, [u64; 2]) {
     match entry.charged.unwrap_or(Charged::Local(entry.claim.receipt())) {
-        Charged::Shared(receipt) => (SHARED_STORE, entry.claim.cost(), receipt),
+        Charged::Shared(receipt) => (SHARED_STORE, entry.claim.asked(), receipt),
         // If nothing was paid, settling charges all that was used.
         Charged::Local(receipt) | Charged::Retired(_, receipt) => (table.id, receipt.cost(), receipt.to_words()),
     }
@@ -285,7 +285,8 @@ impl<'a> Ruling<'a> {
 
     /// The deciding rule's admission, but for its delay.
     #[inline(always)]
-    pub(crate) fn allowed(&self) -> Option<&'a Allowed> {
+    #[cfg(feature = "tower")]
+    pub(crate) fn allowed(&self) -> Option<&'a crate::Allowed> {
         self.deciding?.allowed()
     }
 
@@ -341,7 +342,7 @@ impl<'a> Ruling<'a> {
                 index: rule.index,
                 bucket: entry.key.hash ^ entry.key.plan.table.id,
                 quota: entry.key.limit.quota,
-                cost: if let Op::Probe = entry.op { 0 } else { entry.claim.cost() },
+                cost: if let Op::Probe = entry.op { 0 } else { entry.claim.asked() },
                 shadow: rule.shadow,
                 answer: entry.claim.answer.filter(|_| is_known),
             });

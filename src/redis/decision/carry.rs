@@ -189,7 +189,7 @@ impl StoreInner {
     pub async fn mirror(self: &Arc<Self>, mirrors: Mirrors<'_>, entries: &[Entry<'_>]) {
         let take = |(place, key): &(usize, SharedKey<'_>)| {
             let entry = Some(&entries[*place]).filter(|entry| entry.allowed().is_some() && !entry.outage)?;
-            let ask = Ask { cost: entry.claim.cost(), shadow: true, max_delay: u64::MAX };
+            let ask = Ask { cost: entry.claim.asked(), shadow: true, max_delay: u64::MAX };
             Some(self.step_for(key, ScriptOp::Take { ask, extra: 0 }).into())
         };
         let calls: Vec<StepCall> = mirrors.others.iter().filter_map(take).collect();
