@@ -69,6 +69,8 @@ impl Fixed {
     #[inline(never)]
     fn height(self, state: u64, now: u64) -> Height {
         match Height::unpack(state, self.floor(now)) {
+            // An adjustable limiter has no records, and its reservations can reach their range.
+            _ if self.step != self.count => Height::plain(state),
             Height { top, allowed: Some(_) } if top <= self.base => Height::plain(top),
             Height { top, allowed: Some(allowed) } if self.window(now) > 0 => Height::plain(self.lifted(top, allowed)),
             height => height,
@@ -82,8 +84,11 @@ impl Fixed {
 
     /// The state of a key at `top`, whose use beyond `allowed` units is an overdraft.
     fn state(&self, top: u64, allowed: Option<u64>, now: u64) -> u64 {
+        if self.step != self.count {
+            return top;
+        }
         let floor = self.floor(now);
-        let is_lowered = |allowed: &u64| self.step == self.count && *allowed < self.step_after(now);
+        let is_lowered = |allowed: &u64| *allowed < self.step_after(now);
         let allowed = allowed.map(|allowed| allowed.max(self.count)).filter(is_lowered);
         let Some(allowed) = allowed.filter(|allowed| top.saturating_sub(floor) > *allowed) else {
             return Height::pack(top, floor);

@@ -159,7 +159,7 @@ fn the_status_counts_failed_logins_and_a_lockout_follows() {
     let decisions = folder.decisions(&ARGS);
     assert_eq!(verdicts(&decisions), "AAAAAADDA");
     assert_fields(&decisions[7], json!({"reason": "locked_out", "retry_after": 301.0}));
-    assert_fields(&folder.totals(&ARGS), json!({"denied": 2, "locked_out": 1}));
+    assert_fields(&folder.totals(&ARGS), json!({"denied": 2, "locked_out": 2}));
 }
 
 #[test]
@@ -207,7 +207,7 @@ fn what_a_log_cannot_tell_is_named() {
         "cannot apply the `unit` of the rule \"tokens\"",
         "cannot apply `concurrent` in the rule \"exports\"",
         "in the rule \"login\" to the 2 requests without a status",
-        "`plans` of the rule \"tiers\"",
+        "`plans` or `weights` of the rule \"tiers\"",
     ] {
         assert_has(&run.stderr, note);
     }
