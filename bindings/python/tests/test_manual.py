@@ -61,7 +61,7 @@ def examples():
     programs.append(f"conftest = {conftest!r}{PYTEST_PROJECT}")
     yield from ((blocks("docs/python.md", "toml")[0], program) for program in programs)
     for page in (ROOT / "docs/recipes").iterdir():
-        if "```rust" in (text := page.read_text()):
+        if re.search("```(rust|python)", text := page.read_text()):
             policy = re.search(r'(?:r#"|```toml)\n(.*?)(?:"#|```)', text, re.S)[1]
             yield from ((policy, program) for program in blocks(page, "python"))
 

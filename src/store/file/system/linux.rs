@@ -23,6 +23,9 @@ use crate::sync::between_system_calls;
 /// The `f_type` of NFS, SMB, CIFS, SMB2 and Ceph. Machines that share a file there do not share its memory.
 const NETWORK_FILE_SYSTEMS: [u32; 5] = [0x6969, 0x517B, 0xFF53_4D42, 0xFE53_4D42, 0x00C3_6400];
 
+/// The `f_type` of Btrfs.
+const BTRFS: u32 = 0x9123_683E;
+
 /// The result of a system call, after which a test can stop the process.
 fn step<T>(result: Result<T, impl Into<Error>>) -> io::Result<T> {
     between_system_calls();
@@ -83,7 +86,9 @@ pub(crate) fn prepare(file: &File, directory: &Path) -> io::Result<()> {
     let is_for_group = fs::metadata(directory)?.mode() & 0o2022 == 0o2020;
     file.set_permissions(Permissions::from_mode(if is_for_group { 0o660 } else { 0o600 }))?;
     // With copy-on-write, a write to a page would need new room on the disk. Only Btrfs knows the flag.
-    let _ = ioctl_getflags(file).and_then(|flags| ioctl_setflags(file, flags | IFlags::NOCOW));
+    if step(fstatfs(file))?.f_type as u32 == BTRFS {
+        let _ = ioctl_getflags(file).and_then(|flags| ioctl_setflags(file, flags | IFlags::NOCOW));
+    }
     Ok(())
 }
 
