@@ -26,6 +26,7 @@ pub(crate) trait Extents: Send + Sync {
     fn allocate(&self, sizes: &[u64], step: Step, untouched: &Untouched) -> Result<(), Error>;
 
     /// Maps the part, which has its room.
+    #[cfg_attr(weirgate_loom, allow(dead_code))]
     fn map(&self, sizes: &[u64]) -> Result<MmapRaw, Error>;
 
     /// Waits until the disk has the sizes of the parts. If it fails, the system writes them later.
