@@ -1,10 +1,12 @@
 //! Waiting and pausing among all the servers that share a Redis.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::{OnOutage, SharedLimiter, SharedPolicy, Source, Store};
+use super::script::runner::Runner;
+use super::{OnOutage, SharedLimiter, SharedPolicy, Source};
 use crate::policy::acquire::marks::{Mark, Marks, NAME, QUOTA};
 use crate::policy::acquire::{self, Verbs};
 use crate::policy::{AcquireError, Decision, Error, ErrorKind, Policy, Request};
@@ -13,7 +15,7 @@ use crate::{Allowed, Denied, Quota};
 /// In an outage the marks hold for this server alone.
 pub(super) struct SharedMarks {
     limiter: SharedLimiter,
-    store: Store,
+    runner: Arc<Runner>,
 }
 
 impl SharedPolicy {
@@ -33,7 +35,7 @@ impl SharedPolicy {
         }
         let limiter = SharedLimiter::builder(self.store(), NAME, QUOTA).adjustable().on_outage(OnOutage::Local).build();
         let limiter = limiter.map_err(|why| ErrorKind::Memory.error(why))?;
-        Ok(self.marks.get_or_init(|| SharedMarks { limiter, store: self.store().clone() }))
+        Ok(self.marks.get_or_init(|| SharedMarks { limiter, runner: self.store().runner().clone() }))
     }
 }
 
@@ -53,7 +55,7 @@ impl Verbs for SharedPolicy {
 
 impl Marks for SharedMarks {
     fn now(&self) -> Duration {
-        Duration::from_nanos(self.store.0.clock.read())
+        Duration::from_nanos(self.runner.clock.read())
     }
 
     async fn times_left(&self, marks: Vec<&Mark>) -> Vec<Duration> {
@@ -78,6 +80,6 @@ impl Marks for SharedMarks {
 
     fn clear(&self, mark: &Mark) {
         let (limiter, mark) = (self.limiter.clone(), mark.clone());
-        self.store.0.router.runtime.spawn(async move { _ = limiter.reset(mark).await });
+        self.runner.router.runtime.spawn(async move { _ = limiter.reset(mark).await });
     }
 }

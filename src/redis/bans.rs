@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::task::AbortHandle;
 
-use super::store::StoreInner;
+use super::script::runner::Runner;
 use super::transport::side::SideConnection;
 use crate::clock::nanos;
 use crate::policy::bans::{Bans, Cursor, Edit, Page};
@@ -40,18 +40,14 @@ pub(super) struct Journal {
     connection: Mutex<SideConnection>,
 }
 
-impl StoreInner {
-    /// The first call starts to follow it.
-    pub fn journal(&self) -> &Journal {
-        let start = || {
-            let journal = Arc::new(Journal {
-                bans: Bans::of_shared_store(self.clock.clone()),
-                key: format!("{}~bans", self.router.connector.stem).into(),
-                connection: Mutex::new(SideConnection::new(self.router.clone())),
-            });
-            Follower { task: self.router.runtime.spawn(journal.clone().follow()).abort_handle(), journal }
-        };
-        &self.follower.get_or_init(start).journal
+impl Follower {
+    pub fn start(Runner { router, clock, .. }: &Runner) -> Self {
+        let journal = Arc::new(Journal {
+            bans: Bans::of_shared_store(clock.clone()),
+            key: format!("{}~bans", router.connector.stem).into(),
+            connection: Mutex::new(SideConnection::new(router.clone())),
+        });
+        Self { task: router.runtime.spawn(journal.clone().follow()).abort_handle(), journal }
     }
 }
 

@@ -8,8 +8,9 @@ use tokio::task::coop::consume_budget;
 
 use super::Store;
 use super::acquire::SharedMarks;
-use super::decision::expiry::slowest_limits;
-use super::entries::SharedEntries;
+use super::decision::expiry::{put_off_expiry, slowest_limits};
+use super::decision::shapes::fresh_rules;
+use super::entries::{self, SharedEntries};
 use crate::policy::bans::Edit;
 use crate::policy::runtime::judge::Ruling;
 use crate::policy::runtime::rules::ActiveRule;
@@ -38,12 +39,12 @@ impl SharedPolicy {
     ///
     /// As for [`Policy::new`], or if Redis cannot hold one of the limits.
     pub fn new(store: &Store, config: Config) -> Result<Self, Error> {
-        let [one, other] = [store.0.clone(), store.0.clone()];
-        let local_quota = Box::new(move |quota: &_| one.outage_quota(quota));
+        let (own, runner) = (store.clone(), store.runner().clone());
+        let local_quota = Box::new(move |quota: &_| own.outage_quota(quota));
         let on_slower =
-            Box::new(move |rule: &ActiveRule| other.put_off_expiry(rule.name.as_str(), slowest_limits(rule)));
-        let bans = store.0.journal().bans.clone();
-        let local = Policy::with_local_quota(config, store.0.clock.clone(), local_quota, on_slower, bans)?;
+            Box::new(move |rule: &ActiveRule| put_off_expiry(&runner, rule.name.as_str(), slowest_limits(rule)));
+        let bans = store.journal().bans.clone();
+        let local = Policy::with_local_quota(config, store.runner().clock.clone(), local_quota, on_slower, bans)?;
         Ok(Self { local, store: store.clone(), marks: Arc::default() })
     }
 
@@ -71,7 +72,7 @@ impl SharedPolicy {
         let snapshot = self.local.snapshot();
         let mut entries = SharedEntries::new(snapshot.rules());
         entries.peek(request)?;
-        self.store.0.peek_entries(&mut entries, request).await;
+        entries::peek(&self.store.decider, &mut entries, request).await;
         Ok(entries.ruling::<false>(false).decision())
     }
 
@@ -94,18 +95,18 @@ impl SharedPolicy {
     /// to the bans that they know during an outage. After an error the ban may have been stored, and can be sent again.
     pub async fn ban(&self, target: &BanTarget, duration: Duration) -> Result<Ban, Error> {
         let edit = Edit::new(target, Some(duration), self.local.snapshot().client())?;
-        self.store.0.journal().write(&edit).await.map(|_| edit.ban(self.local.snapshot().client()))
+        self.store.journal().write(&edit).await.map(|_| edit.ban(self.local.snapshot().client()))
     }
 
     /// [`Policy::unban`], in Redis.
     pub async fn unban(&self, target: &BanTarget) -> Result<bool, Error> {
         let edit = Edit::new(target, None, self.local.snapshot().client())?;
-        self.store.0.journal().write(&edit).await
+        self.store.journal().write(&edit).await
     }
 
     /// [`Policy::bans`], as Redis has them now.
     pub async fn bans(&self) -> Result<Vec<Ban>, Error> {
-        let journal = self.store.0.journal();
+        let journal = self.store.journal();
         journal.catch_up().await.map(|()| journal.bans.listed(self.local.snapshot().client()))
     }
 
@@ -120,7 +121,7 @@ impl SharedPolicy {
         consume_budget().await;
         let mut entries = SharedEntries::new(snapshot.rules());
         entries.check(request)?;
-        self.store.0.check_entries(&mut entries, request).await;
+        entries::check(&self.store.decider, &mut entries, request).await;
         Ok(then(&entries.ruling::<true>(false)))
     }
 
@@ -133,7 +134,7 @@ impl SharedPolicy {
         let snapshot = self.local.snapshot();
         let mut entries = SharedEntries::new(snapshot.rules());
         list(&mut entries)?;
-        self.store.0.change_entries(&mut entries, request).await;
+        entries::change(&self.store.decider, &mut entries, request).await;
         entries.stored()
     }
 
@@ -150,11 +151,11 @@ impl SharedPolicy {
     /// A sentence for each rule that starts fresh, because Redis has its usage only for another `by` or algorithm.
     /// Call it before the first check, which then finds every ban too. It gives none if Redis does not answer.
     pub async fn state_warnings(&self) -> Vec<String> {
-        if self.store.0.router.is_up() {
+        if self.store.runner().router.is_up() {
             // The journal's own task reports a failure.
-            let _ = self.store.0.journal().catch_up().await;
+            let _ = self.store.journal().catch_up().await;
         }
-        self.store.0.fresh_rules(self.local.snapshot().rules()).await
+        fresh_rules(self.store.runner(), self.local.snapshot().rules()).await
     }
 
     /// This server's counts for each rule. The figures on tables are those of its own: a shared

@@ -7,12 +7,14 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::bans::Follower;
+use super::bans::{Follower, Journal};
+use super::cache::keys::Cache;
 use super::cache::table::LocalCache;
-use super::decision::holds::Holds;
-use super::script::key::{self, SharedKey};
+use super::decision::check::{Decider, FAILED_UPDATES, OUTAGE_ANSWERS, OVERLOAD_ANSWERS, REDIS_CHECKS};
+use super::script::key;
 use super::script::quota::ScriptQuota;
-use super::script::wire::{SCRIPT, ScriptOp, Step};
+use super::script::runner::Runner;
+use super::script::wire::SCRIPT;
 use super::transport::connect::Connector;
 use super::transport::router::Router;
 use super::transport::url::Target;
@@ -29,26 +31,12 @@ const MOST_CACHED_KEYS: usize = 1 << 24;
 /// It connects in the background, and again after every failure, on the tokio runtime in which it
 /// was built.
 #[derive(Clone)]
-pub struct Store(pub(super) Arc<StoreInner>);
-
-pub(super) struct StoreInner {
-    pub router: Arc<Router>,
-    pub cache: LocalCache,
-    pub holds: Holds,
-    pub clock: Clock,
-    pub on_outage: OnOutage,
-    pub seed: ahash::RandomState,
-    pub counters: Counters<4>,
-    /// A task that fetches or returns a lease or a place holds a receiver until it has done so.
-    pub leases: watch::Sender<()>,
-    pub follower: OnceLock<Follower>,
+pub struct Store {
+    pub(super) decider: Arc<Decider>,
+    follower: Arc<OnceLock<Follower>>,
+    /// The part of each limit that this server enforces in an outage.
     share: f64,
 }
-
-pub(super) const REDIS_CHECKS: usize = 0;
-pub(super) const OUTAGE_ANSWERS: usize = 1;
-pub(super) const OVERLOAD_ANSWERS: usize = 2;
-pub(super) const FAILED_UPDATES: usize = 3;
 
 impl Store {
     /// A store with the default settings. See [`StoreBuilder::build`].
@@ -84,76 +72,56 @@ impl Store {
     ///
     /// With the cause, if that takes longer than `timeout`. The store goes on trying, and can be used.
     pub async fn connected(&self, timeout: Duration) -> Result<(), Error> {
-        let router = &self.0.router;
+        let router = &self.runner().router;
         let up = async {
             while !router.is_up() {
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
         };
-        tokio::time::timeout(timeout, up).await.map_err(|_| self.0.unavailable())
+        tokio::time::timeout(timeout, up).await.map_err(|_| self.runner().unavailable())
     }
 
     /// Waits until this server holds no leased tokens, which takes half a second and one call at
     /// most once its checks have ended. A process that exits sooner leaves those tokens charged.
     pub async fn drain(&self) {
-        self.0.leases.closed().await;
+        self.runner().errands.closed().await;
     }
 
     /// The store's state and counts.
     pub fn stats(&self) -> StoreStats {
         StoreStats {
-            up: self.0.router.is_up(),
-            redis_checks: self.0.counters.sum(REDIS_CHECKS),
-            outage_answers: self.0.counters.sum(OUTAGE_ANSWERS),
-            overload_answers: self.0.counters.sum(OVERLOAD_ANSWERS),
-            failed_updates: self.0.counters.sum(FAILED_UPDATES),
+            up: self.runner().router.is_up(),
+            redis_checks: self.decider.counters.sum(REDIS_CHECKS),
+            outage_answers: self.decider.counters.sum(OUTAGE_ANSWERS),
+            overload_answers: self.decider.counters.sum(OVERLOAD_ANSWERS),
+            failed_updates: self.decider.counters.sum(FAILED_UPDATES),
         }
     }
 }
 
 impl fmt::Debug for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let connector = &self.0.router.connector;
+        let connector = &self.runner().router.connector;
         f.debug_struct("Store")
             .field("hosts", &connector.target.seeds)
             .field("deadline", &connector.deadline)
-            .field("on_outage", &self.0.on_outage)
+            .field("on_outage", &self.decider.on_outage)
             .finish_non_exhaustive()
     }
 }
 
-impl StoreInner {
-    pub fn step(&self, key: Vec<u8>, limit: &ScriptQuota, op: ScriptOp) -> Step {
-        Step::new(key, limit, op, self.clock.is_manual().then(|| self.clock.read() / 1_000))
+impl Store {
+    pub(super) fn runner(&self) -> &Arc<Runner> {
+        &self.decider.runner
     }
 
-    pub fn step_for(&self, key: &SharedKey<'_>, op: ScriptOp) -> Step {
-        self.step(self.key_of(key), &key.limit, op)
-    }
-
-    pub fn key_of(&self, key: &SharedKey<'_>) -> Vec<u8> {
-        key::key(&self.router.connector.stem, key)
-    }
-
-    /// Sets a limit's entries in the cache apart from those of the store's other limits.
-    #[inline]
-    pub fn salt(&self, name: &str, limit: ScriptQuota, lease: bool) -> u64 {
-        self.seed.hash_one((name, limit.kind, (!limit.adjustable).then_some(limit), lease))
-    }
-
-    pub fn unavailable(&self) -> Error {
-        let cause = self.router.connector.last_fault();
-        Error::of(
-            crate::ErrorKind::Unavailable,
-            format!(
-                "Redis is unavailable: {}",
-                cause.as_deref().unwrap_or("it has not answered yet, or too many calls are waiting")
-            ),
-        )
+    /// The first call starts to follow it.
+    pub(super) fn journal(&self) -> &Journal {
+        &self.follower.get_or_init(|| Follower::start(self.runner())).journal
     }
 
     /// What this server enforces of `quota` in an outage. Refuses a quota that Redis cannot hold.
-    pub fn outage_quota(&self, quota: &Quota) -> Result<Quota, Error> {
+    pub(super) fn outage_quota(&self, quota: &Quota) -> Result<Quota, Error> {
         ScriptQuota::validate(quota)?;
         if quota.count() == 0 || self.share == 1.0 {
             return Ok(*quota);
@@ -283,18 +251,17 @@ impl StoreBuilder {
         let runtime = Handle::try_current().map_err(|_| {
             Error::new("a Redis store must be built inside a tokio runtime, which runs its connections")
         })?;
-        Ok(Store(Arc::new(StoreInner {
-            cache: LocalCache::new(self.cached_keys),
-            holds: Holds::default(),
-            clock: self.clock.map_or_else(Clock::default, Clock::from),
+        let router = Router::start(Connector::new(target, stem, self.deadline, self.max_pending, &SCRIPT)?, runtime);
+        let clock = self.clock.map_or_else(Clock::default, Clock::from);
+        let cache = Cache { table: LocalCache::new(self.cached_keys), clock: clock.clone(), seed: Default::default() };
+        let decider = Decider {
+            runner: Arc::new(Runner { router, clock, errands: watch::Sender::new(()) }),
+            cache: Arc::new(cache),
+            earmarks: Default::default(),
             on_outage: self.on_outage,
-            seed: ahash::RandomState::new(),
             counters: Counters::new(),
-            leases: watch::Sender::new(()),
-            follower: OnceLock::new(),
-            share: self.share,
-            router: Router::start(Connector::new(target, stem, self.deadline, self.max_pending, &SCRIPT)?, runtime),
-        })))
+        };
+        Ok(Store { decider: Arc::new(decider), follower: Arc::default(), share: self.share })
     }
 }
 

@@ -1,57 +1,53 @@
 //! The order of one process's waiters.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tokio::sync::OwnedMutexGuard;
+/// The first in line holds its lock, which lets the others go in the order of their coming.
+type Front<T> = Arc<tokio::sync::Mutex<T>>;
 
-use super::WaitKey;
-use super::marks::Mark;
-use crate::policy::Policy;
+/// A line for each `K` that has waiters, and how many it has.
+#[derive(Default)]
+pub(crate) struct Lines<K, T>(Mutex<BTreeMap<K, (Front<T>, usize)>>);
 
-/// The process, since a forked child has none of its parent's waiters; the policy's address; and the keys.
-type LineId = (u32, usize, Vec<Mark>);
-
-/// Held by the first in line. It lets the others go in the order of their coming.
-type Turn = tokio::sync::Mutex<()>;
-
-static LINES: Mutex<BTreeMap<LineId, Weak<Turn>>> = Mutex::new(BTreeMap::new());
-
-fn lines() -> MutexGuard<'static, BTreeMap<LineId, Weak<Turn>>> {
-    LINES.lock().unwrap_or_else(PoisonError::into_inner)
+/// One waiter's place in a line.
+pub(crate) struct InLine<'a, K: Ord, T> {
+    lines: &'a Lines<K, T>,
+    id: K,
+    pub(crate) front: Front<T>,
 }
 
-/// The line of those who wait for the same keys. It exists while anybody stands in it.
-pub(super) struct Line(LineId);
-
-impl Line {
-    pub(super) fn of(policy: &Policy, keys: &[WaitKey]) -> Self {
-        Self((
-            std::process::id(),
-            Arc::as_ptr(&policy.shared).addr(),
-            keys.iter().map(|key| key.claim.clone()).collect(),
-        ))
+impl<K: Ord, T> Lines<K, T> {
+    pub(super) const fn new() -> Self {
+        Self(Mutex::new(BTreeMap::new()))
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        lines().get(&self.0).is_none_or(|turn| turn.strong_count() == 0)
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<K, (Front<T>, usize)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Ends when the caller is the first in line, which it stays while it keeps the guard.
-    pub(super) fn join(&self) -> impl Future<Output = OwnedMutexGuard<()>> {
-        let mut lines = lines();
-        let known = lines.entry(self.0.clone()).or_default();
-        let turn = known.upgrade().unwrap_or_default();
-        *known = Arc::downgrade(&turn);
-        turn.lock_owned()
+    pub(super) fn has(&self, id: &K) -> bool {
+        self.lock().contains_key(id)
+    }
+
+    pub(crate) fn join(&self, id: K) -> InLine<'_, K, T>
+    where
+        K: Clone,
+        T: Default,
+    {
+        let mut lines = self.lock();
+        let (front, length) = lines.entry(id.clone()).or_default();
+        *length += 1;
+        InLine { lines: self, id, front: front.clone() }
     }
 }
 
-impl Drop for Line {
+impl<K: Ord, T> Drop for InLine<'_, K, T> {
     fn drop(&mut self) {
-        let mut lines = lines();
-        if lines.get(&self.0).is_some_and(|turn| turn.strong_count() == 0) {
-            lines.remove(&self.0);
+        let mut lines = self.lines.lock();
+        match lines.get_mut(&self.id) {
+            Some((_, length @ 2..)) => *length -= 1,
+            _ => drop(lines.remove(&self.id)),
         }
     }
 }

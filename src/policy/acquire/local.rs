@@ -5,18 +5,19 @@ use std::time::Duration;
 
 use super::marks::{Mark, Marks, QUOTA};
 use super::{Verbs, WaitKey};
+use crate::operation::Answer;
 use crate::policy::runtime::reload::error_of;
 use crate::policy::{Decision, Error, Policy, Request};
-use crate::{Allowed, Denied, Limiter, Quota, WhenFull, stable_hash::StableHasher};
+use crate::{Limiter, Quota, WhenFull, stable_hash::StableHasher};
 
-type Table = Limiter<[u8], StableHasher>;
+type MarkTable = Limiter<[u8], StableHasher>;
 
 /// The table of marks, which is built when somebody first waits or pauses.
 #[derive(Default)]
-pub(in crate::policy) struct LocalMarks(OnceLock<Table>);
+pub(in crate::policy) struct LocalMarks(OnceLock<MarkTable>);
 
 impl Policy {
-    pub(super) fn marks(&self) -> Result<&Table, Error> {
+    pub(super) fn marks(&self) -> Result<&MarkTable, Error> {
         let LocalMarks(marks) = &self.shared.marks;
         if let Some(table) = marks.get() {
             return Ok(table);
@@ -62,7 +63,7 @@ impl Verbs for Policy {
     }
 }
 
-impl Marks for Table {
+impl Marks for MarkTable {
     fn now(&self) -> Duration {
         self.elapsed()
     }
@@ -75,12 +76,7 @@ impl Marks for Table {
         Ok(self.with_quota(quota)?.peek(mark, 0).map_or(0, |it| it.remaining()))
     }
 
-    async fn take(
-        &self,
-        mark: &Mark,
-        quota: Quota,
-        cost: u64,
-    ) -> Result<(Result<Allowed, Denied>, bool), crate::Error> {
+    async fn take(&self, mark: &Mark, quota: Quota, cost: u64) -> Result<(Answer, bool), crate::Error> {
         Ok((self.with_quota(quota)?.check_n(mark, cost), true))
     }
 

@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::operation::Answer;
 use crate::policy::{Error, ErrorKind};
-use crate::{Allowed, Denied, Quota, Reason};
+use crate::{Quota, Reason};
 
 /// A stored format: `p` for a pause or `c` for a claim, the rule's name, a zero byte and the key.
 pub(crate) type Mark = Vec<u8>;
@@ -23,8 +24,6 @@ const CLAIM: Duration = Duration::from_secs(1);
 const RENEW_AFTER: Duration = Duration::from_millis(100);
 /// A claim on a key that no longer holds its waiter up is kept this long, in case that key runs short again.
 const STALE_AFTER: Duration = Duration::from_millis(600);
-
-type Answer = Result<Allowed, Denied>;
 
 /// The limiter of marks.
 pub(crate) trait Marks: Sync {

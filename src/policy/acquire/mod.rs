@@ -4,22 +4,23 @@
 //! knows. A waiter peeks until the request fits, and then checks it. So one that gives up, or is killed,
 //! leaves no debt. Two things keep the order:
 //!
-//! 1. In a process, the waiters for the same keys stand in a [`Line`], and only the first looks at the store.
+//! 1. In a process, the waiters for the same keys stand in a [line](Lines), and only the first looks at the store.
 //! 2. A first waiter that has waited a while *claims* the key that holds it up, and other waiters leave
 //!    that key alone. Those who have a claim ignore all others', so no two wait for each other.
 //!
 //! Claims and pauses are [marks](self::marks) in the store.
 
-mod line;
+pub(crate) mod line;
 mod local;
 pub(crate) mod marks;
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use self::line::Line;
+use self::line::Lines;
 pub(super) use self::local::LocalMarks;
 use self::marks::{Claims, Mark, Marks};
 use super::{Decision, Error, ErrorKind, Policy, Request, RuleAnswer};
@@ -34,6 +35,9 @@ const POLL: Duration = Duration::from_millis(20);
 const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 /// The retry time of a request that has run out of time behind others.
 const RETRY_HINT: Duration = Duration::from_secs(1);
+
+/// By the process, since a forked child has none of its parent's waiters; the policy's address; and the keys.
+static LINES: Lines<(u32, usize, Vec<Mark>), ()> = Lines::new();
 
 /// Why [`Policy::acquire`] has charged nothing.
 #[derive(Debug)]
@@ -119,14 +123,16 @@ pub(crate) async fn acquire(
         deadline: marks.now().saturating_add(max_wait),
         claims: Claims::new(marks),
     };
-    let line = Line::of(policy.local(), &keys);
-    if let Look::Admitted(decision) = waiter.look(line.is_empty()).await? {
+    let claims = keys.iter().map(|key| key.claim.clone()).collect();
+    let id = (std::process::id(), Arc::as_ptr(&policy.local().shared).addr(), claims);
+    if let Look::Admitted(decision) = waiter.look(!LINES.has(&id)).await? {
         return Ok(*decision);
     }
 
-    let mut turn = std::pin::pin!(line.join());
+    let line = LINES.join(id);
+    let mut front = std::pin::pin!(line.front.lock());
     let _first = loop {
-        match timeout(waiter.left().min(LONGEST_SLEEP), turn.as_mut()).await {
+        match timeout(waiter.left().min(LONGEST_SLEEP), front.as_mut()).await {
             Ok(first) => break first,
             Err(_) if waiter.left().is_zero() => return Err(too_long(RETRY_HINT)),
             Err(_) => {}

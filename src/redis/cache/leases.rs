@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::keys::Cache;
 use super::table::{Entry, EntryKind, MAX_TOKENS};
 use crate::redis::script::key::SharedKey;
 use crate::redis::script::quota::{Kind, ScriptQuota};
+use crate::redis::script::runner::Runner;
 use crate::redis::script::state::KeyState;
-use crate::redis::script::wire::{self, ScriptOp};
-use crate::redis::store::StoreInner;
+use crate::redis::script::wire::ScriptOp;
 
 /// A lease is sized to last this many nanoseconds at the key's latest rate.
 const LEASE_AIM: u64 = 200_000_000;
@@ -21,27 +22,35 @@ pub(in crate::redis) struct Renewal {
     pub extra: u64,
     /// Returns what the last lease had left.
     pub leftover: Option<ScriptOp>,
-    store: Arc<StoreInner>,
+    cache: Arc<Cache>,
+    runner: Arc<Runner>,
     id: u64,
     limit: ScriptQuota,
     /// Empty unless `extra` may have to go back.
     key: Vec<u8>,
     cost: u64,
     asked: u64,
-    /// The entry that marks this renewal, and the end of the lease that it replaced.
-    mark: Option<(Entry, u64)>,
+    /// The entry that announces this renewal, and the end of the lease that it replaced.
+    notice: Option<(Entry, u64)>,
 }
 
-impl StoreInner {
+impl Cache {
     /// Takes on the fetching of the key's next lease. `None` if another caller is at it, in which
     /// case this one pays Redis for its own cost and waits for nobody.
-    pub fn renew(self: &Arc<Self>, shared: &SharedKey<'_>, cost: u64, now: u64) -> Option<Renewal> {
+    pub fn renew(
+        self: &Arc<Self>,
+        runner: &Arc<Runner>,
+        shared: &SharedKey<'_>,
+        cost: u64,
+        now: u64,
+    ) -> Option<Box<Renewal>> {
         let SharedKey { id, limit, .. } = *shared;
-        let renewal = |extra, leftover, mark| {
-            let key = if extra > 0 { self.key_of(shared) } else { Vec::new() };
-            Some(Renewal { extra, leftover, store: self.clone(), id, limit, key, cost, asked: now, mark })
+        let renewal = |extra, leftover, notice| {
+            let key = if extra > 0 { runner.key_of(shared) } else { Vec::new() };
+            let (cache, runner) = (self.clone(), runner.clone());
+            Some(Box::new(Renewal { extra, leftover, cache, runner, id, limit, key, cost, asked: now, notice }))
         };
-        let (last, found) = match self.cache.find(id) {
+        let (last, found) = match self.table.find(id) {
             Some((entry, found)) if entry.kind == EntryKind::Lease => (entry, found),
             Some((entry, _)) if entry.kind == EntryKind::Renewal && now < entry.until => return None,
             _ => return renewal(0, None, None),
@@ -49,9 +58,9 @@ impl StoreInner {
         if now < last.until && found.tokens() >= cost {
             return None;
         }
-        let until = now + 2 * self.router.connector.deadline.as_nanos() as u64;
-        let mark = Entry { kind: EntryKind::Renewal, until, ..last };
-        let left = self.cache.replace(found, id, &mark)?;
+        let until = now + 2 * runner.router.connector.deadline.as_nanos() as u64;
+        let notice = Entry { kind: EntryKind::Renewal, until, ..last };
+        let left = self.table.replace(found, id, &notice)?;
 
         // At most double what the last lease spent: a short burst must not take a long lease.
         let spent = last.units.saturating_sub(left);
@@ -61,7 +70,7 @@ impl StoreInner {
             // The cost may have to go back into the lease, so the balance needs room for both.
             wanted.min(MAX_TOKENS).saturating_sub(cost),
             (left > 0).then_some(ScriptOp::Undo { units: left, after: last.key_state() }),
-            Some((Entry { units: spent, ..mark }, last.until)),
+            Some((Entry { units: spent, ..notice }, last.until)),
         )
     }
 }
@@ -75,34 +84,32 @@ impl Renewal {
     /// Keeps the `units` that Redis granted in the state `before`, and sees that whatever is not
     /// spent in time goes back.
     pub fn keep(mut self, units: u64, before: KeyState) {
-        let (store, limit, key) = (self.store.clone(), self.limit, std::mem::take(&mut self.key));
+        let (cache, runner) = (self.cache.clone(), self.runner.clone());
+        let (limit, key) = (self.limit, std::mem::take(&mut self.key));
         let (tokens, after) = (units.saturating_sub(self.cost), before.charged(&limit, units));
         let mut life = LEASE_LIFE.as_nanos() as u64;
         if limit.kind == Kind::Fixed {
             life = life.min(after.window_left(&limit));
         }
-        let (made, until) = (store.clock.read(), self.asked + life);
-        let found = store.cache.put(
+        let (made, until) = (cache.clock.read(), self.asked + life);
+        let found = cache.table.put(
             self.id,
             &Entry { kind: EntryKind::Lease, units, made, until, state: Entry::words(after, 0) },
             tokens,
         );
-        self.mark = None;
+        self.notice = None;
         if tokens == 0 {
             return;
         }
-        let outstanding = store.leases.subscribe();
-        self.store.router.runtime.spawn(async move {
+        self.runner.run_errand(async move {
             let mut units = tokens;
             if let Some(found) = found {
                 tokio::time::sleep(LEASE_LIFE).await;
-                units = store.cache.remove(found).unwrap_or(0);
+                units = cache.table.remove(found).unwrap_or(0);
             }
             if units > 0 {
-                let _ =
-                    store.router.call(wire::group([store.step(key, &limit, ScriptOp::Undo { units, after })])).await;
+                let _ = runner.send(runner.step(key, &limit, ScriptOp::Undo { units, after })).await;
             }
-            drop(outstanding);
         });
     }
 }
@@ -110,11 +117,11 @@ impl Renewal {
 /// Puts the last lease back, spent, so that the next caller asks for a batch of the same size.
 impl Drop for Renewal {
     fn drop(&mut self) {
-        if let Some((mark, until)) = self.mark
-            && let Some((entry, found)) = self.store.cache.find(self.id)
-            && (entry.kind, entry.until) == (EntryKind::Renewal, mark.until)
+        if let Some((notice, until)) = self.notice
+            && let Some((entry, found)) = self.cache.table.find(self.id)
+            && (entry.kind, entry.until) == (EntryKind::Renewal, notice.until)
         {
-            self.store.cache.replace(found, self.id, &Entry { kind: EntryKind::Lease, until, ..mark });
+            self.cache.table.replace(found, self.id, &Entry { kind: EntryKind::Lease, until, ..notice });
         }
     }
 }

@@ -1,7 +1,6 @@
 //! One round trip to Redis on behalf of a request.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -9,11 +8,11 @@ use tokio::task::JoinHandle;
 
 use super::place::HeldPlace;
 use crate::redis::cache::leases::Renewal;
-use crate::redis::script::wire::{self, Record, Records, Step};
-use crate::redis::store::StoreInner;
+use crate::redis::script::runner::Runner;
+use crate::redis::script::wire::{self, Finding, Step};
 use crate::redis::transport::call::Failure;
 use crate::redis::transport::deadline::within;
-use crate::redis::transport::router::Pending;
+use crate::redis::transport::router::{Pending, Router};
 use crate::redis::transport::topology::hashed_part;
 
 tokio::task_local! {
@@ -28,147 +27,130 @@ pub fn with_patience<F: Future>(patience: Duration, checks: F) -> impl Future<Ou
     PATIENCE.scope(patience, checks)
 }
 
-pub(super) struct StepCall {
+/// A step, and who waits for what it finds.
+pub(super) struct Sending {
     pub step: Step,
-    /// The index of the part that waits for the step's record.
+    pub owner: Owner,
+    /// Whether it begins a group even where all keys could share one.
+    pub starts_group: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Owner {
+    /// The index of the part that waits.
     pub part: Option<usize>,
     pub shadow: bool,
     /// Whether the step is on the record of that part's permits.
     pub of_ticket: bool,
-    /// Whether it begins a group even where all keys could share one.
-    pub starts_group: bool,
     /// The lease that the step fetches.
-    pub renewal: Option<Renewal>,
+    pub renewal: Option<Box<Renewal>>,
     /// The place in flight that the step takes.
-    pub place: Option<HeldPlace>,
-}
-
-impl From<Step> for StepCall {
-    fn from(step: Step) -> Self {
-        Self { step, part: None, shadow: false, of_ticket: false, starts_group: false, renewal: None, place: None }
-    }
-}
-
-impl StepCall {
-    pub fn shares_slot(&self, other: &Self) -> bool {
-        hashed_part(self.step.key()) == hashed_part(other.step.key())
-    }
-}
-
-/// What is needed to read the reply to one all-or-nothing group of steps.
-#[derive(Default)]
-struct Group {
-    /// For each step, its call's `part`, `shadow` and `of_ticket`.
-    owners: SmallVec<[(Option<usize>, bool, bool); 2]>,
-    /// Each with the index of its step.
-    renewals: Vec<(usize, Renewal)>,
-    places: Vec<(usize, HeldPlace)>,
+    pub place: Option<Box<HeldPlace>>,
 }
 
 /// What Redis said about one part.
 pub(super) struct PartReply {
     pub part: usize,
-    pub record: Record,
+    pub finding: Finding,
     pub of_ticket: bool,
     /// Whether its group was charged.
     pub charged: bool,
-    pub place: Option<HeldPlace>,
+    pub place: Option<Box<HeldPlace>>,
 }
 
-type Replies = SmallVec<[PartReply; 2]>;
+/// The owners of steps that are charged all or nothing.
+type Group = SmallVec<[Owner; 2]>;
+type Replies = Result<SmallVec<[PartReply; 2]>, Failure>;
 
 enum Flight {
     Awaited(Group, Pending),
     /// It moves leased tokens or takes a place, so it must end even if the caller's future is dropped.
-    Spawned(JoinHandle<Result<Replies, Failure>>),
+    Spawned(JoinHandle<Replies>),
 }
 
-impl Group {
-    /// Keeps the leases that were granted. They stay if the request is refused after all.
-    fn settle(mut self, records: Records) -> Replies {
-        let steps = self.owners.iter().zip(&records);
-        let charged = !steps
-            .clone()
-            .any(|((_, shadow, _), record)| matches!(record, Record::Refused(_) | Record::TooLate(_)) && !shadow);
-        for (step, renewal) in self.renewals {
-            if let (true, Record::Fits { units, before }) = (charged, records[step]) {
-                renewal.keep(units, before);
-            }
-        }
-        let reply = |(step, (&(part, _, of_ticket), &record))| {
-            let place = self.places.extract_if(.., |(of, _)| *of == step).next().map(|(_, place)| place);
-            let place = place.filter(|_| charged).and_then(|place| place.taken(record));
-            Some(PartReply { part: part?, record, of_ticket, charged, place })
-        };
-        steps.enumerate().filter_map(reply).collect()
+impl Step {
+    /// The step, for the part at this index or for nobody.
+    pub(super) fn awaited_by(self, part: impl Into<Option<usize>>) -> Sending {
+        self.owned_by(Owner { part: part.into(), ..Owner::default() })
+    }
+
+    pub(super) fn owned_by(self, owner: Owner) -> Sending {
+        Sending { step: self, owner, starts_group: false }
     }
 }
 
-impl StoreInner {
-    /// Sends calls as one group, or on a sharded Redis as a group for each slot, all at once. Hands
-    /// each reply that comes in time to `receive`. Returns why, if a group got no reply.
-    pub(super) async fn run(
-        self: &Arc<Self>,
-        calls: impl IntoIterator<Item = StepCall>,
-        receive: impl FnMut(PartReply),
-    ) -> Option<Failure> {
-        let replies = pin!(self.run_to_the_end(calls, receive));
-        match PATIENCE.try_get() {
-            // Boxed, so that other callers do not carry a timer around.
-            Ok(limit) => Box::pin(within(limit, replies)).await.unwrap_or(Some(Failure::Unavailable)),
-            Err(_) => replies.await,
-        }
+impl Sending {
+    pub fn shares_slot(&self, other: &Self) -> bool {
+        hashed_part(self.step.key()) == hashed_part(other.step.key())
     }
+}
 
-    async fn run_to_the_end(
-        self: &Arc<Self>,
-        calls: impl IntoIterator<Item = StepCall>,
-        mut receive: impl FnMut(PartReply),
-    ) -> Option<Failure> {
-        let router = &self.router;
+/// Waits for a group's reply, and keeps the leases that were granted. They stay if the request is refused after all.
+async fn land(router: &Router, group: Group, pending: Pending) -> Replies {
+    let findings = wire::findings(&router.receive(pending).await?);
+    let refuses = |(owner, finding): (&Owner, _)| {
+        matches!(finding, &(Finding::Refused(_) | Finding::TooLate(_))) && !owner.shadow
+    };
+    let charged = !group.iter().zip(&findings).any(refuses);
+    let reply = |(Owner { part, of_ticket, renewal, place, .. }, finding)| {
+        let granted =
+            if let (true, Finding::Fits { units, before }) = (charged, finding) { Some((units, before)) } else { None };
+        renewal.zip(granted).into_iter().for_each(|(renewal, (units, before))| renewal.keep(units, before));
+        let place = place.zip(granted).map(|(place, (units, before))| place.taken(units, before));
+        Some(PartReply { part: part?, finding, of_ticket, charged, place })
+    };
+    Ok(group.into_iter().zip(findings).filter_map(reply).collect())
+}
+
+/// Sends steps as one group, or on a sharded Redis as a group for each slot, all at once. Hands
+/// each reply that comes in time to `receive`. Fails if any group got no reply.
+pub(super) async fn run(
+    runner: &Runner,
+    steps: impl IntoIterator<Item = Sending>,
+    receive: impl FnMut(PartReply),
+) -> Result<(), Failure> {
+    let replies = pin!(run_to_the_end(runner, steps, receive));
+    match PATIENCE.try_get() {
+        // Boxed, so that other callers do not carry a timer around.
+        Ok(limit) => Box::pin(within(limit, replies)).await.unwrap_or(Err(Failure::Unavailable)),
+        Err(_) => replies.await,
+    }
+}
+
+async fn run_to_the_end(
+    runner: &Runner,
+    sendings: impl IntoIterator<Item = Sending>,
+    mut receive: impl FnMut(PartReply),
+) -> Result<(), Failure> {
+    let (router, mut sendings) = (&runner.router, sendings.into_iter().peekable());
+    if sendings.peek().is_some() {
         router.ready().await;
-        let mut flights = SmallVec::<[Flight; 1]>::new();
-        let (mut group, mut steps) = (Group::default(), SmallVec::<[Step; 1]>::new());
-        let mut calls = calls.into_iter().peekable();
-        while let Some(call) = calls.next() {
-            let joins = |next: &StepCall| !next.starts_group && (!router.is_sharded() || next.shares_slot(&call));
-            let goes_on = calls.peek().is_some_and(joins);
-            let StepCall { step, part, shadow, of_ticket, renewal, place, .. } = call;
-            group.renewals.extend(renewal.map(|renewal| (steps.len(), renewal)));
-            group.places.extend(place.map(|place| (steps.len(), place)));
-            group.owners.push((part, shadow, of_ticket));
-            steps.push(step);
-            if goes_on {
-                continue;
-            }
-            let (group, pending) = (std::mem::take(&mut group), router.send(wire::group(steps.drain(..))));
-            flights.push(
-                if !group.places.is_empty() || group.renewals.iter().any(|(_, renewal)| renewal.moves_tokens()) {
-                    let (store, outstanding) = (self.clone(), self.leases.subscribe());
-                    Flight::Spawned(router.runtime.spawn(async move {
-                        let outcome =
-                            store.router.receive(pending).await.map(|reply| group.settle(wire::records(&reply)));
-                        drop(outstanding);
-                        outcome
-                    }))
-                } else {
-                    Flight::Awaited(group, pending)
-                },
-            );
-        }
-        let mut failure = None;
-        for flight in flights {
-            let outcome = match flight {
-                Flight::Awaited(group, pending) => {
-                    router.receive(pending).await.map(|reply| group.settle(wire::records(&reply)))
-                }
-                Flight::Spawned(task) => task.await.unwrap_or(Err(Failure::Unavailable)),
-            };
-            match outcome {
-                Ok(records) => records.into_iter().for_each(&mut receive),
-                Err(cause) => failure = Some(cause),
-            }
-        }
-        failure
     }
+    let (mut flights, mut group, mut steps) =
+        (SmallVec::<[Flight; 1]>::new(), Group::new(), SmallVec::<[Step; 1]>::new());
+    while let Some(sending) = sendings.next() {
+        let joins = |next: &Sending| !next.starts_group && (!router.is_sharded() || next.shares_slot(&sending));
+        let goes_on = sendings.peek().is_some_and(joins);
+        group.push(sending.owner);
+        steps.push(sending.step);
+        if goes_on {
+            continue;
+        }
+        let (group, pending) = (std::mem::take(&mut group), router.send(wire::group(steps.drain(..))));
+        let must_end =
+            |owner: &Owner| owner.place.is_some() || owner.renewal.as_ref().is_some_and(|it| it.moves_tokens());
+        flights.push(match group.iter().any(must_end).then(|| router.clone()) {
+            Some(router) => Flight::Spawned(runner.run_errand(async move { land(&router, group, pending).await })),
+            None => Flight::Awaited(group, pending),
+        });
+    }
+    let mut result = Ok(());
+    for flight in flights {
+        let replies = match flight {
+            Flight::Awaited(group, pending) => land(router, group, pending).await,
+            Flight::Spawned(task) => task.await.unwrap_or(Err(Failure::Unavailable)),
+        };
+        result = replies.map(|replies| replies.into_iter().for_each(&mut receive)).and(result);
+    }
+    result
 }

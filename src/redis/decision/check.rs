@@ -6,21 +6,40 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::call::{PartReply, StepCall};
+use super::call::{Owner, PartReply, Sending, run};
+use super::earmarks::Earmarks;
 use super::part::{Paid, Part, pay_locally};
 use super::place::HeldPlace;
 use crate::Allowed;
 use crate::algorithm::Figures;
+use crate::counter::Counters;
+use crate::policy::OnOutage;
 use crate::policy::runtime::entry::{Op, Role, too_late};
 use crate::redis::answer::{Answer, Source};
-use crate::redis::cache::entry::CacheAnswer;
+use crate::redis::cache::keys::{Cache, CacheAnswer};
 use crate::redis::cache::table::EntryKind;
 use crate::redis::script::key::SharedKey;
 use crate::redis::script::quota::Kind;
+use crate::redis::script::runner::Runner;
 use crate::redis::script::state::KeyState;
-use crate::redis::script::wire::{Record, ScriptOp};
-use crate::redis::store::{OUTAGE_ANSWERS, OVERLOAD_ANSWERS, REDIS_CHECKS, StoreInner};
+use crate::redis::script::wire::{Finding, ScriptOp};
 use crate::redis::transport::call::Failure;
+
+/// The places of a [`Decider`]'s counters.
+pub(in crate::redis) const REDIS_CHECKS: usize = 0;
+pub(in crate::redis) const OUTAGE_ANSWERS: usize = 1;
+pub(in crate::redis) const OVERLOAD_ANSWERS: usize = 2;
+pub(in crate::redis) const FAILED_UPDATES: usize = 3;
+
+/// Answers the parts of all of a store's limits. Its verbs other than a check are in `update`.
+pub(in crate::redis) struct Decider {
+    pub runner: Arc<Runner>,
+    pub cache: Arc<Cache>,
+    pub earmarks: Earmarks,
+    /// For the limits that have no setting of their own.
+    pub on_outage: OnOutage,
+    pub counters: Counters<4>,
+}
 
 /// Who answered a check's shared parts.
 #[derive(Default)]
@@ -54,9 +73,9 @@ fn bar_denied_rules(parts: &mut [Part<'_>]) {
     }
 }
 
-impl StoreInner {
+impl Decider {
     /// Decides the parts of a check that has [begun](Self::begin), and counts who answered it.
-    pub async fn check<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>]) {
+    pub async fn check<'a>(&'a self, parts: &mut [Part<'a>]) {
         let Consulted { redis, outage, overloaded } = self.decide(parts).await;
         let counts = [(REDIS_CHECKS, redis), (OUTAGE_ANSWERS, outage), (OVERLOAD_ANSWERS, outage && overloaded)];
         counts.into_iter().filter(|&(_, happened)| happened).for_each(|(which, _)| self.counters.add(which));
@@ -69,14 +88,14 @@ impl StoreInner {
         let needs_redis = parts.iter().any(|part| part.answer.is_none());
         for index in 0..parts.len() {
             if parts[index].owes_locally() && !refused(parts) {
-                parts[index].set_aside(&self.holds, needs_redis);
+                parts[index].set_aside(&self.earmarks, needs_redis);
             }
         }
         is_open(parts)
     }
 
     /// The other steps. If any enforced part refuses, none stays charged.
-    pub async fn decide<'a>(self: &'a Arc<Self>, parts: &mut [Part<'a>]) -> Consulted {
+    pub async fn decide<'a>(&'a self, parts: &mut [Part<'a>]) -> Consulted {
         let mut consulted = Consulted::default();
         // 2. The rest, from Redis or by the outage setting.
         while is_open(parts) {
@@ -103,19 +122,19 @@ impl StoreInner {
             pay_locally([part]);
         }
         // 4. Whatever was paid for nothing goes back.
-        let mut calls = Vec::<StepCall>::new();
+        let mut calls = Vec::new();
         for part in parts.iter_mut().filter(|part| refused || part.barred || part.is_denied()) {
-            calls.extend(part.withdraw(self));
+            calls.extend(part.withdraw(&self.runner));
             let after = match part.take_back() {
                 Paid::Nothing | Paid::Locally => continue,
-                Paid::FromLease(lease, _) if self.cache.unspend(lease, part.cost) => continue,
+                Paid::FromLease(lease, _) if self.cache.table.unspend(lease, part.cost) => continue,
                 Paid::FromLease(_, after) | Paid::ToRedis(after) => after,
             };
             let undo = ScriptOp::Undo { units: part.cost, after };
-            calls.extend(part.shared.iter().map(|key| self.step_for(key, undo).into()));
+            calls.extend(part.shared.iter().map(|key| self.runner.step_for(key, undo).awaited_by(None)));
         }
         if !calls.is_empty() {
-            Box::pin(self.run(calls, drop)).await;
+            let _ = Box::pin(run(&self.runner, calls, drop)).await;
         }
         parts.iter_mut().for_each(Part::hand_over);
         consulted
@@ -130,7 +149,7 @@ impl StoreInner {
                     None => part.peek_locally().map(|result| Answer::new(result, Source::Redis)),
                     // A cached denial may be from before a reset on another server.
                     Some(_) if part.may_lock_out && !is_locked_out => None,
-                    Some(key) => match self.ask_cache(key, part.cost) {
+                    Some(key) => match self.cache.ask(key, part.cost) {
                         CacheAnswer::Denied(denied) => Some(Answer::new(Err(denied), Source::Cache)),
                         CacheAnswer::Spent(allowed, lease, after) => {
                             part.paid = Paid::FromLease(lease, after);
@@ -152,47 +171,42 @@ impl StoreInner {
     }
 
     /// Asks about the parts that have no answer, in one round trip.
-    async fn ask_redis(self: &Arc<Self>, parts: &mut [Part<'_>], consulted: &mut Consulted) {
+    async fn ask_redis(&self, parts: &mut [Part<'_>], consulted: &mut Consulted) {
         if let Some(failure) = parts[0].failure {
             return consulted.overloaded |= failure == Failure::Overloaded;
         }
-        let (asked, refused) = (self.clock.read(), refused(parts));
+        let (runner, asked, refused) = (&self.runner, self.runner.clock.read(), refused(parts));
         // Shards charge apart from each other, so a queue is only peeked at until it is asked alone.
-        let apart = self.router.is_sharded() && parts.iter().filter(|part| part.answer.is_none()).count() > 1;
-        let mut calls = SmallVec::<[StepCall; 1]>::new();
+        let apart = runner.router.is_sharded() && parts.iter().filter(|part| part.answer.is_none()).count() > 1;
+        let mut calls = SmallVec::<[Sending; 1]>::new();
         for (index, part) in parts.iter_mut().enumerate() {
             let (Some(key), None) = (&part.shared, &part.answer) else { continue };
             // The reply updates it.
             part.fallback().into_iter().for_each(|claim| claim.again().locate()());
             let goes_on = !refused && !part.barred;
             let (ask, pays) = (part.ask(), matches!(part.op, Op::Take) && part.cost > 0 && goes_on);
-            let renewal = (pays && key.lease).then(|| self.renew(key, ask.cost, asked)).flatten();
+            let renewal = (pays && key.lease).then(|| self.cache.renew(runner, key, ask.cost, asked)).flatten();
             let (extra, leftover) = renewal.as_ref().map_or((0, None), |renewal| (renewal.extra, renewal.leftover));
-            calls.extend(leftover.map(|op| self.step_for(key, op).into()));
-            let place = (pays && key.limit.kind == Kind::Concurrent).then(|| HeldPlace::new(self, key));
+            calls.extend(leftover.map(|op| runner.step_for(key, op).awaited_by(None)));
+            let place = (pays && key.limit.kind == Kind::Concurrent).then(|| HeldPlace::new(runner, key));
             part.peeked = pays && apart && part.is_queue();
             let op = if pays && !part.peeked { ScriptOp::Take { ask, extra } } else { ScriptOp::Condition(ask) };
-            calls.push(StepCall {
-                part: Some(index),
-                shadow: ask.shadow,
-                renewal,
-                place,
-                ..part.step(self, key, op).into()
-            });
+            let owner = Owner { part: Some(index), shadow: ask.shadow, of_ticket: false, renewal, place };
+            calls.push(part.step(runner, key, op).owned_by(owner));
             if part.ticket.is_some() && goes_on && !part.peeked {
-                calls.extend(part.issue(self, index));
+                calls.extend(part.issue(runner, index));
             }
         }
 
         let accept = |reply: PartReply| {
             consulted.redis = true;
             match &mut parts[reply.part] {
-                part if reply.of_ticket => part.accept_ticket(reply.record, reply.charged),
+                part if reply.of_ticket => part.accept_ticket(reply.finding, reply.charged),
                 part => self.accept(part, reply, Some(asked)),
             }
         };
-        let failure = self.run(calls, accept).await;
-        consulted.overloaded |= failure == Some(Failure::Overloaded);
+        let result = run(runner, calls, accept).await;
+        consulted.overloaded |= result == Err(Failure::Overloaded);
         parts.iter_mut().filter(|part| part.answer.is_none()).for_each(|part| part.peeked = false);
     }
 
@@ -200,33 +214,33 @@ impl StoreInner {
     pub(super) fn accept(
         &self,
         part: &mut Part<'_>,
-        PartReply { record, charged, place, .. }: PartReply,
+        PartReply { finding, charged, place, .. }: PartReply,
         asked: Option<u64>,
     ) {
         let Some(key) = &part.shared else { return };
         let (limit, cost) = (&key.limit, part.cost);
-        let (result, state) = match record {
-            Record::Fits { units: units @ 1.., before } if charged => {
+        let (result, state) = match finding {
+            Finding::Fits { units: units @ 1.., before } if charged => {
                 let after = before.charged(limit, units);
                 (part.paid, part.place) = (self.payment(key, cost, units, after), place);
                 (Ok(after.allowed(limit, cost, units.saturating_sub(cost), 0)), after)
             }
-            Record::Fits { before, .. } => (Ok(before.peeked(limit, cost)), before),
-            Record::Refused(state) => (Err(state.denied(limit, cost, cost, 0)), state),
-            Record::TooLate(state) => (Err(too_late(&state.peeked(limit, cost), part.max_delay)), state),
-            Record::Foreign | Record::Repeat(_) => return self.report_foreign(key),
+            Finding::Fits { before, .. } => (Ok(before.peeked(limit, cost)), before),
+            Finding::Refused(state) => (Err(state.denied(limit, cost, cost, 0)), state),
+            Finding::TooLate(state) => (Err(too_late(&state.peeked(limit, cost), part.max_delay)), state),
+            Finding::Foreign | Finding::Repeat(_) => return self.runner.report_foreign(key),
         };
-        if let Some(asked) = asked.filter(|asked| !self.was_cleared(key, *asked)) {
-            if let (Record::Refused(_), Err(denied)) = (record, &result) {
+        if let Some(asked) = asked.filter(|asked| !self.cache.was_cleared(key, *asked)) {
+            if let (Finding::Refused(_), Err(denied)) = (finding, &result) {
                 let of_share = part.curve.as_ref().map(|share| share.0.at_the_earliest(denied, cost));
-                self.keep_denial(key, cost, state, of_share.as_ref().unwrap_or(denied), asked);
-            } else if let Some(fallback) = part.fallback().filter(|_| self.was_relieved(key, cost, asked)) {
+                self.cache.keep_denial(key, cost, state, of_share.as_ref().unwrap_or(denied), asked);
+            } else if let Some(fallback) = part.fallback().filter(|_| self.cache.was_relieved(key, cost, asked)) {
                 fallback.reset();
             }
             part.follow(state);
         } else if asked.is_none() && result.is_ok() {
             // So that a check which follows a peek agrees with it.
-            self.forget_denial(key, cost);
+            self.cache.forget_denial(key, cost);
         }
         part.peeked &= result.is_ok();
         part.answer = Some(Answer::new(result, Source::Redis));
@@ -235,16 +249,11 @@ impl StoreInner {
     /// A cost that came with a batch goes back into its lease. Redis caps each undo at what the
     /// charge still owes, so two undos of one charge could together give back too much.
     fn payment(&self, key: &SharedKey<'_>, cost: u64, units: u64, after: KeyState) -> Paid {
-        match (units > cost).then(|| self.cache.find(key.id)).flatten() {
+        match (units > cost).then(|| self.cache.table.find(key.id)).flatten() {
             Some((entry, lease)) if entry.kind == EntryKind::Lease && entry.key_state().time == after.time => {
                 Paid::FromLease(lease, after.without(units - cost))
             }
             _ => Paid::ToRedis(after.without(units - cost.min(units))),
         }
-    }
-
-    pub(super) fn report_foreign(&self, key: &SharedKey<'_>) {
-        let cause = "the key holds something that weirgate did not write; delete it, or choose another prefix";
-        self.router.connector.report(&String::from_utf8_lossy(&self.key_of(key)), &cause);
     }
 }

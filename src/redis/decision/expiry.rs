@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::policy::runtime::rules::ActiveRule;
-use crate::redis::script::key;
+use crate::redis::script::key::{self, Identity, SharedKey};
 use crate::redis::script::quota::{Kind, ScriptQuota};
-use crate::redis::script::wire::{self, Record, ScriptOp};
-use crate::redis::store::StoreInner;
+use crate::redis::script::runner::Runner;
+use crate::redis::script::wire::{Finding, ScriptOp};
 
 /// The pause after each batch of about 250 keys, which takes Redis a millisecond or two.
 const PAUSE: Duration = Duration::from_millis(10);
@@ -29,43 +29,36 @@ pub(in crate::redis) fn slowest_limits(rule: &ActiveRule) -> Vec<ScriptQuota> {
     limits.iter().map(|quota| ScriptQuota::of(quota, false)).collect()
 }
 
-impl StoreInner {
-    /// Scans each shard once, in the background.
-    pub fn put_off_expiry(self: &Arc<Self>, name: &str, limits: Vec<ScriptQuota>) {
-        let (store, name) = (self.clone(), name.to_owned());
-        self.router.runtime.spawn(async move {
-            store.router.ready().await;
-            for limit in limits {
-                let start = key::without_digest(store.key_of(&store.key_of_rule(
-                    &name,
-                    limit,
-                    false,
-                    key::Identity::Digest(0),
-                )));
-                let shards = store.router.a_key_on_each_shard(&start);
-                let scans = futures_util::future::join_all(shards.into_iter().map(|key| store.scan(key, &limit))).await;
-                if scans.is_empty() || scans.contains(&false) {
-                    tracing::warn!(
-                        "rule {name:?} may forget keys that stay idle until its old limit would have refilled them, \
+/// Scans each shard once, in the background.
+pub(in crate::redis) fn put_off_expiry(runner: &Arc<Runner>, name: &str, limits: Vec<ScriptQuota>) {
+    let (runtime, runner, name) = (&runner.router.runtime, runner.clone(), name.to_owned());
+    runtime.spawn(async move {
+        runner.router.ready().await;
+        for limit in limits {
+            let any = SharedKey { name: &name, limit, lease: false, identity: Identity::Digest(0), id: 0 };
+            let start = key::without_digest(runner.key_of(&any));
+            let shards = runner.router.a_key_on_each_shard(&start);
+            let scans = futures_util::future::join_all(shards.into_iter().map(|key| scan(&runner, key, &limit))).await;
+            if scans.is_empty() || scans.contains(&false) {
+                tracing::warn!(
+                    "rule {name:?} may forget keys that stay idle until its old limit would have refilled them, \
                          since Redis was not scanned to the end; it has to be up, and to allow this user SCAN"
-                    );
-                }
+                );
             }
-        });
-    }
-
-    /// Returns whether it came to the end.
-    async fn scan(&self, key: Vec<u8>, limit: &ScriptQuota) -> bool {
-        let (mut cursor, mut retries) = (0, 0..RETRIES);
-        loop {
-            let call = wire::group([self.step(key.clone(), limit, ScriptOp::Prolong { cursor })]);
-            match self.router.call(call).await.map(|reply| wire::records(&reply)[0]) {
-                Ok(Record::Fits { before, .. }) if before.frees == 0 => return true,
-                Ok(Record::Fits { before, .. }) => cursor = before.frees,
-                Err(_) if retries.next().is_some() => tokio::time::sleep(Duration::from_secs(1)).await,
-                _ => return false,
-            }
-            tokio::time::sleep(PAUSE).await;
         }
+    });
+}
+
+/// Returns whether it came to the end.
+async fn scan(runner: &Runner, key: Vec<u8>, limit: &ScriptQuota) -> bool {
+    let (mut cursor, mut retries) = (0, 0..RETRIES);
+    loop {
+        match runner.send(runner.step(key.clone(), limit, ScriptOp::Prolong { cursor })).await {
+            Ok(Finding::Fits { before, .. }) if before.frees == 0 => return true,
+            Ok(Finding::Fits { before, .. }) => cursor = before.frees,
+            Err(_) if retries.next().is_some() => tokio::time::sleep(Duration::from_secs(1)).await,
+            _ => return false,
+        }
+        tokio::time::sleep(PAUSE).await;
     }
 }

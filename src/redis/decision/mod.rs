@@ -3,13 +3,13 @@
 
 mod call;
 pub(super) mod carry;
-mod check;
+pub(super) mod check;
+pub(super) mod earmarks;
 pub(super) mod expiry;
 mod fallback;
-pub(super) mod holds;
 pub(super) mod part;
 mod place;
-mod shapes;
+pub(super) mod shapes;
 mod ticket;
 mod update;
 

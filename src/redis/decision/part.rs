@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::holds::{Hold, Holds};
+use super::earmarks::{Earmark, Earmarks};
 use super::place::HeldPlace;
 use crate::limiter::joint::{check_distinct, undo};
 use crate::limiter::share::Curve;
@@ -12,9 +12,9 @@ use crate::policy::runtime::entry::{Charged, Op, Role, limit_delay};
 use crate::redis::answer::{Answer, Source};
 use crate::redis::cache::table::EntryRef;
 use crate::redis::script::key::SharedKey;
+use crate::redis::script::runner::Runner;
 use crate::redis::script::state::KeyState;
 use crate::redis::script::wire::{Ask, ScriptOp, Step};
-use crate::redis::store::StoreInner;
 use crate::redis::transport::call::Failure;
 use crate::{Algorithm, Allowed, Claim, Denied, Quota};
 
@@ -54,8 +54,8 @@ pub(in crate::redis) struct Part<'a> {
     /// Some part of its rule is denied, so it is not charged even if the request goes on.
     pub(super) barred: bool,
     pub(super) paid: Paid,
-    hold: Option<Hold<'a>>,
-    pub(super) place: Option<HeldPlace>,
+    earmark: Option<Earmark<'a>>,
+    pub(super) place: Option<Box<HeldPlace>>,
     /// The check has ended, so what was paid is its caller's.
     handed_over: bool,
 }
@@ -100,7 +100,7 @@ impl<'a> Part<'a> {
             answer: None,
             peeked: false,
             paid: Paid::Nothing,
-            hold: None,
+            earmark: None,
             place: None,
             handed_over: false,
         }
@@ -127,8 +127,8 @@ impl<'a> Part<'a> {
     }
 
     /// The step that does `op` to `key`, which is this part's.
-    pub(super) fn step(&self, store: &StoreInner, key: &SharedKey<'_>, op: ScriptOp) -> Step {
-        self.curve.as_deref().into_iter().fold(store.step_for(key, op), Step::on_curve)
+    pub(super) fn step(&self, runner: &Runner, key: &SharedKey<'_>, op: ScriptOp) -> Step {
+        self.curve.as_deref().into_iter().fold(runner.step_for(key, op), Step::on_curve)
     }
 
     pub(super) fn is_denied(&self) -> bool {
@@ -165,14 +165,14 @@ impl<'a> Part<'a> {
 
     /// Keeps the room that a local rule's peek has found, for as long as Redis takes to answer. A
     /// request that needs no Redis only leaves alone the room that others keep.
-    pub(super) fn set_aside(&mut self, holds: &'a Holds, needs_redis: bool) {
+    pub(super) fn set_aside(&mut self, earmarks: &'a Earmarks, needs_redis: bool) {
         let (Some(claim), Some(Ok(peeked))) = (&self.local, self.answer.map(|answer| answer.result())) else { return };
         match self.quota.algorithm() {
             _ if self.shadow || self.cost == 0 => {}
-            _ if !needs_redis && !holds.may_cover(claim.bucket()) => {}
+            _ if !needs_redis && !earmarks.may_cover(claim.bucket()) => {}
             Algorithm::TokenBucket | Algorithm::LeakyBucket if self.role != Role::Share => {
-                match holds.take(claim.bucket(), &self.quota, &peeked, self.cost) {
-                    Ok(hold) => self.hold = Some(hold),
+                match earmarks.take(claim.bucket(), &self.quota, &peeked, self.cost) {
+                    Ok(earmark) => self.earmark = Some(earmark),
                     Err(denied) => self.answer = Some(Answer::new(Err(denied), Source::Redis)),
                 }
             }
@@ -185,8 +185,8 @@ impl<'a> Part<'a> {
     /// Gives back what this part holds or has paid in this server's tables. Returns what it had
     /// paid, of which the caller gives back the rest.
     pub(super) fn take_back(&mut self) -> Paid {
-        self.hold = None;
-        self.place.take().into_iter().for_each(HeldPlace::hand_over);
+        self.earmark = None;
+        self.place.iter_mut().for_each(|place| place.hand_over());
         if let Paid::Locally = self.paid {
             undo(self.local.as_slice());
         }
@@ -195,7 +195,7 @@ impl<'a> Part<'a> {
 
     pub(super) fn hand_over(&mut self) {
         self.handed_over = true;
-        self.place.take().into_iter().for_each(HeldPlace::hand_over);
+        self.place.iter_mut().for_each(|place| place.hand_over());
     }
 }
 
@@ -213,8 +213,8 @@ pub(super) fn pay_locally<'p, 'a: 'p>(parts: impl IntoIterator<Item = &'p mut Pa
     let mut parts: SmallVec<[_; 4]> = parts.into_iter().collect();
     // A place in a queue is the hardest to take back, so it is charged last.
     parts.sort_by_key(|part| part.is_queue());
-    // The holds go first, so that no other request finds this one counted twice.
-    parts.iter_mut().for_each(|part| (part.hold, part.peeked) = (None, false));
+    // The earmarks go first, so that no other request finds this one counted twice.
+    parts.iter_mut().for_each(|part| (part.earmark, part.peeked) = (None, false));
     let mut claims: SmallVec<[_; 4]> = parts.iter_mut().filter_map(|part| part.local.take()).collect();
     let paid = if check_distinct(&mut claims) { Paid::Locally } else { Paid::Nothing };
     for (part, claim) in parts.into_iter().zip(claims) {

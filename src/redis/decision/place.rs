@@ -4,34 +4,33 @@ use std::sync::Arc;
 
 use crate::redis::script::key::SharedKey;
 use crate::redis::script::quota::ScriptQuota;
+use crate::redis::script::runner::Runner;
 use crate::redis::script::state::KeyState;
-use crate::redis::script::wire::{self, Record, ScriptOp};
-use crate::redis::store::StoreInner;
+use crate::redis::script::wire::ScriptOp;
 
 /// Dropping it gives the place back. A check whose future is dropped yields no permit, so nobody
 /// else could, and the place would be lost for the whole hold.
 pub(super) struct HeldPlace {
-    store: Arc<StoreInner>,
+    runner: Arc<Runner>,
     key: Vec<u8>,
     limit: ScriptQuota,
     undo: Option<ScriptOp>,
 }
 
 impl HeldPlace {
-    /// It holds nothing until Redis has replied.
-    pub fn new(store: &Arc<StoreInner>, key: &SharedKey<'_>) -> Self {
-        Self { store: store.clone(), key: store.key_of(key), limit: key.limit, undo: None }
+    /// It holds nothing until it is [taken](Self::taken).
+    pub fn new(runner: &Arc<Runner>, key: &SharedKey<'_>) -> Box<Self> {
+        Box::new(Self { runner: runner.clone(), key: runner.key_of(key), limit: key.limit, undo: None })
     }
 
-    /// The place, if `record` grants it.
-    pub fn taken(mut self, record: Record) -> Option<Self> {
-        let Record::Fits { units, before } = record else { return None };
-        self.undo = Some(ScriptOp::Undo { units, after: KeyState::charged(before, &self.limit, units) });
-        Some(self)
+    /// The place, once Redis has granted `units` in the state `before`.
+    pub fn taken(mut self: Box<Self>, units: u64, before: KeyState) -> Box<Self> {
+        self.undo = Some(ScriptOp::Undo { units, after: before.charged(&self.limit, units) });
+        self
     }
 
     /// Leaves the place to the caller.
-    pub fn hand_over(mut self) {
+    pub fn hand_over(&mut self) {
         self.undo = None;
     }
 }
@@ -39,11 +38,7 @@ impl HeldPlace {
 impl Drop for HeldPlace {
     fn drop(&mut self) {
         let Some(undo) = self.undo else { return };
-        let call = wire::group([self.store.step(std::mem::take(&mut self.key), &self.limit, undo)]);
-        let (router, outstanding) = (self.store.router.clone(), self.store.leases.subscribe());
-        self.store.router.runtime.spawn(async move {
-            let _ = router.call(call).await;
-            drop(outstanding);
-        });
+        let (runner, step) = (self.runner.clone(), self.runner.step(std::mem::take(&mut self.key), &self.limit, undo));
+        self.runner.run_errand(async move { runner.send(step).await });
     }
 }

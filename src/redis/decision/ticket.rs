@@ -3,56 +3,45 @@
 
 use std::sync::Once;
 
-use super::call::StepCall;
+use super::call::{Owner, Sending};
 use super::part::Part;
 use crate::Quota;
 use crate::policy::permit::Ticket;
 use crate::policy::runtime::entry::{Charged, Op};
 use crate::redis::script::key::{Identity, SharedKey};
 use crate::redis::script::quota::ScriptQuota;
-use crate::redis::script::wire::{Record, ScriptOp};
-use crate::redis::store::StoreInner;
+use crate::redis::script::runner::Runner;
+use crate::redis::script::wire::{Finding, ScriptOp};
 
 static UNREADABLE: Once = Once::new();
 
 impl Part<'_> {
     /// The step that records a check's ticket, if its group is admitted.
-    pub(super) fn issue(&self, store: &StoreInner, index: usize) -> Option<StepCall> {
-        self.on_record(store, Some(index), ScriptOp::Issue(self.ticket?))
+    pub(super) fn issue(&self, runner: &Runner, index: usize) -> Option<Sending> {
+        self.on_record(self.shared?, runner, Some(index), ScriptOp::Issue(self.ticket?))
     }
 
     /// The step that removes the ticket of a check that is refused after all.
-    pub(super) fn withdraw(&self, store: &StoreInner) -> Option<StepCall> {
+    pub(super) fn withdraw(&self, runner: &Runner) -> Option<Sending> {
         let ticket = self.ticket.filter(|ticket| ticket.until > 0)?;
-        self.on_record(store, None, ScriptOp::Withdraw(ticket))
+        self.on_record(self.shared?, runner, None, ScriptOp::Withdraw(ticket))
     }
 
     /// The step that hands the ticket in, ahead of those that a repeat must not run.
-    pub(super) fn redeem(&self, store: &StoreInner, index: usize) -> Option<StepCall> {
+    pub(super) fn redeem(&self, runner: &Runner, index: usize) -> Option<Sending> {
         let ticket =
             self.ticket.filter(|ticket| ticket.until > 0 || matches!(self.op, Op::Refund(Some(Charged::Shared(_)))))?;
-        self.on_record(store, Some(index), ScriptOp::Redeem(ticket))
+        self.on_record(self.shared?, runner, Some(index), ScriptOp::Redeem(ticket))
     }
 
     /// The steps that note a reset, also for the permits of the rule's other shape.
-    pub(super) fn mark(&self, store: &StoreInner) -> impl Iterator<Item = StepCall> {
+    pub(super) fn mark(&self, runner: &Runner) -> impl Iterator<Item = Sending> {
         let is_due = self.guard > 0 && matches!(self.op, Op::Reset);
         let buckets = self.shared.iter().chain(&self.relatives).filter(move |_| is_due);
-        buckets
-            .filter_map(|bucket| self.on_record_of(*bucket, store, None, ScriptOp::Mark { always: self.marks_always }))
+        buckets.filter_map(|bucket| self.on_record(*bucket, runner, None, ScriptOp::Mark { always: self.marks_always }))
     }
 
-    fn on_record(&self, store: &StoreInner, part: Option<usize>, op: ScriptOp) -> Option<StepCall> {
-        self.on_record_of(self.shared?, store, part, op)
-    }
-
-    fn on_record_of(
-        &self,
-        bucket: SharedKey<'_>,
-        store: &StoreInner,
-        part: Option<usize>,
-        op: ScriptOp,
-    ) -> Option<StepCall> {
+    fn on_record(&self, bucket: SharedKey<'_>, runner: &Runner, part: Option<usize>, op: ScriptOp) -> Option<Sending> {
         let key = match (op, bucket.identity) {
             // The rule may have had another shape at the check.
             (ScriptOp::Redeem(Ticket { issuer: Some(issuer), .. }), _) => {
@@ -62,26 +51,26 @@ impl Part<'_> {
             (_, Identity::Digest(digest)) => SharedKey { identity: Identity::Permits(digest), ..bucket },
             _ => return None,
         };
-        let step = store.step(store.key_of(&key), &ScriptQuota::permits(self.guard), op);
-        Some(StepCall { part, shadow: true, of_ticket: true, ..step.into() })
+        let step = runner.step(runner.key_of(&key), &ScriptQuota::permits(self.guard), op);
+        Some(step.owned_by(Owner { part, shadow: true, of_ticket: true, ..Owner::default() }))
     }
 
     /// Takes in the reply to an `Issue`, whose group was `charged` or not, or to a `Redeem`.
-    pub(super) fn accept_ticket(&mut self, record: Record, charged: bool) {
+    pub(super) fn accept_ticket(&mut self, finding: Finding, charged: bool) {
         let (Some(ticket), guard) = (&mut self.ticket, self.guard / 1_000) else { return };
-        match record {
-            Record::Repeat(state) => self.repeat = Some((state.time + guard).saturating_sub(ticket.until) * 1_000),
-            Record::Fits { units: 1, before } if charged => {
+        match finding {
+            Finding::Repeat(state) => self.repeat = Some((state.time + guard).saturating_sub(ticket.until) * 1_000),
+            Finding::Fits { units: 1, before } if charged => {
                 (ticket.mark, ticket.until) = (before.carry, before.time + guard)
             }
             // The bucket has been reset since the check.
-            Record::Fits { before, .. }
+            Finding::Fits { before, .. }
                 if matches!(self.op, Op::Refund(_)) && ![0, ticket.mark].contains(&before.carry) =>
             {
                 self.cost = 0
             }
-            Record::Refused(state) => ticket.mark = state.carry,
-            Record::Foreign => UNREADABLE.call_once(|| {
+            Finding::Refused(state) => ticket.mark = state.carry,
+            Finding::Foreign => UNREADABLE.call_once(|| {
                 tracing::warn!(
                     "Redis refuses the record of permits, so a permit can be settled twice; allow this user \
                      ZADD, ZREM, ZSCORE, ZCOUNT and ZREMRANGEBYSCORE"

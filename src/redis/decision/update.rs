@@ -1,28 +1,23 @@
 //! The calls that admit nothing: a peek, and changes to what a key has used.
 
-use std::sync::Arc;
-
-use super::call::{PartReply, StepCall};
+use super::call::{Owner, PartReply, Sending, run};
+use super::check::{Decider, FAILED_UPDATES};
 use super::fallback::unavailable;
 use super::part::Part;
 use crate::policy::runtime::entry::{Charged, Op, Role};
 use crate::redis::answer::{Answer, Source};
 use crate::redis::script::state::KeyState;
-use crate::redis::script::wire::{LOOK, Record, ScriptOp};
-use crate::redis::store::{FAILED_UPDATES, StoreInner};
+use crate::redis::script::wire::{Finding, LOOK, ScriptOp};
 
-impl StoreInner {
+impl Decider {
     /// Decides each part's cost in Redis, never in the cache, and changes nothing.
-    pub async fn peek(self: &Arc<Self>, parts: &mut [Part<'_>]) {
+    pub async fn peek(&self, parts: &mut [Part<'_>]) {
         let call = |(index, part): (usize, &Part<'_>)| {
             let key = part.shared.as_ref().filter(|_| part.failure.is_none())?;
-            let step = part.step(self, key, ScriptOp::Peek(part.ask()));
-            Some(StepCall { part: Some(index), ..step.into() })
+            Some(part.step(&self.runner, key, ScriptOp::Peek(part.ask())).awaited_by(index))
         };
         let calls: Vec<_> = parts.iter().enumerate().filter_map(call).collect();
-        if !calls.is_empty() {
-            self.run(calls, |reply| self.accept(&mut parts[reply.part], reply, None)).await;
-        }
+        let _ = run(&self.runner, calls, |reply| self.accept(&mut parts[reply.part], reply, None)).await;
         for part in parts.iter_mut().filter(|part| part.answer.is_none()) {
             match part.shared {
                 Some(_) => part.answer_in_outage(),
@@ -33,20 +28,21 @@ impl StoreInner {
 
     /// Applies the charges, refunds and resets that are for Redis. One that it does not confirm is answered as
     /// unavailable. The caller applies that to this server's table, as it does those that get no answer.
-    pub async fn update(self: &Arc<Self>, parts: &mut [Part<'_>]) {
+    pub async fn update(&self, parts: &mut [Part<'_>]) {
         // A rule is one script call. On a sharded Redis only its count's slot is: a ticket from another slot
         // goes before that, and the lockout after it, or a request in between would start it again.
-        let is_apart = |part: &Part<'_>| self.router.is_sharded() && part.role == Role::Lockout;
+        let is_apart = |part: &Part<'_>| self.runner.router.is_sharded() && part.role == Role::Lockout;
         let (mut early, mut first, mut calls) = (Vec::new(), 0, Vec::new());
         for of_rule in parts.chunk_by(Part::same_rule) {
             let (count, start) = (&of_rule[0], calls.len());
-            calls.extend(count.redeem(self, first));
-            calls.extend(count.mark(self));
+            calls.extend(count.redeem(&self.runner, first));
+            calls.extend(count.mark(&self.runner));
             for (index, part) in (first..).zip(of_rule).filter(|(_, part)| !is_apart(part)) {
                 self.add_update(index, part, &mut calls);
             }
-            if let [ticket @ StepCall { of_ticket: true, part: Some(_), .. }, rest @ ..] = &calls[start..]
-                && self.router.is_sharded()
+            if let [ticket @ Sending { owner: Owner { of_ticket: true, part: Some(_), .. }, .. }, rest @ ..] =
+                &calls[start..]
+                && self.runner.router.is_sharded()
                 && !rest.iter().all(|call| ticket.shares_slot(call))
             {
                 early.push((calls.remove(start), calls.split_off(start)));
@@ -55,11 +51,11 @@ impl StoreInner {
             first += of_rule.len();
         }
         for (ticket, mut rest) in early {
-            let count = ticket.part.unwrap_or(0);
+            let count = ticket.owner.part.unwrap_or(0);
             if self.send_updates(parts, vec![ticket]).await && parts[count].repeat.is_none() {
                 // After a reset nothing goes back, and the steps that would do so are those that nobody waits for.
                 let was_reset = matches!(parts[count].op, Op::Refund(_)) && parts[count].cost == 0;
-                rest.retain(|call| !was_reset || call.part.is_some());
+                rest.retain(|call| !was_reset || call.owner.part.is_some());
                 self.send_updates(parts, rest).await;
             }
         }
@@ -79,7 +75,7 @@ impl StoreInner {
         for part in parts.iter_mut().filter(|part| part.answer.is_none() && part.is_in_redis()) {
             let Some(key) = part.shared else { continue };
             // Redis may have run it all the same.
-            self.forget(&key, matches!(part.op, Op::Reset));
+            self.cache.forget(&key, matches!(part.op, Op::Reset));
             (part.answer, failed) = (Some(Answer::new(Err(unavailable(&key.limit)), Source::Outage)), true);
         }
         if failed {
@@ -87,7 +83,7 @@ impl StoreInner {
         }
     }
 
-    fn add_update(&self, index: usize, part: &Part<'_>, calls: &mut Vec<StepCall>) {
+    fn add_update(&self, index: usize, part: &Part<'_>, calls: &mut Vec<Sending>) {
         let (Some(key), units) = (part.shared.as_ref().filter(|_| part.is_in_redis()), part.cost) else { return };
         let (change, answered) = match part.op {
             Op::Take | Op::Probe => return,
@@ -100,31 +96,31 @@ impl StoreInner {
         };
         // A refund or a reset goes to the relatives first, or they would raise the key again.
         let to_relatives = part.relatives.iter().map(move |relative| {
-            self.forget(relative, true);
-            self.step_for(relative, change.unwrap_or(answered)).into()
+            self.cache.forget(relative, true);
+            self.runner.step_for(relative, change.unwrap_or(answered)).awaited_by(None)
         });
         let (change, answered) = if part.spares_own { (None, LOOK) } else { (change, answered) };
         let start = calls.len();
-        calls.extend(change.map(|op| part.step(self, key, op).into()));
-        calls.push(StepCall { part: Some(index), ..self.step_for(key, answered).into() });
+        calls.extend(change.map(|op| part.step(&self.runner, key, op).awaited_by(None)));
+        calls.push(self.runner.step_for(key, answered).awaited_by(index));
         calls.splice(start..start, to_relatives);
     }
 
     /// Returns whether Redis answered them all.
-    async fn send_updates(self: &Arc<Self>, parts: &mut [Part<'_>], calls: Vec<StepCall>) -> bool {
-        calls.is_empty() || self.run(calls, |reply| self.accept_update(parts, &reply)).await.is_none()
+    async fn send_updates(&self, parts: &mut [Part<'_>], calls: Vec<Sending>) -> bool {
+        run(&self.runner, calls, |reply| self.accept_update(parts, &reply)).await.is_ok()
     }
 
     fn accept_update(&self, parts: &mut [Part<'_>], reply: &PartReply) {
         let count = parts[..=reply.part].iter().rfind(|part| part.role == Role::Count);
         let (is_repeat, part) = (count.is_some_and(|count| count.repeat.is_some()), &mut parts[reply.part]);
         if reply.of_ticket {
-            return part.accept_ticket(reply.record, false);
+            return part.accept_ticket(reply.finding, false);
         }
         let Some(key) = &part.shared else { return };
-        let Record::Fits { units, before } = reply.record else { return self.report_foreign(key) };
+        let Finding::Fits { units, before } = reply.finding else { return self.runner.report_foreign(key) };
         let after = before.charged(&key.limit, units);
-        self.forget(key, matches!(part.op, Op::Reset));
+        self.cache.forget(key, matches!(part.op, Op::Reset));
         // Following Redis only ever lowers the table for outages, so what comes back is applied first.
         if let Some(fallback) = part.fallback().filter(|_| !is_repeat && !matches!(part.op, Op::Charge)) {
             let _ = part.op.apply(fallback);

@@ -17,7 +17,7 @@ impl SharedLimiter {
 
     /// Starts on the settings of the limiter called `name`, of 1 to 64 bytes.
     pub fn builder(store: &Store, name: &str, quota: Quota) -> SharedLimiterBuilder {
-        let (store, name, on_outage) = (store.clone(), name.to_owned(), store.0.on_outage);
+        let (store, name, on_outage) = (store.clone(), name.to_owned(), store.decider.on_outage);
         SharedLimiterBuilder { store, name, quota, lease: false, adjustable: false, on_outage, max_keys: None }
     }
 }
@@ -75,7 +75,7 @@ impl SharedLimiterBuilder {
     pub fn build(self) -> Result<SharedLimiter, Error> {
         let Self { store, name, quota, lease, adjustable, on_outage, max_keys } = self;
         key::check_length("the name of a shared limiter", &name)?;
-        let outage_quota = store.0.outage_quota(&quota)?;
+        let outage_quota = store.outage_quota(&quota)?;
         let limit = ScriptQuota::of(&quota, adjustable);
         let no_leases = match limit.kind {
             Kind::Leaky => Some("a leaky bucket gives each request its own turn"),
@@ -86,7 +86,7 @@ impl SharedLimiterBuilder {
             return Err(quota.refusal(&format!("{why}, so it takes no leases")));
         }
 
-        let mut local = Limiter::builder(outage_quota).clock(store.0.clock.clone());
+        let mut local = Limiter::builder(outage_quota).clock(store.runner().clock.clone());
         // Without outages to meet, the table only says which quotas `with_quota` may be given.
         if let Some(max_keys) = if on_outage == OnOutage::Local { max_keys } else { Some(1) } {
             local = local.max_keys(max_keys);
@@ -95,7 +95,7 @@ impl SharedLimiterBuilder {
             local = local.adjustable();
         }
         let local = (adjustable || on_outage == OnOutage::Local).then(|| local.build()).transpose()?;
-        let salt = store.0.salt(&name, limit, lease);
+        let salt = store.decider.cache.salt(&name, limit, lease);
         let inner = Arc::new(Inner { store, name, lease, on_outage, salt, local, waiters: Default::default() });
         Ok(SharedLimiter { inner, quota, limit, local_limit: KeyLimit::NONE })
     }

@@ -4,11 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::wait::Waiters;
+use super::wait::{Waiters, wait};
 use crate::algorithm::KeyLimit;
 use crate::clock::nanos;
 use crate::policy::runtime::entry::{Charged, Op};
-use crate::redis::cache::entry::CacheAnswer;
+use crate::redis::cache::keys::CacheAnswer;
 use crate::redis::decision::part::Part;
 use crate::redis::script::key::{Identity, SharedKey};
 use crate::redis::script::quota::ScriptQuota;
@@ -74,7 +74,7 @@ impl SharedLimiter {
         // A loop of checks that never reach Redis must not starve the tasks that talk to it.
         tokio::task::coop::consume_budget().await;
         let key = self.key(key.as_ref());
-        match self.inner.store.0.ask_cache(&key, cost) {
+        match self.inner.store.decider.cache.ask(&key, cost) {
             CacheAnswer::Denied(denied) => Answer::new(Err(denied), Source::Cache),
             CacheAnswer::Spent(allowed, ..) => Answer::new(Ok(allowed), Source::Lease),
             // Boxed, so that the answers above do not pay for moving a large future.
@@ -107,7 +107,7 @@ impl SharedLimiter {
     /// Asks Redis whether `cost` fits, and charges nothing. Leased tokens count as used.
     pub async fn peek(&self, key: impl AsRef<[u8]>, cost: u64) -> Answer {
         let mut part = self.part(self.key(key.as_ref()), Op::Probe, cost);
-        self.inner.store.0.peek(std::slice::from_mut(&mut part)).await;
+        self.inner.store.decider.peek(std::slice::from_mut(&mut part)).await;
         part.answer.expect(ANSWERED)
     }
 
@@ -154,7 +154,7 @@ impl SharedLimiter {
     pub async fn wait(&self, key: impl AsRef<[u8]>, cost: u64, max_wait: Duration) -> Answer {
         let (key, Inner { store, waiters, .. }) = (self.key(key.as_ref()), &*self.inner);
         let take = |cost, max_delay| async move { Box::pin(self.take(key, cost, max_delay)).await.0 };
-        waiters.wait(&store.0.clock, key.id, &self.quota, cost, nanos(max_wait), take).await
+        wait(waiters, &store.runner().clock, key.id, &self.quota, cost, nanos(max_wait), take).await
     }
 
     /// This limiter under `quota` in place of its own, for a key that has a limit of its own.
@@ -172,7 +172,7 @@ impl SharedLimiter {
                 quota.error(ErrorKind::Mismatch, "the limiter takes no other quota; build it with adjustable()")
             );
         };
-        let local_limit = local.key_limit(&self.inner.store.0.outage_quota(&quota)?)?;
+        let local_limit = local.key_limit(&self.inner.store.outage_quota(&quota)?)?;
         Ok(Self { inner: self.inner.clone(), quota, limit: ScriptQuota::of(&quota, true), local_limit })
     }
 
@@ -184,7 +184,7 @@ impl SharedLimiter {
     #[inline]
     fn key<'a>(&'a self, identity: &'a [u8]) -> SharedKey<'a> {
         let Inner { store, name, lease, salt, .. } = &*self.inner;
-        let id = store.0.seed.hash_one((*salt, identity));
+        let id = store.decider.cache.seed.hash_one((*salt, identity));
         SharedKey { name, limit: self.limit, lease: *lease, identity: Identity::Bytes(identity), id }
     }
 
@@ -196,19 +196,19 @@ impl SharedLimiter {
     async fn take(&self, key: SharedKey<'_>, cost: u64, max_delay: u64) -> (Answer, Option<Charged>) {
         let mut part = self.part(key, Op::Take, cost);
         part.max_delay = max_delay;
-        self.inner.store.0.begin(std::slice::from_mut(&mut part));
-        self.inner.store.0.check(std::slice::from_mut(&mut part)).await;
+        self.inner.store.decider.begin(std::slice::from_mut(&mut part));
+        self.inner.store.decider.check(std::slice::from_mut(&mut part)).await;
         (part.answer.expect(ANSWERED), part.charged())
     }
 
     async fn update(&self, key: &[u8], op: Op, cost: u64) -> Result<Allowed, Error> {
-        let (store, mut part) = (&self.inner.store.0, self.part(self.key(key), op, cost));
-        store.update(std::slice::from_mut(&mut part)).await;
+        let (decider, mut part) = (&self.inner.store.decider, self.part(self.key(key), op, cost));
+        decider.update(std::slice::from_mut(&mut part)).await;
         if let Some(Ok(confirmed)) = part.answer.map(|answer| answer.result()) {
             return Ok(confirmed);
         }
         let here = part.local.as_ref().and_then(|claim| op.apply(claim).ok());
-        here.filter(|_| !part.is_in_redis()).ok_or_else(|| store.unavailable())
+        here.filter(|_| !part.is_in_redis()).ok_or_else(|| decider.runner.unavailable())
     }
 }
 

@@ -1,10 +1,9 @@
 //! Waiting for a shared limit. The waiters for a key line up on this server, so that a thousand of
 //! them cost Redis no more calls than one.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use crate::policy::acquire::line::Lines;
 use crate::redis::answer::Answer;
 use crate::{Algorithm, Clock, Quota};
 
@@ -13,102 +12,68 @@ const LONGEST_SLEEP: u64 = 1_000_000_000;
 /// How often a waiter looks at a manual clock, which can move at any moment.
 const MANUAL_POLL: Duration = Duration::from_millis(1);
 
-/// Its lock is held by the first waiter. The number is the units that the last admission left, for
-/// which those behind need not go one by one.
-type Queue = Arc<tokio::sync::Mutex<u64>>;
+/// A line for each key. Its first waiter holds the units that the last admission left, for which those behind need
+/// not go one by one.
+pub(super) type Waiters = Lines<u64, u64>;
 
-/// The queue of each key that has waiters, and how many it has.
-#[derive(Default)]
-pub(super) struct Waiters(Mutex<HashMap<u64, (Queue, usize)>>);
-
-struct Waiter<'a> {
-    waiters: &'a Waiters,
+/// Calls `take` with a cost and the longest delay in a leaky bucket, until all of `cost` is
+/// admitted or cannot be within `patience`. Times are in nanoseconds.
+pub(super) async fn wait<F: Future<Output = Answer>>(
+    waiters: &Waiters,
+    clock: &Clock,
     id: u64,
-    queue: Queue,
-}
-
-impl Drop for Waiter<'_> {
-    fn drop(&mut self) {
-        let mut queues = self.waiters.queues();
-        if let Some((_, length)) = queues.get_mut(&self.id) {
-            *length -= 1;
-            if *length == 0 {
-                queues.remove(&self.id);
-            }
-        }
-    }
-}
-
-impl Waiters {
-    fn queues(&self) -> MutexGuard<'_, HashMap<u64, (Queue, usize)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    quota: &Quota,
+    cost: u64,
+    patience: u64,
+    take: impl Fn(u64, u64) -> F,
+) -> Answer {
+    let deadline = clock.read().saturating_add(patience);
+    let left = || deadline.saturating_sub(clock.read());
+    if least_time(quota, cost) > u128::from(patience) {
+        return take(cost, 0).await;
     }
 
-    fn join(&self, id: u64) -> Waiter<'_> {
-        let mut queues = self.queues();
-        let (queue, length) = queues.entry(id).or_default();
-        *length += 1;
-        Waiter { waiters: self, id, queue: queue.clone() }
-    }
-
-    /// Calls `take` with a cost and the longest delay in a leaky bucket, until all of `cost` is
-    /// admitted or cannot be within `patience`. Times are in nanoseconds.
-    pub async fn wait<F: Future<Output = Answer>>(
-        &self,
-        clock: &Clock,
-        id: u64,
-        quota: &Quota,
-        cost: u64,
-        patience: u64,
-        take: impl Fn(u64, u64) -> F,
-    ) -> Answer {
-        let deadline = clock.read().saturating_add(patience);
-        let left = || deadline.saturating_sub(clock.read());
-        if least_time(quota, cost) > u128::from(patience) {
-            return take(cost, 0).await;
-        }
-
-        let (waiter, mut owed, mut first) = (self.join(id), cost, None);
-        loop {
-            if first.is_none() {
-                first = tokio::select! {
-                    biased;
-                    first = waiter.queue.lock() => Some(first),
-                    // Out of time: one try, as a plain check would have.
-                    () = sleep_until(clock, deadline) => None,
-                };
-            }
-            if let Some(mut spare) = first.take_if(|spare| **spare >= owed) {
-                *spare -= owed;
-            }
-            let piece = owed.min(quota.capacity());
-            let (asked, answer) = (clock.read(), take(piece, left()).await);
-            let retry = match answer.result() {
-                Ok(allowed) if piece == owed => {
-                    first.into_iter().for_each(|mut spare| *spare = allowed.remaining());
-                    sleep_until(clock, clock.read().saturating_add(allowed.standing.delay())).await;
-                    return answer;
-                }
-                Ok(_) => {
-                    owed -= piece;
-                    continue;
-                }
-                Err(denied) => denied.retry_nanos().unwrap_or(u64::MAX),
+    let line = waiters.join(id);
+    let (mut owed, mut first) = (cost, None);
+    loop {
+        if first.is_none() {
+            first = tokio::select! {
+                biased;
+                first = line.front.lock() => Some(first),
+                // Out of time: one try, as a plain check would have.
+                () = sleep_until(clock, deadline) => None,
             };
-            first.iter_mut().for_each(|spare| **spare = 0);
-            let hopeless = match quota.algorithm() {
-                // A place can come back at any moment.
-                Algorithm::Concurrent => left() == 0,
-                _ => retry > left() || left() == 0,
-            };
-            if hopeless {
+        }
+        if let Some(mut spare) = first.take_if(|spare| **spare >= owed) {
+            *spare -= owed;
+        }
+        let piece = owed.min(quota.capacity());
+        let (asked, answer) = (clock.read(), take(piece, left()).await);
+        let retry = match answer.result() {
+            Ok(allowed) if piece == owed => {
+                first.into_iter().for_each(|mut spare| *spare = allowed.remaining());
+                sleep_until(clock, clock.read().saturating_add(allowed.standing.delay())).await;
                 return answer;
             }
-            if first.is_some() {
-                // A manual clock may have made its only step while Redis answered.
-                let from = if clock.is_manual() { asked } else { clock.read() };
-                sleep_until(clock, from + retry.min(LONGEST_SLEEP).min(left())).await;
+            Ok(_) => {
+                owed -= piece;
+                continue;
             }
+            Err(denied) => denied.retry_nanos().unwrap_or(u64::MAX),
+        };
+        first.iter_mut().for_each(|spare| **spare = 0);
+        let hopeless = match quota.algorithm() {
+            // A place can come back at any moment.
+            Algorithm::Concurrent => left() == 0,
+            _ => retry > left() || left() == 0,
+        };
+        if hopeless {
+            return answer;
+        }
+        if first.is_some() {
+            // A manual clock may have made its only step while Redis answered.
+            let from = if clock.is_manual() { asked } else { clock.read() };
+            sleep_until(clock, from + retry.min(LONGEST_SLEEP).min(left())).await;
         }
     }
 }

@@ -2,5 +2,6 @@
 
 pub(super) mod key;
 pub(super) mod quota;
+pub(super) mod runner;
 pub(super) mod state;
 pub(super) mod wire;

@@ -1,5 +1,5 @@
 -- Runs one step for each key. ARGV[1] holds the steps, packed as wire.rs packs them, and the reply
--- is one packed record a step. Consecutive steps form a group that is charged all or nothing.
+-- is one packed finding a step. Consecutive steps form a group that is charged all or nothing.
 --
 -- Every number is a whole number that a double holds exactly; times are Unix microseconds.
 -- docs/redis-format.md describes the stored values, which later releases must go on reading.
@@ -20,8 +20,8 @@ if ARGV[1] == '' then return '' end
 local clock = redis.call('TIME')
 local redis_now = clock[1] * 1000000 + clock[2]
 local keys, steps = KEYS, ARGV[1]
--- The next step's number and its place in `steps`, and the records of those before it.
-local next_step, position, records = 1, 1, keys[2] and {}
+-- The next step's number and its place in `steps`, and the findings of those before it.
+local next_step, position, findings = 1, 1, keys[2] and {}
 
 -- The short path, for a check of a plain bucket that is a group by itself. It does what `bucket` does,
 -- before any function is made. It stops at a step that is refused, or whose numbers would need `muldiv`.
@@ -50,10 +50,10 @@ while true do
   value = struct.pack('<ddd', time, used + cost, rest > 0 and rest + 2 ^ 51 or 0)
   redis.call('SET', key, value, 'PX', string.format('%d', life / 1000 + 2))
 
-  local record = struct.pack('<ddddddd', cost, 0, now, used, carry, 0, 0)
-  if not records then return record end
-  records[next_step], next_step, position = record, next_step + 1, position + length
-  if not keys[next_step] then return table.concat(records) end
+  local finding = struct.pack('<ddddddd', cost, 0, now, used, carry, 0, 0)
+  if not findings then return finding end
+  findings[next_step], next_step, position = finding, next_step + 1, position + length
+  if not keys[next_step] then return table.concat(findings) end
 end
 
 -- The step in hand. Its keys live `slack` longer than their states.
@@ -426,7 +426,7 @@ local function save(key, value, millis, expired)
   redis.call('PEXPIRE', key, millis)
 end
 
--- What a record holds in place of the units that were granted.
+-- What a finding holds in place of the units that were granted.
 local REFUSED, TOO_LATE, FOREIGN, REPEAT = -1, -2, -3, -4
 
 local kinds = {}
@@ -545,7 +545,7 @@ for i = next_step, #keys do
   if granted == REFUSED and is_share == 1 and shadow == 1 and shared_fits then
     -- The group goes on without this rule's charges.
     writes = earlier_writes
-    for step = shared_step, i - 1 do records[step] = struct.pack('<d', 0) .. records[step]:sub(9) end
+    for step = shared_step, i - 1 do findings[step] = struct.pack('<d', 0) .. findings[step]:sub(9) end
   end
 
   -- 3. Charge what was granted, once the whole group is known to fit.
@@ -565,9 +565,9 @@ for i = next_step, #keys do
     writes, refused, is_repeat, was_reset = nil, false, false, false
   end
 
-  local record = struct.pack('<ddddddd', granted, time - now, time, used, carry, newest or 0, frees or 0)
-  if not records then return record end
-  records[i] = record
+  local finding = struct.pack('<ddddddd', granted, time - now, time, used, carry, newest or 0, frees or 0)
+  if not findings then return finding end
+  findings[i] = finding
 end
 
-return table.concat(records)
+return table.concat(findings)

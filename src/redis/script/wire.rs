@@ -13,16 +13,16 @@ use crate::redis::transport::call::{Argument, Call, Script};
 
 pub(in crate::redis) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
     let source = include_str!("script.lua");
-    Script { source, digest: redis::Script::new(source).get_hash().to_owned(), reply_size: RECORD_SIZE, probe: PROBE }
+    Script { source, digest: redis::Script::new(source).get_hash().to_owned(), reply_size: FINDING_SIZE, probe: PROBE }
 });
 
 /// `SET ... XX` of a key that does not exist fails wherever a write would, and writes nothing.
 const PROBE: &str = "redis.call('TIME') redis.call('GET', KEYS[1]) redis.call('SET', KEYS[1], '', 'XX')";
 
 /// Seven doubles.
-const RECORD_SIZE: usize = 7 * 8;
+const FINDING_SIZE: usize = 7 * 8;
 
-pub(in crate::redis) type Records = SmallVec<[Record; 1]>;
+pub(in crate::redis) type Findings = SmallVec<[Finding; 1]>;
 
 /// A cost that is to be decided.
 #[derive(Clone, Copy)]
@@ -65,7 +65,7 @@ pub(in crate::redis) enum ScriptOp {
     /// Makes the key hold at least this state, unless its window has ended. A time of zero is now.
     Raise(KeyState),
     /// Scans a batch of the keys that begin as this one does before its hash tag, and makes each last until the limit
-    /// has refilled it. The record's `frees` is the next cursor.
+    /// has refilled it. The finding's `frees` is the next cursor.
     Prolong {
         cursor: u64,
     },
@@ -185,7 +185,7 @@ pub(in crate::redis) fn group(steps: impl IntoIterator<Item = Step>) -> Call {
 
 /// What one step found, before its own charge.
 #[derive(Clone, Copy)]
-pub(in crate::redis) enum Record {
+pub(in crate::redis) enum Finding {
     /// The cost fits. These units are charged, unless another step of the group was refused.
     Fits {
         units: u64,
@@ -200,22 +200,22 @@ pub(in crate::redis) enum Record {
     Foreign,
 }
 
-/// The records in a reply.
-pub(in crate::redis) fn records(bytes: &[u8]) -> Records {
+/// What each step found, from a reply.
+pub(in crate::redis) fn findings(bytes: &[u8]) -> Findings {
     bytes
-        .as_chunks::<RECORD_SIZE>()
+        .as_chunks::<FINDING_SIZE>()
         .0
         .iter()
-        .map(|record| {
-            let fields = record.as_chunks::<8>().0;
+        .map(|finding| {
+            let fields = finding.as_chunks::<8>().0;
             let number = |index: usize| f64::from_le_bytes(fields[index]);
             let before = KeyState::from_words(std::array::from_fn(|index| number(index + 1) as u64));
             match number(0) {
-                -1.0 => Record::Refused(before),
-                -2.0 => Record::TooLate(before),
-                -4.0 => Record::Repeat(before),
-                units @ 0.0.. => Record::Fits { units: units as u64, before },
-                _ => Record::Foreign,
+                -1.0 => Finding::Refused(before),
+                -2.0 => Finding::TooLate(before),
+                -4.0 => Finding::Repeat(before),
+                units @ 0.0.. => Finding::Fits { units: units as u64, before },
+                _ => Finding::Foreign,
             }
         })
         .collect()

@@ -19,7 +19,7 @@ use super::call::{Call, Failure};
 use super::connect::Connector;
 use super::connection::Connection;
 use super::deadline::within;
-use super::pipeline::{Outcome, PIPELINE_CALLS, Pipelines, Queued, is_forbidden};
+use super::pipeline::{Delivery, PIPELINE_CALLS, Pipelines, Queued, is_forbidden};
 use super::topology;
 use super::url::{Address, Layout};
 
@@ -76,7 +76,7 @@ impl Node {
     }
 
     /// Queues a call, unless the breaker is open or the queue is full.
-    pub fn send(&self, call: Call, asking: bool) -> Result<oneshot::Receiver<Outcome>, Failure> {
+    pub fn send(&self, call: Call, asking: bool) -> Result<oneshot::Receiver<Delivery>, Failure> {
         let Link { breaker, pending, .. } = &*self.link;
         if breaker.is_open() {
             return Err(Failure::Unavailable);
@@ -88,18 +88,18 @@ impl Node {
             breaker.connector.report_overload(&breaker.address);
             return Err(Failure::Overloaded);
         }
-        let (caller, outcome) = oneshot::channel();
+        let (caller, delivery) = oneshot::channel();
         self.queue.send(Queued { call, asking, since: Instant::now(), caller }).map_err(|_| Failure::Unavailable)?;
-        Ok(outcome)
+        Ok(delivery)
     }
 
     /// Waits for what becomes of a call. Once there is a connection, the node's task keeps the deadline.
-    pub async fn receive(&self, outcome: oneshot::Receiver<Outcome>) -> Option<Outcome> {
-        let (breaker, mut outcome) = (&self.link.breaker, pin!(outcome));
+    pub async fn receive(&self, delivery: oneshot::Receiver<Delivery>) -> Option<Delivery> {
+        let (breaker, mut delivery) = (&self.link.breaker, pin!(delivery));
         if breaker.is_starting() {
             // Boxed, so that the calls of a running store do not carry a timer around.
-            match Box::pin(within(breaker.connector.deadline, outcome.as_mut())).await {
-                Some(outcome) => return outcome.ok(),
+            match Box::pin(within(breaker.connector.deadline, delivery.as_mut())).await {
+                Some(delivery) => return delivery.ok(),
                 None if breaker.give_up_starting() => {
                     self.link.given_up.notify_one();
                     return None;
@@ -107,7 +107,7 @@ impl Node {
                 None => {}
             }
         }
-        outcome.await.ok()
+        delivery.await.ok()
     }
 }
 
@@ -296,7 +296,7 @@ impl Link {
         let (now, patience) = (Instant::now(), connector.patience());
         for queued in calls.extract_if(.., |queued| queued.call.sheddable && now - queued.since > patience) {
             connector.report_overload(address);
-            let _ = queued.caller.send(Outcome::Shed);
+            let _ = queued.caller.send(Delivery::Shed);
         }
     }
 }

@@ -27,7 +27,7 @@ pub(super) const PIPELINE_CALLS: usize = 128;
 /// Calls in one run of the script, which blocks the server for a few microseconds a call.
 const SCRIPT_CALLS: usize = 32;
 
-pub(super) enum Outcome {
+pub(super) enum Delivery {
     Done(Reply),
     /// The call waited too long for its turn.
     Shed,
@@ -46,14 +46,14 @@ pub(super) struct Queued {
     /// Whether Cluster has asked for this one call to be sent here.
     pub asking: bool,
     pub since: Instant,
-    pub caller: oneshot::Sender<Outcome>,
+    pub caller: oneshot::Sender<Delivery>,
 }
 
 /// Commands that were sent together, and still lack replies.
 struct Pipeline {
     /// The calls that wait for those replies.
     calls: VecDeque<Queued>,
-    purpose: Purpose,
+    payload: Payload,
     replies: usize,
     is_past_asking: bool,
     sent: Instant,
@@ -64,7 +64,7 @@ struct Pipeline {
 
 const GIVEN_UP: u8 = 2;
 
-enum Purpose {
+enum Payload {
     /// Runs the script by its digest, and gathers the calls that found the server without it.
     Run(Vec<Queued>),
     /// Runs it from its source. Only a call that the server says it did not run is sent a second time.
@@ -111,17 +111,17 @@ impl<'a> Pipelines<'a> {
 
     pub fn probe(&mut self, probe: &redis::Pipeline) {
         probe.cmd_iter().for_each(|command| self.connection.queue(command));
-        self.await_replies(probe.len(), Vec::new(), Purpose::Probe(Vec::new()));
+        self.await_replies(probe.len(), Vec::new(), Payload::Probe(Vec::new()));
     }
 
     pub fn send(&mut self, calls: Vec<Queued>) {
-        self.run(calls, Purpose::Run(Vec::new()));
+        self.run(calls, Payload::Run(Vec::new()));
     }
 
-    fn run(&mut self, mut calls: Vec<Queued>, purpose: Purpose) {
+    fn run(&mut self, mut calls: Vec<Queued>, payload: Payload) {
         let script = self.breaker.connector.script;
         let (verb, script) =
-            if let Purpose::Rerun = purpose { ("EVAL", script.source) } else { ("EVALSHA", &*script.digest) };
+            if let Payload::Rerun = payload { ("EVAL", script.source) } else { ("EVALSHA", &*script.digest) };
         calls.retain(|queued| !(queued.call.sheddable && queued.caller.is_closed()));
         let mut replies = 0;
         for calls in calls.chunks(per_script(self.breaker)) {
@@ -132,14 +132,14 @@ impl<'a> Pipelines<'a> {
             replies += 1 + usize::from(calls[0].asking);
         }
         if replies > 0 {
-            self.await_replies(replies, calls, purpose);
+            self.await_replies(replies, calls, payload);
         }
     }
 
-    fn await_replies(&mut self, replies: usize, calls: Vec<Queued>, purpose: Purpose) {
+    fn await_replies(&mut self, replies: usize, calls: Vec<Queued>, payload: Payload) {
         let (sent, deadline) = (Instant::now(), self.breaker.connector.deadline);
         let (calls, due) = (calls.into(), sent + deadline);
-        self.in_flight.push_back(Pipeline { calls, purpose, replies, is_past_asking: false, sent, due, missed: 0 });
+        self.in_flight.push_back(Pipeline { calls, payload, replies, is_past_asking: false, sent, due, missed: 0 });
         if !std::mem::replace(&mut self.is_armed, true) {
             self.alarm.as_mut().reset(sent + deadline / SLICES);
         }
@@ -160,10 +160,10 @@ impl<'a> Pipelines<'a> {
             if pipeline.missed == 0 {
                 self.late_in_a_row = 0;
             }
-            match pipeline.purpose {
-                Purpose::Run(unknown) if !unknown.is_empty() => self.run(unknown, Purpose::Rerun),
-                Purpose::Probe(replies) => return Poll::Ready(Ok(replies)),
-                Purpose::Run(_) | Purpose::Rerun => {}
+            match pipeline.payload {
+                Payload::Run(unknown) if !unknown.is_empty() => self.run(unknown, Payload::Rerun),
+                Payload::Probe(replies) => return Poll::Ready(Ok(replies)),
+                Payload::Run(_) | Payload::Rerun => {}
             }
         }
         while self.is_armed && self.alarm.as_mut().poll(context).is_ready() {
@@ -203,7 +203,7 @@ impl<'a> Pipelines<'a> {
 impl Pipeline {
     fn fail_calls(&mut self) {
         self.calls.clear();
-        if let Purpose::Run(unknown) = &mut self.purpose {
+        if let Payload::Run(unknown) = &mut self.payload {
             unknown.clear();
         }
     }
@@ -211,7 +211,7 @@ impl Pipeline {
     /// Takes the reply to its next command.
     fn receive(&mut self, breaker: &Breaker, reply: &[u8]) -> RedisResult<()> {
         self.replies -= 1;
-        if let Purpose::Probe(replies) = &mut self.purpose {
+        if let Payload::Probe(replies) = &mut self.payload {
             return redis::parse_redis_value(reply).map(|reply| replies.push(reply));
         }
         let Some(first) = self.calls.front() else { return Ok(()) };
@@ -221,13 +221,13 @@ impl Pipeline {
             return Ok(());
         }
         let calls = self.calls.drain(..per_script(breaker).min(self.calls.len()));
-        if let Some(records) = as_string(reply) {
-            deliver(breaker, records, calls);
+        if let Some(findings) = as_string(reply) {
+            deliver(breaker, findings, calls);
             return Ok(());
         }
-        match (redis::parse_redis_value(reply)?.extract_error(), &mut self.purpose) {
+        match (redis::parse_redis_value(reply)?.extract_error(), &mut self.payload) {
             (Ok(_), _) => deliver(breaker, &[], calls),
-            (Err(error), Purpose::Run(unknown)) if error.code() == Some("NOSCRIPT") => unknown.extend(calls),
+            (Err(error), Payload::Run(unknown)) if error.code() == Some("NOSCRIPT") => unknown.extend(calls),
             (Err(error), _) => calls.for_each(|queued| fail(breaker, &error, queued)),
         }
         Ok(())
@@ -239,10 +239,10 @@ fn per_script(breaker: &Breaker) -> usize {
     if breaker.connector.target.layout.is_sharded() { 1 } else { SCRIPT_CALLS }
 }
 
-fn deliver(breaker: &Breaker, mut records: &[u8], calls: impl Iterator<Item = Queued>) {
+fn deliver(breaker: &Breaker, mut findings: &[u8], calls: impl Iterator<Item = Queued>) {
     for Queued { call, caller, .. } in calls {
-        match records.split_off(..call.keys.len() * breaker.connector.script.reply_size) {
-            Some(own) => drop(caller.send(Outcome::Done(Reply::from_slice(own)))),
+        match findings.split_off(..call.keys.len() * breaker.connector.script.reply_size) {
+            Some(own) => drop(caller.send(Delivery::Done(Reply::from_slice(own)))),
             None => breaker.open(&"the reply is not the script's"),
         }
     }
@@ -259,7 +259,7 @@ fn fail(breaker: &Breaker, error: &RedisError, Queued { call, caller, .. }: Queu
     match redirect {
         Some((address, slot)) => {
             let asking = error.code() == Some("ASK");
-            let _ = caller.send(Outcome::Elsewhere { address, slot, asking, call });
+            let _ = caller.send(Delivery::Elsewhere { address, slot, asking, call });
         }
         None if is_forbidden(error) => {
             // The calls that need no such permission go on being decided.

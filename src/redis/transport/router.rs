@@ -20,7 +20,7 @@ use super::call::{Call, Failure, Reply};
 use super::connect::Connector;
 use super::deadline::within;
 use super::node::Node;
-use super::pipeline::Outcome;
+use super::pipeline::Delivery;
 use super::topology::{self, Shard, TopologyPoller};
 use super::url::{Address, Layout};
 
@@ -44,7 +44,7 @@ pub(in crate::redis) struct Router {
 }
 
 /// A call on its way. Dropping it before it has been sent withdraws it.
-pub(in crate::redis) struct Pending(Result<(Arc<Node>, oneshot::Receiver<Outcome>), Failure>);
+pub(in crate::redis) struct Pending(Result<(Arc<Node>, oneshot::Receiver<Delivery>), Failure>);
 
 impl Router {
     pub fn start(connector: Connector, runtime: Handle) -> Arc<Self> {
@@ -166,31 +166,26 @@ impl Router {
     /// Queues a call for the server that holds its keys.
     pub fn send(&self, call: Call) -> Pending {
         let node = self.node_of(call.keys.first().map(Vec::as_slice)).ok_or(Failure::Unavailable);
-        Pending(node.and_then(|node| node.send(call, false).map(|outcome| (node, outcome))))
+        Pending(node.and_then(|node| node.send(call, false).map(|delivery| (node, delivery))))
     }
 
     /// Waits for the reply to a call, and follows redirects. Each of them has a deadline of its own.
     pub async fn receive(&self, pending: Pending) -> Result<Reply, Failure> {
-        let (mut node, mut outcome) = pending.0?;
+        let (mut node, mut delivery) = pending.0?;
         let mut redirects = 0..REDIRECTS;
         loop {
-            match node.receive(outcome).await.ok_or(Failure::Unavailable)? {
-                Outcome::Done(reply) => return Ok(reply),
-                Outcome::Shed => return Err(Failure::Overloaded),
-                Outcome::Elsewhere { address, slot, asking, call } => {
+            match node.receive(delivery).await.ok_or(Failure::Unavailable)? {
+                Delivery::Done(reply) => return Ok(reply),
+                Delivery::Shed => return Err(Failure::Overloaded),
+                Delivery::Elsewhere { address, slot, asking, call } => {
                     self.stale.fetch_or(!asking, Relaxed);
                     redirects.next().ok_or(Failure::Unavailable)?;
                     let slot = slot % topology::SLOTS;
                     node = self.node(address, slot..=slot);
-                    outcome = node.send(call, asking)?;
+                    delivery = node.send(call, asking)?;
                 }
             }
         }
-    }
-
-    pub async fn call(&self, call: Call) -> Result<Reply, Failure> {
-        self.ready().await;
-        self.receive(self.send(call)).await
     }
 }
 

@@ -1,7 +1,7 @@
 //! Room in local buckets that is set aside for requests on their way to Redis.
 //!
 //! A bucket cannot take a charge back a round trip later: it has refilled meanwhile, or others have
-//! queued behind. So it is charged only once Redis has admitted the request. Until then a hold
+//! queued behind. So it is charged only once Redis has admitted the request. Until then an earmark
 //! keeps more requests from going to Redis than the bucket has room for.
 
 use std::collections::HashMap;
@@ -22,7 +22,7 @@ type Units = HashMap<(usize, u64), u64, ahash::RandomState>;
 #[derive(Default)]
 struct Shard {
     units: Mutex<Units>,
-    /// The length of `units`. Relaxed is enough: a hold that is missed costs a round trip, and the
+    /// The length of `units`. Relaxed is enough: an earmark that is missed costs a round trip, and the
     /// bucket itself still keeps the limit.
     buckets: AtomicUsize,
 }
@@ -34,16 +34,16 @@ impl Shard {
 }
 
 #[derive(Default)]
-pub(in crate::redis) struct Holds([CachePadded<Shard>; SHARDS]);
+pub(in crate::redis) struct Earmarks([CachePadded<Shard>; SHARDS]);
 
 /// Dropping it frees the room.
-pub(in crate::redis) struct Hold<'a> {
-    holds: &'a Holds,
+pub(in crate::redis) struct Earmark<'a> {
+    earmarks: &'a Earmarks,
     bucket: (usize, u64),
     cost: u64,
 }
 
-impl Holds {
+impl Earmarks {
     fn shard(&self, (_, hash): (usize, u64)) -> &Shard {
         &self.0[hash as usize % SHARDS]
     }
@@ -55,7 +55,13 @@ impl Holds {
 
     /// Sets `cost` aside in a bucket that a peek has found to have room for it, unless other
     /// requests hold that room.
-    pub fn take(&self, bucket: (usize, u64), quota: &Quota, peeked: &Allowed, cost: u64) -> Result<Hold<'_>, Denied> {
+    pub fn take(
+        &self,
+        bucket: (usize, u64),
+        quota: &Quota,
+        peeked: &Allowed,
+        cost: u64,
+    ) -> Result<Earmark<'_>, Denied> {
         let shard = self.shard(bucket);
         let mut units = shard.lock();
         let held = units.entry(bucket).or_default();
@@ -64,7 +70,7 @@ impl Holds {
         }
         *held += cost;
         shard.buckets.store(units.len(), Relaxed);
-        Ok(Hold { holds: self, bucket, cost })
+        Ok(Earmark { earmarks: self, bucket, cost })
     }
 }
 
@@ -81,9 +87,9 @@ fn denial(quota: &Quota, figures: Figures, held: u64, cost: u64) -> Denied {
     Denied::from_figures(Figures { remaining, wait, refill, reset, ..figures }, cost)
 }
 
-impl Drop for Hold<'_> {
+impl Drop for Earmark<'_> {
     fn drop(&mut self) {
-        let shard = self.holds.shard(self.bucket);
+        let shard = self.earmarks.shard(self.bucket);
         let mut units = shard.lock();
         if let Entry::Occupied(mut held) = units.entry(self.bucket) {
             *held.get_mut() -= self.cost;
