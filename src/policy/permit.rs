@@ -305,7 +305,8 @@ impl<'a> Settlement<'a> {
     }
 
     /// Settles only the rules that have a `unit`, to correct an earlier settlement. The request's
-    /// `costs` are then what was settled before. A correction is never taken for a repeat.
+    /// `costs` are then what was settled before, and the `status` is that settlement's. A correction is never
+    /// taken for a repeat.
     pub fn usage_only(mut self) -> Self {
         self.usage_only = true;
         self

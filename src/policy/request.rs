@@ -42,6 +42,8 @@ pub struct Request<'a> {
     pub(super) max_delay: u64,
     pub(super) can_settle: bool,
     pub(super) reports_usage: bool,
+    /// Whether a denial only makes the caller wait on, so that it starts no lockout.
+    pub(super) is_waiter: bool,
 }
 
 impl<'a> Request<'a> {
@@ -65,6 +67,7 @@ impl<'a> Request<'a> {
             max_delay: u64::MAX,
             can_settle: true,
             reports_usage: false,
+            is_waiter: false,
         }
     }
 

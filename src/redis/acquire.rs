@@ -10,7 +10,7 @@ use super::{OnOutage, SharedLimiter, SharedPolicy, Source};
 use crate::policy::acquire::marks::{Mark, Marks, NAME, QUOTA};
 use crate::policy::acquire::{self, Verbs};
 use crate::policy::{AcquireError, Decision, Error, ErrorKind, Policy, Request};
-use crate::{Allowed, Denied, Quota};
+use crate::{Quota, operation::Answer};
 
 /// In an outage the marks hold for this server alone.
 pub(super) struct SharedMarks {
@@ -24,7 +24,7 @@ impl SharedPolicy {
         acquire::acquire(self, self.marks()?, request, max_wait).await
     }
 
-    /// [`Policy::pause`], for all servers. If Redis does not answer, that is an error, and this server alone is paused.
+    /// [`Policy::pause`], for all servers. If Redis does not answer, that is an error, and only this server is surely paused.
     pub async fn pause(&self, request: &Request<'_>, duration: Duration) -> Result<(), Error> {
         acquire::pause(self, self.marks()?, request, duration).await
     }
@@ -33,7 +33,11 @@ impl SharedPolicy {
         if let Some(marks) = self.marks.get() {
             return Ok(marks);
         }
-        let limiter = SharedLimiter::builder(self.store(), NAME, QUOTA).adjustable().on_outage(OnOutage::Local).build();
+        // A mark is a time, of which no server has a share.
+        let limiter = SharedLimiter::builder(&self.store().with_whole_share(), NAME, QUOTA)
+            .adjustable()
+            .on_outage(OnOutage::Local)
+            .build();
         let limiter = limiter.map_err(|why| ErrorKind::Memory.error(why))?;
         Ok(self.marks.get_or_init(|| SharedMarks { limiter, runner: self.store().runner().clone() }))
     }
@@ -64,17 +68,9 @@ impl Marks for SharedMarks {
         answers.iter().map(|answer| answer.result().err().map_or(Duration::ZERO, |it| it.reset_after())).collect()
     }
 
-    async fn remaining(&self, mark: &Mark, quota: Quota) -> Result<u64, crate::Error> {
-        Ok(self.limiter.with_quota(quota)?.peek(mark, 0).await.result().map_or(0, |it| it.remaining()))
-    }
-
-    async fn take(
-        &self,
-        mark: &Mark,
-        quota: Quota,
-        cost: u64,
-    ) -> Result<(Result<Allowed, Denied>, bool), crate::Error> {
-        let answer = self.limiter.with_quota(quota)?.check_n(mark, cost).await;
+    async fn take(&self, mark: &Mark, quota: Quota, cost: u64) -> Result<(Answer, bool), crate::Error> {
+        let limiter = self.limiter.with_quota(quota)?;
+        let answer = if cost == 0 { limiter.peek(mark, 0).await } else { limiter.check_n(mark, cost).await };
         Ok((answer.result(), answer.source() != Source::Outage))
     }
 

@@ -23,7 +23,7 @@ type Parts<'a> = SmallVec<[Part<'a>; 4]>;
 
 pub(super) async fn check(decider: &Decider, entries: &mut SharedEntries<'_>, request: &Request<'_>) {
     entries.ration_shares();
-    let Entries { rules, ref mut list, max_delay, has_tickets, has_relatives, .. } = *entries;
+    let Entries { rules, ref mut list, max_delay, has_tickets, has_relatives, locks_out, .. } = *entries;
     if has_tickets {
         record::number(list);
         rules.read_marks(list);
@@ -41,7 +41,7 @@ pub(super) async fn check(decider: &Decider, entries: &mut SharedEntries<'_>, re
     if !families.is_empty() && !judge::is_refused(list) {
         families.iter().zip(&*list).for_each(|(family, entry)| family.mirror(entry, false));
     }
-    if list.iter().any(|entry| entry.denied().is_some()) {
+    if locks_out && list.iter().any(|entry| entry.denied().is_some()) {
         Box::pin(start_lockouts(decider, list)).await;
     }
     if has_tickets && !judge::is_refused(list) {
@@ -125,7 +125,7 @@ fn part_of<'a>(decider: &Decider, entry: &Entry<'a>, max_delay: u64) -> Part<'a>
     let lockout = rule.lockout.as_ref().filter(|_| role == Role::Lockout).map(|lockout| lockout.duration);
     let quota = lockout.map_or(entry.key.limit.quota, |duration| Quota::new(1, duration));
     let share = rule.fair.as_ref().zip(entry.key.sharer).filter(|_| role == Role::Share);
-    let share = share.map(|(fair, sharer)| (*fair.curve(&entry.key), sharer));
+    let share = share.map(|(fair, sharer)| (*fair.curve::<false>(&entry.key), sharer));
     let shared = entry.key.digests.map(|digests| {
         let (limit, digest) = match lockout {
             Some(duration) => (ScriptQuota::lockout(duration), digests.of_lockout),

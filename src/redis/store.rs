@@ -120,6 +120,10 @@ impl Store {
         &self.follower.get_or_init(|| Follower::start(self.runner())).journal
     }
 
+    pub(super) fn with_whole_share(&self) -> Self {
+        Self { share: 1.0, ..self.clone() }
+    }
+
     /// What this server enforces of `quota` in an outage. Refuses a quota that Redis cannot hold.
     pub(super) fn outage_quota(&self, quota: &Quota) -> Result<Quota, Error> {
         ScriptQuota::validate(quota)?;

@@ -163,6 +163,17 @@ mod in_a_directory {
     }
 
     #[test]
+    fn the_retry_of_an_unban_whose_writer_was_killed_reaches_the_others() {
+        let directory = tempfile::tempdir().unwrap();
+        let (watcher, retrier, file) = (open(&directory), open(&directory), directory.path().join("bans.v1"));
+        let [lifted, _] = ["192.0.2.1", "192.0.2.2"].map(|ip| ban(&watcher, ip));
+        assert!(blocks(&watcher, "192.0.2.1"));
+        fs::write(&file, fs::read_to_string(&file).unwrap() + "ip 192.0.2.1/32 0 1f\n").unwrap();
+        assert!(!retrier.unban(&lifted).unwrap());
+        assert_eq!(["192.0.2.1", "192.0.2.2"].map(|ip| blocks(&watcher, ip)), [false, true]);
+    }
+
+    #[test]
     fn bans_outlive_a_restart_and_a_writer_that_was_killed() {
         let directory = tempfile::tempdir().unwrap();
         let file = directory.path().join("bans.v1");

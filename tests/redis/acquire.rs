@@ -228,7 +228,7 @@ async fn a_pause_that_would_hold_nothing_is_an_error() {
 #[tokio::test(flavor = "multi_thread")]
 async fn in_an_outage_a_pause_holds_this_server_and_says_so() {
     let dead = || Store::builder(&format!("redis://127.0.0.1:{}", free_port()));
-    let limits = policy(&dead().build().unwrap(), LLM).into();
+    let limits = policy(&dead().outage_share(0.1).build().unwrap(), LLM).into();
     assert!(acquire(&limits, 1, PATIENCE).await.unwrap().verdict().is_outage());
     let error = limits.pause(&api(), Duration::from_secs(3600)).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unavailable);
@@ -251,4 +251,42 @@ async fn a_waiter_over_its_fair_share_holds_up_no_other_client() {
         heavy.abort();
     })
     .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_crowd_that_waits_locks_nobody_out() {
+    let rules = "rule = [{ name = 'r', by = ['user'], limit = '5/s', lockout = '1h' }]";
+    on_every_store(rules, false, async |pair, _| {
+        let call = |limits: Limits| async move { limits.acquire(&api(), PATIENCE).await.map(drop).unwrap() };
+        pair.into_iter().cycle().take(10).map(call).collect::<JoinSet<_>>().join_all().await;
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_waiter_holds_up_no_other_plan() {
+    on_every_store(LLM, true, async |pair, _| {
+        let pro = api().plan("pro").rules(&["calls"]);
+        let _ = pair[0].acquire(&api().rules(&["calls"]).cost(100), FOR_EVER).await.unwrap();
+        let limits = pair[0].clone();
+        let free = tokio::spawn(async move { limits.acquire(&api().rules(&["calls"]), FOR_EVER).await.is_ok() });
+        assert!(still_waits(&free).await);
+        for limits in pair {
+            assert!(limits.acquire(&pro, Duration::ZERO).await.is_ok());
+        }
+        free.abort();
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pause_that_a_server_has_seen_outlasts_redis() {
+    let mut server = Server::redis();
+    let store = || patient(&server.url()).outage_share(0.1);
+    let [one, other] = [connected(store()).await, connected(store()).await].map(|it| Limits::from(policy(&it, LLM)));
+    one.pause(&api(), Duration::from_secs(3600)).await.unwrap();
+    let wait = async || acquire(&other, 1, A_WHILE).await.unwrap_err().retry_after().unwrap().as_secs();
+    assert!(wait().await > 3000);
+    server.process.signal("KILL");
+    assert!(wait().await > 3000);
 }

@@ -146,10 +146,11 @@ async fn fail_five_times(policy: &SharedPolicy, request: Request<'_>) {
 }
 
 #[tokio::test]
-async fn a_check_that_is_dropped_gives_its_places_back() {
+async fn a_check_that_is_dropped_gives_its_places_and_tickets_back() {
     let mut server = Server::redis();
     let store = store(&server.url(), &ManualClock::new()).await;
     let policy = policy(&store, &rules(&[EXPORTS, "name = 'here', by = ['user'], concurrent = 5, local = true"]));
+    assert!(policy.peek(&alice()).await.unwrap().verdict().is_allowed());
     server.process.signal("STOP");
     for _ in 0..5 {
         assert!(tokio::time::timeout(Duration::from_millis(10), policy.check(&alice())).await.is_err());
@@ -157,6 +158,18 @@ async fn a_check_that_is_dropped_gives_its_places_back() {
     server.process.signal("CONT");
     store.drain().await;
     assert_eq!(verdicts(&policy, alice(), 6).await, "AAAAAD");
+    let record = server.keys().into_iter().find(|key| key.contains("permits")).unwrap();
+    assert_eq!(server.query::<u64>(&format!("ZCARD {record}")), 5);
+}
+
+#[tokio::test]
+async fn in_an_outage_a_flooder_leaves_some_of_a_servers_share_of_places() {
+    let store = Store::builder(&format!("redis://127.0.0.1:{}", crate::support::free_port())).outage_share(0.1);
+    let policy =
+        policy(&store.build().unwrap(), &rules(&["name = 'r', by = [], concurrent = 100, fair_by = ['user']"]));
+    let taken = verdicts(&policy, alice(), 20).await.matches('a').count();
+    assert!((4..=7).contains(&taken), "{taken} of 10");
+    assert_eq!(verdicts(&policy, Request::new().user("bob"), 1).await, "a");
 }
 
 #[tokio::test]

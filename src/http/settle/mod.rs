@@ -131,8 +131,8 @@ impl SettleGuard {
             if report.settled.is_some() {
                 return None;
             }
-            report.settled = Some(report.used.clone());
-            (report.stated_status.or(report.status), report.used.clone())
+            let ending = (report.stated_status.or(report.status), report.used.clone());
+            report.settled.insert(ending).clone()
         };
         self.account.charge.settle(Ending { status, used, corrects: None })
     }
@@ -157,8 +157,8 @@ struct Report {
     status: Option<StatusCode>,
     stated_status: Option<StatusCode>,
     used: Amounts,
-    /// What `used` was when the request was settled.
-    settled: Option<Amounts>,
+    /// The status and the amounts that the request was settled with.
+    settled: Option<(Option<StatusCode>, Amounts)>,
 }
 
 impl Account {
@@ -171,8 +171,8 @@ impl Account {
 impl Drop for Account {
     fn drop(&mut self) {
         let Report { used, settled, .. } = std::mem::take(&mut *self.lock());
-        if settled.as_ref().is_some_and(|settled| *settled != used) {
-            self.charge.settle(Ending { status: None, used, corrects: settled });
+        if let Some((status, settled)) = settled.filter(|(_, settled)| *settled != used) {
+            self.charge.settle(Ending { status, used, corrects: Some(settled) });
         }
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::marks::{Mark, Marks, QUOTA};
 use super::{Verbs, WaitKey};
 use crate::operation::Answer;
+use crate::policy::runtime::entry::write_plan;
 use crate::policy::runtime::reload::error_of;
 use crate::policy::{Decision, Error, Policy, Request};
 use crate::{Limiter, Quota, WhenFull, stable_hash::StableHasher};
@@ -28,7 +29,7 @@ impl Policy {
         Ok(marks.get_or_init(|| table))
     }
 
-    /// The request's key under each enforced rule that applies to it, whatever its plan.
+    /// The request's key under each enforced rule that applies to it.
     pub(super) fn keys_of(&self, request: &Request<'_>) -> Result<Vec<WaitKey>, Error> {
         let (rules, mut keys) = (self.shared.rules.load(), Vec::new());
         rules.validate(request)?;
@@ -38,6 +39,8 @@ impl Policy {
                     let mut stored = Vec::new();
                     key.write(|part| stored.extend_from_slice(part));
                     let mut client = Vec::new();
+                    let plan = (!rule.adjustable).then_some(&*rule.plan(request.plan).name);
+                    write_plan(plan, |part| client.extend_from_slice(part));
                     if let Some(fair) = &rule.fair {
                         fair.write_client(key, &rules.seed, |part| client.extend_from_slice(part));
                     }
@@ -70,10 +73,6 @@ impl Marks for MarkTable {
 
     async fn times_left(&self, marks: Vec<&Mark>) -> Vec<Duration> {
         marks.into_iter().map(|mark| self.peek(mark, 0).map_or(Duration::ZERO, |it| it.reset_after())).collect()
-    }
-
-    async fn remaining(&self, mark: &Mark, quota: Quota) -> Result<u64, crate::Error> {
-        Ok(self.with_quota(quota)?.peek(mark, 0).map_or(0, |it| it.remaining()))
     }
 
     async fn take(&self, mark: &Mark, quota: Quota, cost: u64) -> Result<(Answer, bool), crate::Error> {

@@ -30,9 +30,8 @@ pub(crate) trait Marks: Sync {
     /// The time on the store's clock, since any moment.
     fn now(&self) -> Duration;
     fn times_left(&self, marks: Vec<&Mark>) -> impl Future<Output = Vec<Duration>> + Send;
-    /// The units that remain under `quota`.
-    fn remaining(&self, mark: &Mark, quota: Quota) -> impl Future<Output = Result<u64, crate::Error>> + Send;
-    /// Also tells whether other processes will see the charge.
+    /// Checks `cost` under `quota`, or only peeks at a cost of zero. Also tells whether the answer is the one that all
+    /// processes share, and not an outage's.
     fn take(
         &self,
         mark: &Mark,
@@ -56,14 +55,17 @@ pub(super) async fn extend(marks: &impl Marks, mark: &Mark, duration: Duration) 
     let too_long =
         |_| ErrorKind::BadRequest.error(format!("a pause of {duration:?} is longer than the store can hold"));
     loop {
-        let missing = marks.remaining(mark, quota).await.map_err(too_long)?;
-        match marks.take(mark, quota, missing).await.map_err(too_long)? {
+        let (missing, is_shared) = marks.take(mark, quota, 0).await.map_err(too_long)?;
+        let taken = marks.take(mark, quota, missing.map_or(0, |it| it.remaining())).await.map_err(too_long)?;
+        match (taken.0, taken.1 && is_shared) {
             (Ok(_), true) => return Ok(()),
             // Another caller has extended it meanwhile, though perhaps by less.
             (Err(denied), true) if denied.reason() == Reason::TooFast => {}
             (Err(denied), true) => return Err(ErrorKind::TableFull.error(format!("cannot keep the pause: {denied}"))),
             (_, false) => {
-                return Err(ErrorKind::Unavailable.error("the store did not answer, so only this process is paused"));
+                return Err(
+                    ErrorKind::Unavailable.error("the store did not answer, so other processes may not be paused")
+                );
             }
         }
     }

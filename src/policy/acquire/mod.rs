@@ -118,7 +118,7 @@ pub(crate) async fn acquire(
         policy,
         marks,
         // A queue's delay is waited out here, where a pause is seen.
-        request: request.max_delay(Duration::ZERO),
+        request: Request { max_delay: 0, is_waiter: true, ..*request },
         keys: &keys,
         deadline: marks.now().saturating_add(max_wait),
         claims: Claims::new(marks),
@@ -152,7 +152,8 @@ pub(super) struct WaitKey {
 }
 
 impl WaitKey {
-    /// `key` is in its stored form, as is the `client` of a fair rule. Each client of such a rule waits by itself.
+    /// `key` is in its stored form, as is `client`: the plan's bucket, and who shares it under a fair rule. A pause
+    /// holds all of those, but each waits by itself.
     pub(super) fn new(rule: &str, key: &[u8], client: &[u8]) -> Self {
         let mark = |kind: &[u8], rest| [kind, rule.as_bytes(), b"\0", key, rest].concat();
         Self { rule: rule.into(), pause: mark(b"p", &[]), claim: mark(b"c", client) }

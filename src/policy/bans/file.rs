@@ -96,7 +96,11 @@ impl Journal {
         let _turn = self.control.file().take_turn().map_err(|why| ErrorKind::Io.error(why))?;
         let _held = bans.following.lock();
         self.follow(bans).map_err(|why| self.unusable(why))?;
-        let Some(line) = bans.line_for(edit)? else { return Ok(false) };
+        let Some(line) = bans.line_for(edit)? else {
+            // This may be the retry of a writer that was killed before it rang.
+            bans.ring();
+            return Ok(false);
+        };
         match bans.cursor().position {
             0 => self.replace(&line),
             position => self.append(position, &line),

@@ -29,6 +29,8 @@ pub(crate) struct Entries<'a, const N: usize> {
     pub(super) has_shares: bool,
     /// Whether a check has a rule with [relatives](super::carry) in this process's tables.
     pub(crate) has_relatives: bool,
+    /// Whether a denial may start a lockout.
+    pub(crate) locks_out: bool,
     /// What is known of the verdict without any store.
     pub(super) notes: Notes,
 }
@@ -45,6 +47,7 @@ impl<'a, const N: usize> Entries<'a, N> {
             has_tickets: false,
             has_shares: false,
             has_relatives: false,
+            locks_out: false,
             notes: Notes::NONE,
         }
     }
@@ -181,6 +184,7 @@ impl<'a, const N: usize> Entries<'a, N> {
         self.has_relatives |= count.rule().relatives.iter().any(|relative| relative.retired.is_kept());
         if count.rule().lockout.is_some() {
             let key = count.key.clone();
+            self.locks_out = !request.is_waiter;
             self.push(key.entry(Role::Lockout, Op::Probe, 1));
         } else if let (Some(fair), Some(sharer)) = (&count.rule().fair, count.key.sharer) {
             let share = count.key.clone().share_of(fair, sharer, count.op, count.claim.asked());

@@ -125,7 +125,7 @@ impl<'a> RuleKey<'a> {
 /// Gives `out` the first of the bytes that name a bucket within its rule. They are a stored format, in which each
 /// text is its length in eight big-endian bytes and then its bytes. An adjustable rule has one bucket for all
 /// plans, and in place of the plan a length that no text has.
-pub(super) fn write_plan(plan: Option<&str>, mut out: impl FnMut(&[u8])) {
+pub(crate) fn write_plan(plan: Option<&str>, mut out: impl FnMut(&[u8])) {
     out(&plan.map_or(u64::MAX, |plan| plan.len() as u64).to_be_bytes());
     out(plan.unwrap_or_default().as_bytes());
 }

@@ -19,8 +19,8 @@ pub(crate) struct Fair {
     handicaps: ahash::HashMap<Box<[u8]>, f32>,
     default_handicap: f32,
     max_weight: u32,
-    /// That of the rule's own limit.
-    curve: Curve,
+    /// Those of the rule's own limit: as it is written, and as this process's table enforces it.
+    curves: [Curve; 2],
     /// The clients' counts, under all of the rule's buckets.
     pub(crate) table: Table,
 }
@@ -43,7 +43,7 @@ impl Fair {
             handicaps: rule.weights.iter().map(of_plan).collect(),
             default_handicap: handicap(1, max_weight),
             max_weight,
-            curve: Curve::new(&rule.plans[0].quota, max_weight),
+            curves: [rule.plans[0].quota, rule.plans[0].local_quota].map(|quota| Curve::new(&quota, max_weight)),
             table,
         }
     }
@@ -83,11 +83,15 @@ impl Fair {
         }
     }
 
-    /// The curve of the limit that holds for `key`.
+    /// The curve of the limit that holds for `key`, or of what the `LOCAL` table enforces of that.
     #[inline(always)]
-    pub(crate) fn curve(&self, key: &RuleKey<'_>) -> Cow<'_, Curve> {
-        let is_own = std::ptr::eq(&*key.limit, &key.rule.plans[0].limit);
-        if is_own { Cow::Borrowed(&self.curve) } else { Cow::Owned(Curve::new(&key.limit.quota, self.max_weight)) }
+    pub(crate) fn curve<const LOCAL: bool>(&self, key: &RuleKey<'_>) -> Cow<'_, Curve> {
+        match std::ptr::eq(&*key.limit, &key.rule.plans[0].limit) {
+            true => Cow::Borrowed(&self.curves[usize::from(LOCAL)]),
+            false => {
+                Cow::Owned(Curve::new(if LOCAL { &key.limit.local_quota } else { &key.limit.quota }, self.max_weight))
+            }
+        }
     }
 }
 
@@ -96,7 +100,7 @@ impl<'a> RuleKey<'a> {
     pub(super) fn share(&self, op: Op, cost: u64) -> Option<Entry<'a>> {
         let fair = self.rule.fair.as_ref()?;
         let mut entry = self.clone().share_of(fair, self.sharer?, op, cost);
-        entry.claim.set_limit(fair.curve(self).unlimited());
+        entry.claim.set_limit(fair.curve::<true>(self).unlimited());
         Some(entry)
     }
 
@@ -113,7 +117,7 @@ impl<'a> RuleKey<'a> {
 #[inline(always)]
 pub(super) fn ration(count: &Entry<'_>, share: &mut Entry<'_>) {
     if let (Some(fair), Some(sharer)) = (&share.rule().fair, share.key.sharer) {
-        share.claim.set_limit(fair.curve(&count.key).ration(&count.claim, sharer.handicap));
+        share.claim.set_limit(fair.curve::<true>(&count.key).ration(&count.claim, sharer.handicap));
     }
 }
 
@@ -121,7 +125,8 @@ pub(super) fn ration(count: &Entry<'_>, share: &mut Entry<'_>) {
 #[inline(always)]
 pub(super) fn fold(count: &mut Entry<'_>, share: &Entry<'_>) {
     if let (Some(fair), Some(denied)) = (&count.rule().fair, share.denied()) {
-        count.claim.answer = Some(Err(fair.curve(&count.key).denial(count.denied(), denied, count.claim.asked())));
+        count.claim.answer =
+            Some(Err(fair.curve::<false>(&count.key).denial(count.denied(), denied, count.claim.asked())));
     }
 }
 

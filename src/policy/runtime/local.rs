@@ -113,10 +113,10 @@ impl Rules {
     /// Applies one rule's part of a change, unless its ticket has been handed in before.
     pub(crate) fn change_rule(&self, entries: &mut [Entry<'_>]) {
         let [count, others @ ..] = entries else { return };
-        let redeemed = self.redeem(count);
-        match (redeemed, count.op) {
-            (Redeemed::Before, _) => return,
-            (Redeemed::AfterReset, Op::Refund(_)) => return apply(others),
+        match (self.redeem(count), count.op) {
+            (Err(denied), _) => return count.claim.answer = Some(Err(denied)),
+            (Ok(Redeemed::Before), _) => return,
+            (Ok(Redeemed::AfterReset), Op::Refund(_)) => return apply(others),
             // Marked on both sides, so that no permit misses a reset that has cleared its charge.
             (_, Op::Reset) => self.mark_reset(count),
             _ => {}
@@ -175,7 +175,7 @@ impl LocalEntries<'_> {
             [.., last] if last.rule().shadow => charge_with_shadows(entries, max_delay),
             _ => charge_in_time(entries, max_delay),
         };
-        if !fit {
+        if !fit && self.locks_out {
             start_lockouts(entries);
         }
         if self.has_tickets && (fit || !judge::is_refused(entries)) {

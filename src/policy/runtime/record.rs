@@ -13,18 +13,22 @@ use std::time::Duration;
 
 use super::entry::Entry;
 use super::rules::{ActiveRule, Plan, Rules};
-use crate::Claim;
 use crate::algorithm::KeyLimit;
 use crate::clock::nanos;
 use crate::operation::Verb;
 use crate::quota::terms::TICKS_IN_NANOSECOND;
 use crate::stable_hash::random_words;
+use crate::{Claim, Denied};
 
 /// The least time from its check for which a permit is guarded against a repeat.
 pub(crate) const GUARD: Duration = Duration::from_secs(3_600);
 
 /// How much longer its ticket is kept, in nanoseconds, which covers clocks that differ a little.
 pub(crate) const SLACK: u64 = 60_000_000_000;
+
+/// A key that lasts while a repeat could come. An empty record is dropped with the last rule that needs it, and after
+/// a rollback another would know nothing of the permits that have settled.
+const KEEPER: u64 = 0;
 
 /// What a store finds when a settlement hands its ticket in.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,6 +65,11 @@ fn look(claim: &Claim<'_>) -> (u64, u64) {
     let (answer, receipt) = claim.apply(Verb::Peek(0));
     let left = answer.map_or(0, |allowed| allowed.standing.reset());
     (if left > 0 { receipt.before } else { 0 }, left)
+}
+
+/// Keeps the key of `claim` for as long as a ticket of `rule` that is issued now.
+fn renew(claim: &Claim<'_>, rule: &ActiveRule) {
+    prolong(claim, (rule.guard() + SLACK).saturating_sub(look(claim).1));
 }
 
 impl Rules {
@@ -101,21 +110,23 @@ impl Rules {
         }
     }
 
-    /// Hands in the ticket of a settlement's entry.
-    pub(super) fn redeem(&self, count: &Entry<'_>) -> Redeemed {
+    /// Hands in the ticket of a settlement's entry. It fails if this process cannot map all of the record.
+    pub(super) fn redeem(&self, count: &Entry<'_>) -> Result<Redeemed, Denied> {
         let Some(ticket) = count.ticket.filter(|ticket| ticket.id != 0 && !count.rule().is_shared) else {
-            return Redeemed::Now;
+            return Ok(Redeemed::Now);
         };
         if let Some(claim) = self.ticket_of(count).filter(|_| ticket.until > 0) {
             // The time is read after the state, so a ticket that has just expired is no repeat.
-            let (_, removed) = claim.apply(Verb::Reset);
-            if removed.before == 0 && removed.time < ticket.until {
-                return Redeemed::Before;
+            let (answer, removed) = claim.apply(Verb::Reset);
+            if answer.map(|_| removed.before)? == 0 && removed.time < ticket.until {
+                return Ok(Redeemed::Before);
             }
+            let is_ending = |keeper: &Claim<'_>| look(keeper).1 < count.rule().guard();
+            self.in_record(KEEPER).filter(is_ending).inspect(|keeper| renew(keeper, count.rule()));
         }
         match self.mark_of(count, count.key.plan).map_or(0, |mark| look(&mark).0) {
-            mark if mark == 0 || mark == ticket.mark => Redeemed::Now,
-            _ => Redeemed::AfterReset,
+            mark if mark == 0 || mark == ticket.mark => Ok(Redeemed::Now),
+            _ => Ok(Redeemed::AfterReset),
         }
     }
 
@@ -138,7 +149,33 @@ impl Rules {
     pub(super) fn mark_reset(&self, count: &Entry<'_>) {
         let plans = if count.rule().adjustable { &count.rule().plans } else { std::slice::from_ref(count.key.plan) };
         for mark in plans.iter().filter_map(|plan| self.mark_of(count, plan)) {
-            prolong(&mark, (count.rule().guard() + SLACK).saturating_sub(look(&mark).1));
+            renew(&mark, count.rule());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::{Policy, Request, Settlement};
+
+    #[test]
+    fn a_full_record_admits_and_settles_unguarded_and_counts_that() {
+        let config = "rule = [{ name = 'r', by = [], limit = '1000/day', unit = 'tokens' }]".parse().unwrap();
+        let (policy, request) = (Policy::with_clock(config, crate::ManualClock::new()).unwrap(), Request::new());
+        let (early, snapshot) = (policy.check(&request), policy.snapshot());
+        let (rules, record) = (snapshot.rules(), snapshot.rules().record.as_ref().unwrap());
+        record.limiter.engine().set_sizing(false, Some(crate::WhenFull::Deny));
+        // Each of these fails only once its candidate slots are all taken, so it takes many to fill the last.
+        for key in 1..=8 * record.limiter.max_keys() as u64 {
+            prolong(&rules.in_record(key).unwrap(), nanos(GUARD));
+        }
+        let late = policy.check(&request);
+        assert_eq!(policy.stats().rules[0].counts.unrecorded, 1);
+        for (verdict, used) in [(&early, 1), (&early, 1), (&late, 10), (&late, 10)] {
+            let used = [("tokens", used)];
+            policy.settle(&request, &Settlement::new().permit(verdict.permit().unwrap()).used(&used)).unwrap();
+        }
+        assert_eq!(policy.peek(&request).unwrap().rules()[0].remaining(), Some(1000 - 1 - 2 * 10));
     }
 }

@@ -163,7 +163,7 @@ fn activate(
     tables: &mut Tables<'_>,
 ) -> Result<ActiveRule, crate::Error> {
     let (source, settings) = (rule.source, rule.table);
-    let limit = |new: &ValidLimit<'_>| Limit { quota: new.quota, local: KeyLimit::NONE };
+    let limit = |new: &ValidLimit<'_>| Limit { quota: new.quota, local_quota: new.local_quota, local: KeyLimit::NONE };
     let mut plans = Vec::<Plan>::with_capacity(rule.plans.len());
     for new in &rule.plans {
         let (purpose, quota) = (Purpose::of(rule, Some(new), storage), new.local_quota);
@@ -260,9 +260,9 @@ fn apply_to(rule: &mut ActiveRule, wanted: &ValidRule<'_>) -> Result<(), crate::
         for (plan, new) in rule.plans.iter_mut().zip(&wanted.plans) {
             plan.limit.local = limiter.key_limit(&new.local_quota)?;
         }
-        for user in &wanted.overrides {
-            let limit = Limit { quota: user.quota, local: limiter.key_limit(&user.local_quota)? };
-            rule.overrides.insert(user.name.as_bytes().into(), limit);
+        for &ValidLimit { name, quota, local_quota, .. } in &wanted.overrides {
+            let limit = Limit { quota, local_quota, local: limiter.key_limit(&local_quota)? };
+            rule.overrides.insert(name.as_bytes().into(), limit);
         }
     }
     Ok(())

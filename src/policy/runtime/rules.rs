@@ -134,7 +134,9 @@ impl Plan {
 #[derive(Clone, Copy)]
 pub(crate) struct Limit {
     pub(crate) quota: Quota,
-    /// What an adjustable table enforces in this process.
+    /// What this process enforces: `quota`, or its share of that in an outage.
+    pub(crate) local_quota: Quota,
+    /// The same as an adjustable table takes it.
     pub(crate) local: KeyLimit,
 }
 

@@ -63,12 +63,15 @@ impl<'a, const N: usize> Entries<'a, N> {
     ) {
         let (rule, Settlement { status, usage_only, .. }) = (key.rule, *settlement);
         let in_unit = |amounts: &[(&str, u64)]| Some(named(amounts, rule.unit.as_deref()?)?.saturating_mul(rule.cost));
-        if usage_only && rule.unit.is_none() {
+        let resets = status.is_some_and(|status| rule.reset_status.contains(&status));
+        let counts = status.is_none_or(|status| rule.count_status.is_empty() || rule.count_status.contains(&status));
+        // Under such a status the first settlement has left nothing to correct.
+        if usage_only && (rule.unit.is_none() || resets || !counts) {
             return;
         }
         // A correction follows the settlement that has handed the ticket in.
         let ticket = ticket.map(|ticket| if usage_only { Ticket { until: 0, ..ticket } } else { ticket });
-        if status.is_some_and(|status| rule.reset_status.contains(&status)) {
+        if resets {
             return self.add_reset(key, ticket);
         }
 
@@ -76,7 +79,6 @@ impl<'a, const N: usize> Entries<'a, N> {
             (Some(stub), _) => in_unit(request.costs).filter(|_| usage_only).unwrap_or(stub.cost),
             (None, (cost, charges)) => cost * u64::from(charges),
         };
-        let counts = status.is_none_or(|status| rule.count_status.is_empty() || rule.count_status.contains(&status));
         let due = if counts && !rule.is_concurrent() { in_unit(settlement.used).unwrap_or(paid) } else { 0 };
         let refund = match stub {
             Some(stub) => key.refund_of(stub),

@@ -45,10 +45,10 @@ impl Rules {
             return Err(refusal(&"a request cannot give it a limit; set adjustable = true in the policy"));
         }
         let quota = TableSettings::adapt(quota, rule.quota());
-        let local = (quota.validate())
-            .and_then(|()| self.storage.local_quota(&quota, rule.local))
-            .and_then(|local| rule.plans[0].table.limiter.key_limit(&local));
-        Ok(Limit { quota, local: local.map_err(|why| refusal(&why))? })
+        let local_quota = quota.validate().and_then(|()| self.storage.local_quota(&quota, rule.local));
+        let local_quota = local_quota.map_err(|why| refusal(&why))?;
+        let local = rule.plans[0].table.limiter.key_limit(&local_quota).map_err(|why| refusal(&why))?;
+        Ok(Limit { quota, local_quota, local })
     }
 
     pub(super) fn missing_key(&self, rule: &ActiveRule, key: &Key<'_>) -> Error {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use tokio::task::JoinHandle;
 
-use super::place::HeldPlace;
+use super::unclaimed::Unclaimed;
 use crate::redis::cache::leases::Renewal;
 use crate::redis::script::runner::Runner;
 use crate::redis::script::wire::{self, Finding, Step};
@@ -44,8 +44,8 @@ pub(super) struct Owner {
     pub of_ticket: bool,
     /// The lease that the step fetches.
     pub renewal: Option<Box<Renewal>>,
-    /// The place in flight that the step takes.
-    pub place: Option<Box<HeldPlace>>,
+    /// The place in flight or the ticket that the step takes.
+    pub unclaimed: Option<Box<Unclaimed>>,
 }
 
 /// What Redis said about one part.
@@ -55,7 +55,7 @@ pub(super) struct PartReply {
     pub of_ticket: bool,
     /// Whether its group was charged.
     pub charged: bool,
-    pub place: Option<Box<HeldPlace>>,
+    pub unclaimed: Option<Box<Unclaimed>>,
 }
 
 /// The owners of steps that are charged all or nothing.
@@ -64,7 +64,7 @@ type Replies = Result<SmallVec<[PartReply; 2]>, Failure>;
 
 enum Flight {
     Awaited(Group, Pending),
-    /// It moves leased tokens or takes a place, so it must end even if the caller's future is dropped.
+    /// It moves leased tokens or takes a place or a ticket, so it must end even if the caller's future is dropped.
     Spawned(JoinHandle<Replies>),
 }
 
@@ -92,12 +92,12 @@ async fn land(router: &Router, group: Group, pending: Pending) -> Replies {
         matches!(finding, &(Finding::Refused(_) | Finding::TooLate(_))) && !owner.shadow
     };
     let charged = !group.iter().zip(&findings).any(refuses);
-    let reply = |(Owner { part, of_ticket, renewal, place, .. }, finding)| {
+    let reply = |(Owner { part, of_ticket, renewal, unclaimed, .. }, finding)| {
         let granted =
             if let (true, Finding::Fits { units, before }) = (charged, finding) { Some((units, before)) } else { None };
         renewal.zip(granted).into_iter().for_each(|(renewal, (units, before))| renewal.keep(units, before));
-        let place = place.zip(granted).map(|(place, (units, before))| place.taken(units, before));
-        Some(PartReply { part: part?, finding, of_ticket, charged, place })
+        let unclaimed = unclaimed.zip(granted).map(|(it, (units, before))| it.granted(units, before));
+        Some(PartReply { part: part?, finding, of_ticket, charged, unclaimed })
     };
     Ok(group.into_iter().zip(findings).filter_map(reply).collect())
 }
@@ -138,7 +138,7 @@ async fn run_to_the_end(
         }
         let (group, pending) = (std::mem::take(&mut group), router.send(wire::group(steps.drain(..))));
         let must_end =
-            |owner: &Owner| owner.place.is_some() || owner.renewal.as_ref().is_some_and(|it| it.moves_tokens());
+            |owner: &Owner| owner.unclaimed.is_some() || owner.renewal.as_ref().is_some_and(|it| it.moves_tokens());
         flights.push(match group.iter().any(must_end).then(|| router.clone()) {
             Some(router) => Flight::Spawned(runner.run_errand(async move { land(&router, group, pending).await })),
             None => Flight::Awaited(group, pending),

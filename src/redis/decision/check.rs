@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::call::{Owner, PartReply, Sending, run};
 use super::earmarks::Earmarks;
 use super::part::{Paid, Part, pay_locally};
-use super::place::HeldPlace;
+use super::unclaimed::Unclaimed;
 use crate::Allowed;
 use crate::algorithm::Figures;
 use crate::counter::Counters;
@@ -188,21 +188,28 @@ impl Decider {
             let renewal = (pays && key.lease).then(|| self.cache.renew(runner, key, ask.cost, asked)).flatten();
             let (extra, leftover) = renewal.as_ref().map_or((0, None), |renewal| (renewal.extra, renewal.leftover));
             calls.extend(leftover.map(|op| runner.step_for(key, op).awaited_by(None)));
-            let place = (pays && key.limit.kind == Kind::Concurrent).then(|| HeldPlace::new(runner, key));
             part.peeked = pays && apart && part.is_queue();
             let op = if pays && !part.peeked { ScriptOp::Take { ask, extra } } else { ScriptOp::Condition(ask) };
-            let owner = Owner { part: Some(index), shadow: ask.shadow, of_ticket: false, renewal, place };
-            calls.push(part.step(runner, key, op).owned_by(owner));
+            let step = part.step(runner, key, op);
+            let unclaimed = (pays && key.limit.kind == Kind::Concurrent).then(|| Unclaimed::of(runner, &step));
+            calls.push(step.owned_by(Owner {
+                part: Some(index),
+                shadow: ask.shadow,
+                of_ticket: false,
+                renewal,
+                unclaimed,
+            }));
             if part.ticket.is_some() && goes_on && !part.peeked {
                 calls.extend(part.issue(runner, index));
             }
         }
 
-        let accept = |reply: PartReply| {
+        let accept = |mut reply: PartReply| {
             consulted.redis = true;
+            parts[reply.part].unclaimed.extend(reply.unclaimed.take());
             match &mut parts[reply.part] {
                 part if reply.of_ticket => part.accept_ticket(reply.finding, reply.charged),
-                part => self.accept(part, reply, Some(asked)),
+                part => self.accept(part, reply, asked, false),
             }
         };
         let result = run(runner, calls, accept).await;
@@ -210,19 +217,20 @@ impl Decider {
         parts.iter_mut().filter(|part| part.answer.is_none()).for_each(|part| part.peeked = false);
     }
 
-    /// Turns the reply to a peek, or to a check that was sent at `asked`, into the part's answer.
+    /// Turns the reply to a peek or a check that was sent at `asked`, into the part's answer.
     pub(super) fn accept(
         &self,
         part: &mut Part<'_>,
-        PartReply { finding, charged, place, .. }: PartReply,
-        asked: Option<u64>,
+        PartReply { finding, charged, .. }: PartReply,
+        asked: u64,
+        is_peek: bool,
     ) {
         let Some(key) = &part.shared else { return };
         let (limit, cost) = (&key.limit, part.cost);
         let (result, state) = match finding {
             Finding::Fits { units: units @ 1.., before } if charged => {
                 let after = before.charged(limit, units);
-                (part.paid, part.place) = (self.payment(key, cost, units, after), place);
+                part.paid = self.payment(key, cost, units, after);
                 (Ok(after.allowed(limit, cost, units.saturating_sub(cost), 0)), after)
             }
             Finding::Fits { before, .. } => (Ok(before.peeked(limit, cost)), before),
@@ -230,17 +238,20 @@ impl Decider {
             Finding::TooLate(state) => (Err(too_late(&state.peeked(limit, cost), part.max_delay)), state),
             Finding::Foreign | Finding::Repeat(_) => return self.runner.report_foreign(key),
         };
-        if let Some(asked) = asked.filter(|asked| !self.cache.was_cleared(key, *asked)) {
-            if let (Finding::Refused(_), Err(denied)) = (finding, &result) {
+        if is_peek && result.is_ok() {
+            // So that a check which follows a peek agrees with it.
+            self.cache.forget_denial(key, cost);
+        }
+        if !self.cache.was_cleared(key, asked) {
+            if let (Finding::Refused(_), Err(denied), false) = (finding, &result, is_peek) {
                 let of_share = part.curve.as_ref().map(|share| share.0.at_the_earliest(denied, cost));
                 self.cache.keep_denial(key, cost, state, of_share.as_ref().unwrap_or(denied), asked);
-            } else if let Some(fallback) = part.fallback().filter(|_| self.cache.was_relieved(key, cost, asked)) {
+            } else if let Some(fallback) =
+                part.fallback().filter(|_| !is_peek && self.cache.was_relieved(key, cost, asked))
+            {
                 fallback.reset();
             }
             part.follow(state);
-        } else if asked.is_none() && result.is_ok() {
-            // So that a check which follows a peek agrees with it.
-            self.cache.forget_denial(key, cost);
         }
         part.peeked &= result.is_ok();
         part.answer = Some(Answer::new(result, Source::Redis));

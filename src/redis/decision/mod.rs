@@ -8,9 +8,9 @@ pub(super) mod earmarks;
 pub(super) mod expiry;
 mod fallback;
 pub(super) mod part;
-mod place;
 pub(super) mod shapes;
 mod ticket;
+mod unclaimed;
 mod update;
 
 pub use self::call::with_patience;

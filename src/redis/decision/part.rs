@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::earmarks::{Earmark, Earmarks};
-use super::place::HeldPlace;
+use super::unclaimed::Unclaimed;
 use crate::limiter::joint::{check_distinct, undo};
 use crate::limiter::share::Curve;
 use crate::policy::OnOutage;
@@ -55,7 +55,7 @@ pub(in crate::redis) struct Part<'a> {
     pub(super) barred: bool,
     pub(super) paid: Paid,
     earmark: Option<Earmark<'a>>,
-    pub(super) place: Option<Box<HeldPlace>>,
+    pub(super) unclaimed: SmallVec<[Box<Unclaimed>; 2]>,
     /// The check has ended, so what was paid is its caller's.
     handed_over: bool,
 }
@@ -101,7 +101,7 @@ impl<'a> Part<'a> {
             peeked: false,
             paid: Paid::Nothing,
             earmark: None,
-            place: None,
+            unclaimed: SmallVec::new(),
             handed_over: false,
         }
     }
@@ -186,7 +186,7 @@ impl<'a> Part<'a> {
     /// paid, of which the caller gives back the rest.
     pub(super) fn take_back(&mut self) -> Paid {
         self.earmark = None;
-        self.place.iter_mut().for_each(|place| place.hand_over());
+        self.unclaimed.iter_mut().for_each(|it| it.hand_over());
         if let Paid::Locally = self.paid {
             undo(self.local.as_slice());
         }
@@ -195,7 +195,7 @@ impl<'a> Part<'a> {
 
     pub(super) fn hand_over(&mut self) {
         self.handed_over = true;
-        self.place.iter_mut().for_each(|place| place.hand_over());
+        self.unclaimed.iter_mut().for_each(|it| it.hand_over());
     }
 }
 

@@ -1,10 +1,11 @@
 //! The record of permits in Redis, by which each settles once. It works as that of a local policy does, but each
 //! bucket has its own, in its own slot. So a ticket changes in the same script call as the count.
 
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
 use super::call::{Owner, Sending};
 use super::part::Part;
+use super::unclaimed::Unclaimed;
 use crate::Quota;
 use crate::policy::permit::Ticket;
 use crate::policy::runtime::entry::{Charged, Op};
@@ -17,8 +18,10 @@ static UNREADABLE: Once = Once::new();
 
 impl Part<'_> {
     /// The step that records a check's ticket, if its group is admitted.
-    pub(super) fn issue(&self, runner: &Runner, index: usize) -> Option<Sending> {
-        self.on_record(self.shared?, runner, Some(index), ScriptOp::Issue(self.ticket?))
+    pub(super) fn issue(&self, runner: &Arc<Runner>, index: usize) -> Option<Sending> {
+        let mut issue = self.on_record(self.shared?, runner, Some(index), ScriptOp::Issue(self.ticket?))?;
+        issue.owner.unclaimed = Some(Unclaimed::of(runner, &issue.step));
+        Some(issue)
     }
 
     /// The step that removes the ticket of a check that is refused after all.

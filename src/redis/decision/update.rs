@@ -10,14 +10,15 @@ use crate::redis::script::state::KeyState;
 use crate::redis::script::wire::{Finding, LOOK, ScriptOp};
 
 impl Decider {
-    /// Decides each part's cost in Redis, never in the cache, and changes nothing.
+    /// Decides each part's cost in Redis, never in the cache, and charges nothing.
     pub async fn peek(&self, parts: &mut [Part<'_>]) {
         let call = |(index, part): (usize, &Part<'_>)| {
             let key = part.shared.as_ref().filter(|_| part.failure.is_none())?;
             Some(part.step(&self.runner, key, ScriptOp::Peek(part.ask())).awaited_by(index))
         };
         let calls: Vec<_> = parts.iter().enumerate().filter_map(call).collect();
-        let _ = run(&self.runner, calls, |reply| self.accept(&mut parts[reply.part], reply, None)).await;
+        let asked = self.runner.clock.read();
+        let _ = run(&self.runner, calls, |reply| self.accept(&mut parts[reply.part], reply, asked, true)).await;
         for part in parts.iter_mut().filter(|part| part.answer.is_none()) {
             match part.shared {
                 Some(_) => part.answer_in_outage(),

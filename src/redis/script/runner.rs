@@ -21,7 +21,7 @@ pub(in crate::redis) struct Runner {
 
 impl Runner {
     pub fn step(&self, key: Vec<u8>, limit: &ScriptQuota, op: ScriptOp) -> Step {
-        Step::new(key, limit, op, self.clock.is_manual().then(|| self.clock.read() / 1_000))
+        Step::new(key, limit, op).now(&self.clock)
     }
 
     pub fn step_for(&self, key: &SharedKey<'_>, op: ScriptOp) -> Step {
@@ -38,7 +38,7 @@ impl Runner {
         Ok(wire::findings(&self.router.receive(self.router.send(wire::group([step]))).await?)[0])
     }
 
-    /// Runs `work`, which fetches or returns a lease or a place, to its end. The store's `drain` waits for it.
+    /// Runs `work`, which fetches or returns a lease, a place or a ticket, to its end. The store's `drain` waits for it.
     pub fn run_errand<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
         let running = self.errands.subscribe();
         self.router.runtime.spawn(async move { (work.await, running).0 })

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::quota::{Kind, ScriptQuota};
 use super::state::KeyState;
+use crate::Clock;
 use crate::limiter::share::Curve;
 use crate::policy::permit::Ticket;
 use crate::redis::transport::call::{Argument, Call, Script};
@@ -85,19 +86,25 @@ pub(in crate::redis) enum ScriptOp {
 pub(in crate::redis) const LOOK: ScriptOp = ScriptOp::Peek(Ask { cost: 0, shadow: false, max_delay: u64::MAX });
 
 /// One operation on one key.
+#[derive(Clone)]
 pub(in crate::redis) struct Step {
     key: Vec<u8>,
-    limit: ScriptQuota,
-    op: ScriptOp,
+    pub limit: ScriptQuota,
+    pub op: ScriptOp,
+    /// In Unix microseconds. Without it the script reads the server's clock.
     now: Option<u64>,
     /// For the count of a fair rule's client: the points of its curve, and the client's handicap.
     curve: Option<Box<[f64; 4]>>,
 }
 
 impl Step {
-    /// `now` is in Unix microseconds; without it the script reads the server's clock.
-    pub fn new(key: Vec<u8>, limit: &ScriptQuota, op: ScriptOp, now: Option<u64>) -> Self {
-        Self { key, limit: *limit, op, now, curve: None }
+    pub fn new(key: Vec<u8>, limit: &ScriptQuota, op: ScriptOp) -> Self {
+        Self { key, limit: *limit, op, now: None, curve: None }
+    }
+
+    /// Gives the step the time of `clock`, if that is manual.
+    pub fn now(self, clock: &Clock) -> Self {
+        Self { now: clock.is_manual().then(|| clock.read() / 1_000), ..self }
     }
 
     /// Makes this the step of a client's count. Where it decides a cost, it has to follow that of the shared bucket.

@@ -104,6 +104,21 @@ async fn only_the_chosen_rules_apply() {
 }
 
 #[test]
+fn a_late_report_changes_nothing_where_the_status_did_not_count() {
+    let policy = policy(&(tokens("10000/month") + "count_status = [200]")).0;
+    let (gate, (request, ())) = (Gate::new(policy.clone()), http::Request::new(()).into_parts());
+    for (status, used) in [(200, 4000), (500, 100), (500, 3000)] {
+        let estimate = Identity::new().unit_cost("tokens", 1500);
+        let mut admission = gate.admit(&request, Some([10, 0, 0, 1].into()), &estimate).unwrap();
+        let usage = admission.usage();
+        admission.respond(StatusCode::from_u16(status).unwrap(), &mut http::HeaderMap::new());
+        drop(admission);
+        usage.set("tokens", used);
+    }
+    assert_eq!(policy.peek(&Request::new().ip([10, 0, 0, 1])).unwrap().rules()[0].remaining(), Some(6000));
+}
+
+#[test]
 fn a_gate_needs_no_runtime() {
     let login = rule("login", "ip", "1/min") + "count_status = [401]\n";
     let gate = Gate::new(policy(&format!("client.trusted_proxies = ['10.0.0.1']\n{login}{}", tokens("100/min"))).0);

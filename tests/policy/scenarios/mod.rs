@@ -64,6 +64,7 @@ macro_rules! test_scenarios {
             logins::every_rule_that_is_exceeded_starts_its_lockout
             logins::a_named_rule_needs_no_path_or_method
             permits::a_permit_settles_once
+            permits::a_permit_settles_once_across_a_rollback
             permits::a_permit_is_guarded_while_its_place_can_be_held_and_no_longer
             permits::a_permit_from_before_a_reset_gives_nothing_back
             permits::a_correction_is_no_repeat_and_minds_a_reset
