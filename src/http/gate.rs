@@ -117,7 +117,7 @@ impl Gate {
     #[inline(always)]
     pub(super) fn check(&self, snapshot: &Snapshot, request: &Parts, caller: &Caller<'_>) -> Decided {
         let (lists, conclude) =
-            (caller.term_lists(), |ruling: &Ruling<'_>| self.conclude(ruling, snapshot, request, caller));
+            (caller.extra_lists(), |ruling: &Ruling<'_>| self.conclude(ruling, snapshot, request, caller));
         snapshot
             .rules()
             .check(&caller.request(request, lists.as_ref()), conclude, |error| Err(self.bad_identity(&error)))
@@ -131,7 +131,7 @@ impl Gate {
         request: &Parts,
         caller: &Caller<'_>,
     ) -> Decided {
-        let (snapshot, lists) = (policy.local().snapshot(), caller.term_lists());
+        let (snapshot, lists) = (policy.local().snapshot(), caller.extra_lists());
         let conclude = |ruling: &Ruling<'_>| self.conclude(ruling, &snapshot, request, caller);
         let decided = policy.rule_on(&snapshot, &caller.request(request, lists.as_ref()), conclude).await;
         decided.map_err(|error| self.bad_identity(&error))?

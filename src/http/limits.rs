@@ -23,11 +23,11 @@ pub(super) enum Backend {
     Shared(SharedPolicy),
 }
 
-/// Calls the verb of either kind of policy.
+/// Calls the verb of either kind of policy, as it is written for a local one.
 macro_rules! dispatch {
-    ($limits:ident.$verb:ident($($argument:ident),*)) => {
+    ($limits:ident.$verb:ident($($argument:ident),*) $(.$wait:tt)?) => {
         match &$limits.backend {
-            Backend::Local(policy) => policy.$verb($($argument),*),
+            Backend::Local(policy) => policy.$verb($($argument),*)$(.$wait)?,
             // Boxed, so that a local policy does not move a large future for each request.
             #[cfg(feature = "redis")]
             Backend::Shared(policy) => Box::pin(policy.$verb($($argument),*)).await,
@@ -73,20 +73,12 @@ impl Limits {
 
     /// See [`Policy::acquire`].
     pub async fn acquire(&self, request: &Request<'_>, max_wait: Duration) -> Result<Decision, AcquireError> {
-        match &self.backend {
-            Backend::Local(policy) => policy.acquire(request, max_wait).await,
-            #[cfg(feature = "redis")]
-            Backend::Shared(policy) => Box::pin(policy.acquire(request, max_wait)).await,
-        }
+        dispatch!(self.acquire(request, max_wait).await)
     }
 
     /// See [`Policy::pause`].
     pub async fn pause(&self, request: &Request<'_>, duration: Duration) -> Result<(), Error> {
-        match &self.backend {
-            Backend::Local(policy) => policy.pause(request, duration).await,
-            #[cfg(feature = "redis")]
-            Backend::Shared(policy) => Box::pin(policy.pause(request, duration)).await,
-        }
+        dispatch!(self.pause(request, duration).await)
     }
 
     /// See [`Policy::refund`].

@@ -63,7 +63,7 @@ pub use crate::quota::parse_duration;
 use self::runtime::fork::ProcessLock;
 use self::runtime::reload;
 use self::runtime::rules::Rules;
-use self::runtime::table::{LocalQuota, OnSlower, Storage};
+use self::runtime::table::{LocalQuota, OnSlower, TableFactory};
 use crate::{Clock, Quota};
 
 /// Rules in force, with their buckets and counters.
@@ -95,12 +95,12 @@ impl Policy {
     /// Like [`new`](Self::new), on a clock of your choice, such as a
     /// [`ManualClock`](crate::ManualClock).
     pub fn with_clock(config: Config, clock: impl Into<Clock>) -> Result<Self, Error> {
-        Self::with_storage(config, Storage::in_memory(clock.into(), None))
+        Self::with_factory(config, TableFactory::in_memory(clock.into(), None))
     }
 
-    fn with_storage(config: Config, storage: Storage) -> Result<Self, Error> {
+    fn with_factory(config: Config, factory: TableFactory) -> Result<Self, Error> {
         #[cfg_attr(not(feature = "file"), allow(unused_mut))]
-        let (mut rules, _) = reload::build(&config, &Arc::new(storage), None)?;
+        let (mut rules, _) = reload::build(&config, &Arc::new(factory), None)?;
         rules.tend_retired();
         #[cfg(feature = "file")]
         rules.compare_with_stored(&rules.sweep_directory());
@@ -212,7 +212,7 @@ impl Policy {
         let Shared { rules, reloading, .. } = &*self.shared;
         let _turn = reloading.lock();
         let old = rules.load_full();
-        let (next, report) = reload::build(&config, &old.storage, Some(&old))?;
+        let (next, report) = reload::build(&config, &old.factory, Some(&old))?;
         let next = Arc::new(next);
         rules.store(Arc::clone(&next));
         drop(old);
@@ -220,7 +220,7 @@ impl Policy {
         #[cfg(feature = "file")]
         next.sweep_directory();
         for (rule, change) in &report.rules {
-            match (change, &next.storage.on_slower, next.named(rule)) {
+            match (change, &next.factory.on_slower, next.named(rule)) {
                 (Change::Removed | Change::Fresh(_), ..) => tracing::warn!("rule {rule:?} {change}"),
                 (Change::KeptUntilExpiry | Change::Restored, Some(on_slower), Some(rule)) if rule.is_shared => {
                     on_slower(rule)
@@ -268,9 +268,9 @@ impl Policy {
     fn open_on(config: Config, directory: &Path, clock: Option<Clock>) -> Result<Self, Error> {
         config::ValidConfig::new(&config)?;
         let directory = runtime::directory::Directory::open(directory, clock);
-        Self::with_storage(
+        Self::with_factory(
             config,
-            Storage::in_directory(directory.map_err(|why| reload::error_of(&why, why.to_string()))?),
+            TableFactory::in_directory(directory.map_err(|why| reload::error_of(&why, why.to_string()))?),
         )
     }
 
@@ -295,9 +295,9 @@ impl Policy {
         on_slower: OnSlower,
         bans: Arc<bans::Bans>,
     ) -> Result<Self, Error> {
-        Self::with_storage(
+        Self::with_factory(
             config,
-            Storage { on_slower: Some(on_slower), bans, ..Storage::in_memory(clock, Some(local_quota)) },
+            TableFactory { on_slower: Some(on_slower), bans, ..TableFactory::in_memory(clock, Some(local_quota)) },
         )
     }
 

@@ -52,11 +52,11 @@ pub(super) struct Stub {
     /// That table's or store's own words for the charge, which tell its window.
     pub(super) receipt: [u64; 2],
     /// Missing in a permit of release 0.1.1.
-    pub(super) place: Option<Place>,
+    pub(super) locator: Option<Locator>,
 }
 
 /// What a settlement would otherwise work out from the request.
-pub(super) struct Place {
+pub(super) struct Locator {
     /// The ids of the rule and the plan.
     pub(super) rule: u64,
     pub(super) plan: u64,
@@ -108,6 +108,9 @@ pub(crate) struct Issuer {
     pub(crate) digest: u128,
 }
 
+/// The least time from its check for which a permit is guarded against a repeat.
+pub(crate) const GUARD: Duration = Duration::from_secs(3_600);
+
 /// No table has this id.
 pub(super) const SHARED_STORE: u64 = 0;
 
@@ -150,7 +153,7 @@ impl Digests {
 
 impl Stub {
     pub(super) fn issuer(&self) -> Option<Issuer> {
-        self.place.as_ref()?.ticket.issuer
+        self.locator.as_ref()?.ticket.issuer
     }
 }
 
@@ -174,9 +177,9 @@ impl Permit {
         self.head().is_none_or(|head| unit_bits(unit) & !head.units == 0)
     }
 
-    pub(super) fn push(&mut self, &Stub { fingerprint, table, cost, receipt, ref place }: &Stub) {
+    pub(super) fn push(&mut self, &Stub { fingerprint, table, cost, receipt, ref locator }: &Stub) {
         self.0.push([fingerprint, table, cost, receipt[0], receipt[1]]);
-        let Some(Place { rule, plan, hash, digests, limit, ticket, share }) = place else { return };
+        let Some(Locator { rule, plan, hash, digests, limit, ticket, share }) = locator else { return };
         let number = |algorithm| ALGORITHMS.iter().position(|known| *known == algorithm).unwrap_or(0) as u64;
         let shared = digests.zip(ticket.issuer);
         let flags = shared.map_or(0, |_| IS_SHARED) | limit.map_or(0, |_| HAS_LIMIT) | share.map_or(0, |_| HAS_SHARE);
@@ -195,12 +198,12 @@ impl Permit {
 
     /// The stubs, as far as the rows make sense.
     pub(super) fn stubs(&self) -> impl Iterator<Item = Stub> {
-        let has_places = self.head().is_some();
-        let mut rows = self.0.iter().copied().skip(has_places.into());
+        let has_locators = self.head().is_some();
+        let mut rows = self.0.iter().copied().skip(has_locators.into());
         std::iter::from_fn(move || {
             let [fingerprint, table, cost, receipt @ ..] = rows.next()?;
-            let place = if has_places { Some(read_place(&mut rows)?) } else { None };
-            Some(Stub { fingerprint, table, cost, receipt, place })
+            let locator = if has_locators { Some(read_locator(&mut rows)?) } else { None };
+            Some(Stub { fingerprint, table, cost, receipt, locator })
         })
     }
 
@@ -225,22 +228,22 @@ impl Permit {
     }
 }
 
-fn read_place(rows: &mut impl Iterator<Item = Row>) -> Option<Place> {
+fn read_locator(rows: &mut impl Iterator<Item = Row>) -> Option<Locator> {
     let algorithm = |number: u64| ALGORITHMS.get(usize::try_from(number).ok()?).copied();
     let [rule, plan, hash, mark, until] = rows.next()?;
     let ticket = Ticket { mark, until, ..Ticket::default() };
-    let mut place = Place { rule, plan: plan & !FLAGS, hash, digests: None, limit: None, ticket, share: None };
+    let mut locator = Locator { rule, plan: plan & !FLAGS, hash, digests: None, limit: None, ticket, share: None };
     if plan & IS_SHARED != 0 {
         let ([a, b, c, d, e], [f, g, h, number, adjustable]) = (rows.next()?, rows.next()?);
         let whole = |[high, low]: [u64; 2]| u128::from(high) << 64 | u128::from(low);
         let [of_plan, of_no_plan, of_all_plans, of_lockout] = [[a, b], [c, d], [e, f], [g, h]].map(whole);
-        let digests = place.digests.insert(Digests { of_plan, of_no_plan, of_all_plans, of_lockout });
-        place.ticket.issuer = Some(digests.bucket(algorithm(number)?, adjustable != 0));
+        let digests = locator.digests.insert(Digests { of_plan, of_no_plan, of_all_plans, of_lockout });
+        locator.ticket.issuer = Some(digests.bucket(algorithm(number)?, adjustable != 0));
     }
     if plan & HAS_LIMIT != 0 {
         let [count, period, capacity, number, _] = rows.next()?;
         let quota = if period == 0 { Quota::per_month(count) } else { Quota::new(count, Duration::from_nanos(period)) };
-        place.limit = Some(match algorithm(number)? {
+        locator.limit = Some(match algorithm(number)? {
             Algorithm::TokenBucket if capacity > 0 => quota.burst(capacity),
             Algorithm::LeakyBucket if capacity > 0 => quota.queue(capacity - 1),
             algorithm => quota.with_algorithm(algorithm),
@@ -248,9 +251,9 @@ fn read_place(rows: &mut impl Iterator<Item = Row>) -> Option<Place> {
     }
     if plan & HAS_SHARE != 0 {
         let [client, table, receipt @ .., _] = rows.next()?;
-        place.share = Some(ShareStub { client, table, receipt });
+        locator.share = Some(ShareStub { client, table, receipt });
     }
-    Some(place)
+    Some(locator)
 }
 
 impl fmt::Display for Permit {
@@ -273,10 +276,12 @@ impl FromStr for Permit {
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct Settlement<'a> {
-    pub(super) status: Option<u16>,
+    pub(crate) status: Option<u16>,
     pub(super) used: &'a [(&'a str, u64)],
     pub(super) permit: Option<&'a Permit>,
-    pub(super) usage_only: bool,
+    pub(crate) usage_only: bool,
+    /// In a correction, the status of the settlement that it corrects.
+    pub(crate) first_status: Option<u16>,
 }
 
 impl<'a> Settlement<'a> {
@@ -305,8 +310,7 @@ impl<'a> Settlement<'a> {
     }
 
     /// Settles only the rules that have a `unit`, to correct an earlier settlement. The request's
-    /// `costs` are then what was settled before, and the `status` is that settlement's. A correction is never
-    /// taken for a repeat.
+    /// `costs` are then what was settled before. A correction is never taken for a repeat.
     pub fn usage_only(mut self) -> Self {
         self.usage_only = true;
         self
@@ -323,7 +327,7 @@ mod tests {
         assert_eq!(fingerprint(*b"foobar"), 0x8594_4171_f739_67e8, "a published FNV-1a test vector");
         assert_eq!(Permit::default().to_string(), "w1cbf29ce484222325");
         let mut permit = Permit::default();
-        permit.push(&Stub { fingerprint: 1, table: 2, cost: 3, receipt: [4, 0xabc], place: None });
+        permit.push(&Stub { fingerprint: 1, table: 2, cost: 3, receipt: [4, 0xabc], locator: None });
         let text = permit.to_string();
         let words = ["1", "2", "3", "4", "abc"].map(|word| format!("{word:0>16}")).concat();
         assert!(text.starts_with(&format!("w1{words}")), "{text}");

@@ -60,13 +60,13 @@ impl Snapshot {
 
     /// The names of the rules that have a `unit`, `count_status`, `reset_status` or `concurrent`.
     pub fn rules_to_settle(&self) -> impl Iterator<Item = &str> {
-        self.0.rules.iter().filter(|rule| rule.needs_settling()).map(|rule| rule.name.as_str())
+        self.0.rules.iter().filter(|rule| rule.settles).map(|rule| rule.name.as_str())
     }
 
     /// Whether some rule is a shadow rule.
     #[inline]
     pub fn has_shadow_rules(&self) -> bool {
-        self.0.needs.shadow_names
+        self.0.needs.shadows
     }
 
     /// Whether some rule counts this unit.

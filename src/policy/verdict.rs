@@ -8,7 +8,7 @@ use super::permit::Permit;
 use crate::{Allowed, Denied, Quota, Reason};
 
 /// A rule's name, held inline so that a verdict needs no allocation and no shared reference count.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Name {
     bytes: [u8; Self::LONGEST],
     /// A whole word, so that a name is copied in aligned words.
@@ -74,35 +74,54 @@ pub struct Verdict {
 }
 
 /// What a verdict says besides the deciding rule's answer.
-#[derive(Clone, Copy, Debug)]
-#[repr(align(8))] // Copied as one word.
-pub(crate) struct Notes {
-    /// Why the request was denied before any rule was asked.
-    pub(super) refused: Option<Reason>,
-    pub(super) exempt: bool,
-    pub(super) shadow_denied: bool,
-    pub(crate) outage: bool,
-    pub(super) skipped: bool,
-    /// Whether the rule that denied has `status = 503`.
-    pub(super) sheds: bool,
+#[derive(Clone, Copy)]
+pub(crate) enum Note {
+    Blocked,
+    /// The request names what the policy does not have.
+    Invalid,
+    Exempt,
+    ShadowDenied,
+    Outage,
+    Skipped,
+    /// The rule that denied has `status = 503`.
+    Shed,
 }
 
+/// A bit for each [`Note`].
+#[derive(Clone, Copy)]
+pub(crate) struct Notes(u8);
+
 impl Notes {
-    pub(super) const NONE: Self =
-        Self { refused: None, exempt: false, shadow_denied: false, outage: false, skipped: false, sheds: false };
+    pub(super) const NONE: Self = Self(0);
+
+    #[inline(always)]
+    pub(crate) fn has(self, note: Note) -> bool {
+        self.0 & 1 << note as u8 != 0
+    }
+
+    #[inline(always)]
+    pub(super) fn add(&mut self, note: Note, holds: bool) {
+        self.0 |= u8::from(holds) << note as u8;
+    }
+
+    /// Why the request was denied before any rule was asked.
+    #[inline]
+    fn refusal(self) -> Option<Reason> {
+        self.has(Note::Blocked).then_some(Reason::Blocked).or(self.has(Note::Invalid).then_some(Reason::Invalid))
+    }
 }
 
 impl Verdict {
     /// The verdict in which no rule decides.
     pub(super) fn undecided(notes: Notes) -> Self {
         let (name, quota) = (Name { bytes: [0; Name::LONGEST], length: 0 }, Quota::per_second(0));
-        Self { is_allowed: notes.refused.is_none(), answer: None, name, index: 0, quota, notes, permit: None }
+        Self { is_allowed: notes.refusal().is_none(), answer: None, name, index: 0, quota, notes, permit: None }
     }
 
     /// The verdict on a request that names what the policy does not have.
     #[cold]
     pub(crate) fn invalid(_: Error) -> Self {
-        Self::undecided(Notes { refused: Some(Reason::Invalid), ..Notes::NONE })
+        Self::undecided(Notes(1 << Note::Invalid as u8))
     }
 
     /// Whether the request may go ahead, after its [`delay`](Self::delay).
@@ -114,26 +133,26 @@ impl Verdict {
     /// Whether `[deny]` refused the request. No rule decides then, and waiting does not help.
     #[inline]
     pub fn is_blocked(&self) -> bool {
-        self.notes.refused == Some(Reason::Blocked)
+        self.notes.has(Note::Blocked)
     }
 
     /// Whether a rule with `status = 503` denied the request, so that it is not the client's fault.
     #[inline]
     pub fn is_shed(&self) -> bool {
-        self.notes.sheds
+        self.notes.has(Note::Shed)
     }
 
     /// Whether an exemption made the request skip every rule.
     #[inline]
     pub fn is_exempt(&self) -> bool {
-        self.notes.exempt
+        self.notes.has(Note::Exempt)
     }
 
     /// The deciding rule's answer, or the denial of a request that is blocked or invalid. It is `None`
     /// if the request was exempt or no enforced rule applied.
     #[inline]
     pub fn answer(&self) -> Option<Result<Allowed, Denied>> {
-        self.answer.or_else(|| self.notes.refused.map(|reason| Err(Denied::refused(reason))))
+        self.answer.or_else(|| self.notes.refusal().map(|reason| Err(Denied::refused(reason))))
     }
 
     /// The denial, if the request was denied.
@@ -173,26 +192,26 @@ impl Verdict {
     /// Whether the request was admitted although a shadow rule would have denied it.
     #[inline]
     pub fn shadow_denied(&self) -> bool {
-        self.notes.shadow_denied
+        self.notes.has(Note::ShadowDenied)
     }
 
     /// Whether a shared store could not be reached, so that its outage setting decided.
     #[inline]
     pub fn is_outage(&self) -> bool {
-        self.notes.outage
+        self.notes.has(Note::Outage)
     }
 
     /// Whether a rule would have applied, but the caller [cannot settle](super::Request::without_settling).
     #[inline]
     pub fn skipped_rules(&self) -> bool {
-        self.notes.skipped
+        self.notes.has(Note::Skipped)
     }
 }
 
 impl fmt::Debug for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Verdict");
-        fields.field("rule", &self.rule()).field("answer", &self.answer()).field("notes", &self.notes);
-        fields.field("permit", &self.permit.is_some()).finish()
+        fields.field("rule", &self.rule()).field("answer", &self.answer()).field("exempt", &self.is_exempt());
+        fields.field("outage", &self.is_outage()).field("permit", &self.permit.is_some()).finish_non_exhaustive()
     }
 }

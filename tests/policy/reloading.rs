@@ -135,3 +135,14 @@ fn reloads_under_load_mint_nothing_and_lose_no_count() {
     run(&policy, [Request::new(); 10]);
     assert_eq!(counts(&policy, "r"), [100, checks + 10 - 100, 0, 0]);
 }
+
+#[test]
+fn a_reload_that_is_too_large_is_measured_with_all_of_its_tables() {
+    let plans: String = (0..100).map(|plan| format!("plans.p{plan} = '1/s'\n")).collect();
+    let more = format!("max_keys = 1_000_000_000\ncount_status = [401]\nlockout = '1h'\n{plans}");
+    let config: weirgate::policy::Config = rule("r", "'user'", "5/min", &more).parse().unwrap();
+    let mebibytes = |error: weirgate::policy::Error| error.to_string().split(' ').nth_back(1).unwrap().parse::<u64>();
+    let needed = mebibytes(config.memory().unwrap_err()).unwrap();
+    let refused = frozen(&rule("r", "'ip'", "5/min", "")).reload(config).unwrap_err();
+    assert!(mebibytes(refused).unwrap().abs_diff(needed) <= 1);
+}

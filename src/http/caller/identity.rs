@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::net::IpAddr;
 
-use super::terms::{Terms, put};
+use super::extras::{Extras, put};
 use crate::Quota;
 
 /// What the application's own authentication knows about a request.
@@ -18,13 +18,13 @@ pub struct Identity<'a> {
     pub(super) plan: Option<Cow<'a, str>>,
     pub(super) cost: Option<u64>,
     pub(super) ip: Option<IpAddr>,
-    pub(super) terms: Option<Box<Terms<'a>>>,
+    pub(super) extras: Option<Box<Extras<'a>>>,
 }
 
 impl<'a> Identity<'a> {
     /// Nobody in particular, at a cost of 1.
     pub const fn new() -> Self {
-        Self { user: None, plan: None, cost: None, ip: None, terms: None }
+        Self { user: None, plan: None, cost: None, ip: None, extras: None }
     }
 
     /// The user, for rules by `user` and for exempt users. Empty text is no user.
@@ -48,31 +48,31 @@ impl<'a> Identity<'a> {
     /// What the request takes from the rules that count `unit`. It may be an estimate, which the
     /// handler corrects through [`Usage`](crate::http::Usage).
     pub fn unit_cost(mut self, unit: impl Into<Cow<'a, str>>, cost: u64) -> Self {
-        put(&mut self.terms.get_or_insert_default().costs, unit.into(), cost);
+        put(&mut self.extras.get_or_insert_default().costs, unit.into(), cost);
         self
     }
 
     /// This caller's own limit under an `adjustable` rule, from your database, say.
     pub fn limit(mut self, rule: impl Into<Cow<'a, str>>, limit: Quota) -> Self {
-        put(&mut self.terms.get_or_insert_default().limits, rule.into(), limit);
+        put(&mut self.extras.get_or_insert_default().limits, rule.into(), limit);
         self
     }
 
     /// Applies only these rules, and `[deny]`. Use it where a proxy has already checked the others.
     pub fn rules(mut self, rules: impl IntoIterator<Item = impl Into<Cow<'a, str>>>) -> Self {
-        self.terms.get_or_insert_default().rules = Some(rules.into_iter().map(Into::into).collect());
+        self.extras.get_or_insert_default().rules = Some(rules.into_iter().map(Into::into).collect());
         self
     }
 
     /// Leaves out these rules, which another check of the same request applies.
     pub fn except_rules(mut self, rules: impl IntoIterator<Item = impl Into<Cow<'a, str>>>) -> Self {
-        self.terms.get_or_insert_default().except = rules.into_iter().map(Into::into).collect();
+        self.extras.get_or_insert_default().except = rules.into_iter().map(Into::into).collect();
         self
     }
 
     /// The prefix that the server has taken off the request's path. See [`Request::mount`](crate::policy::Request::mount).
     pub fn mount(mut self, prefix: impl Into<Cow<'a, str>>, trusted: bool) -> Self {
-        self.terms.get_or_insert_default().mount = (prefix.into(), trusted);
+        self.extras.get_or_insert_default().mount = (prefix.into(), trusted);
         self
     }
 

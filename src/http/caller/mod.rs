@@ -1,9 +1,9 @@
 //! Who sent a request: from the connection, trusted proxies and the application.
 
 mod address;
+mod extras;
 mod forwarded;
 mod identity;
-mod terms;
 
 use std::borrow::Cow;
 use std::net::{IpAddr, SocketAddr};
@@ -14,10 +14,10 @@ use http::{Extensions, StatusCode, Uri};
 use smallvec::SmallVec;
 
 pub use self::address::parse_address;
+use self::extras::{ExtraLists, Extras};
 use self::forwarded::proxy_line;
 pub use self::forwarded::{AddressError, forwarded_address, forwarded_client, forwarded_identity};
 pub use self::identity::Identity;
-use self::terms::{TermLists, Terms};
 use super::response::problem::Problem;
 use super::warnings::Warnings;
 use crate::policy::{self, Client, Snapshot};
@@ -35,7 +35,7 @@ pub(super) struct Caller<'a> {
     pub(super) user: &'a [u8],
     pub(super) plan: &'a [u8],
     cost: u64,
-    terms: Option<&'a Terms<'a>>,
+    extras: Option<&'a Extras<'a>>,
 }
 
 impl<'a> Caller<'a> {
@@ -71,19 +71,19 @@ impl<'a> Caller<'a> {
             user: stated(&identity.user, client.user_header()),
             plan: stated(&identity.plan, client.plan_header()),
             cost: identity.cost.unwrap_or(1),
-            terms: identity.terms.as_deref(),
+            extras: identity.extras.as_deref(),
         })
     }
 
     /// What [`request`](Self::request) needs to borrow.
     #[inline]
-    pub(super) fn term_lists(&self) -> Option<TermLists<'a>> {
-        self.terms.map(Terms::lists)
+    pub(super) fn extra_lists(&self) -> Option<ExtraLists<'a>> {
+        self.extras.map(Extras::lists)
     }
 
     /// The request in a policy's terms.
     #[inline]
-    pub(super) fn request(&self, request: &'a Parts, lists: Option<&'a TermLists<'a>>) -> policy::Request<'a> {
+    pub(super) fn request(&self, request: &'a Parts, lists: Option<&'a ExtraLists<'a>>) -> policy::Request<'a> {
         let mut request = policy::Request::new()
             .user(self.user)
             .plan(self.plan)
@@ -133,19 +133,19 @@ pub(super) struct OwnedCaller {
     user: SmallVec<[u8; 40]>,
     plan: SmallVec<[u8; 16]>,
     cost: u64,
-    terms: Option<Box<Terms<'static>>>,
+    extras: Option<Box<Extras<'static>>>,
 }
 
 #[cfg(feature = "redis")]
 impl OwnedCaller {
-    pub(super) fn new(&Caller { peer, address, user, plan, cost, terms }: &Caller<'_>) -> Self {
-        let terms = terms.map(|terms| Box::new(terms.to_static()));
-        Self { peer, address, user: user.into(), plan: plan.into(), cost, terms }
+    pub(super) fn new(&Caller { peer, address, user, plan, cost, extras }: &Caller<'_>) -> Self {
+        let extras = extras.map(|extras| Box::new(extras.to_static()));
+        Self { peer, address, user: user.into(), plan: plan.into(), cost, extras }
     }
 
     pub(super) fn borrow(&self) -> Caller<'_> {
         let Self { peer, address, cost, .. } = *self;
-        Caller { peer, address, user: &self.user, plan: &self.plan, cost, terms: self.terms.as_deref() }
+        Caller { peer, address, user: &self.user, plan: &self.plan, cost, extras: self.extras.as_deref() }
     }
 }
 

@@ -82,7 +82,7 @@ impl LimitHeaders {
     #[inline(always)]
     pub(crate) fn of_ruling(self, ruling: &Ruling<'_>) -> PendingHeaders {
         let rule = ruling.deciding.map(|entry| (entry.rule().name.as_bytes(), &entry.key.limit.quota));
-        self.pending(ruling.notes.outage, rule.zip(ruling.allowed()))
+        self.pending(ruling.is_outage(), rule.zip(ruling.allowed()))
     }
 
     /// Times take a division each, so only those that will be sent are worked out.

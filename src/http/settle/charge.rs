@@ -65,9 +65,11 @@ impl Charge {
         // A unit that reloads have added and removed since the check is unknown to the permit too.
         used.retain(|(unit, _)| self.limits.policy().snapshot().has_unit(unit));
         let request = Request::new().costs(&costs);
-        let settlement = Settlement::new().used(&used).permit(&self.permit);
-        let settlement = if corrects.is_some() { settlement.usage_only() } else { settlement };
-        let settlement = status.map_or(settlement, |status| settlement.status(status.as_u16()));
+        let (mut settlement, status) = (Settlement::new().used(&used).permit(&self.permit), status.map(u16::from));
+        match corrects {
+            Some(_) => (settlement.usage_only, settlement.first_status) = (true, status),
+            None => settlement.status = status,
+        }
         if let Err(error) = self.limits.settle(&request, &settlement).await {
             self.warnings.unsettled.log(format_args!("a request could not be settled, and stays charged: {error}"));
         }

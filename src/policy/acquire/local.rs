@@ -24,7 +24,7 @@ impl Policy {
             return Ok(table);
         }
         let builder = Limiter::builder(QUOTA).adjustable().when_full(WhenFull::Deny);
-        let table = self.shared.rules.load().storage.side_table(super::marks::NAME, builder);
+        let table = self.shared.rules.load().factory.side_table(super::marks::NAME, builder);
         let table = table.map_err(|why| error_of(&why, why.to_string()))?;
         Ok(marks.get_or_init(|| table))
     }

@@ -11,5 +11,5 @@ mod warnings;
 pub use self::description::Config;
 pub use self::outage::OnOutage;
 pub use self::rule::Rule;
-pub(super) use self::table::TableSettings;
+pub(super) use self::table::{Contents, TableSettings, WantedTable};
 pub(super) use self::validate::{Scope, ValidConfig, ValidLimit, ValidRule, ensure_room};

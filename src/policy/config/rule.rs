@@ -224,6 +224,10 @@ impl Rule {
         self.quota.algorithm() == Algorithm::Concurrent
     }
 
+    pub(crate) fn needs_settling(&self) -> bool {
+        self.unit.is_some() || self.count_status.is_some() || self.reset_status.is_some() || self.is_concurrent()
+    }
+
     /// A key that contradicts another, and why.
     pub(crate) fn contradiction(&self) -> Option<(&'static str, String)> {
         let first = |keys: &[(&'static str, bool)]| keys.iter().find(|(_, set)| *set).map(|(key, _)| *key);

@@ -1,7 +1,6 @@
 //! How a rule's settings become the builders of its tables.
 
-use std::time::Duration;
-
+use crate::policy::permit::GUARD;
 use crate::{Algorithm, Builder, Limiter, Quota, WhenFull};
 
 /// What a version of a policy asks of a table.
@@ -14,21 +13,55 @@ pub(crate) struct TableSettings {
     pub(crate) adjustable: bool,
 }
 
-impl TableSettings {
-    /// The record grows as far as any table does by itself, and never evicts.
-    pub(crate) fn for_permits() -> Self {
-        Self { max_keys: None, when_full: Some(WhenFull::Deny), log_budget: None, adjustable: true }
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Contents {
+    /// The buckets of the plan of this name, which is empty for the rule's own limit. With none, those of all the plans
+    /// of an adjustable rule.
+    Counts(Option<Box<str>>),
+    /// Their twin for settled failures.
+    Failures(Option<Box<str>>),
+    Lockouts,
+    /// The counts of the clients that share a fair rule.
+    Shares,
+    /// The policy's record of permits, which belongs to no rule.
+    Permits,
+}
+
+/// One of the tables that a version of a policy needs.
+pub(crate) struct WantedTable {
+    pub(crate) contents: Contents,
+    pub(crate) settings: TableSettings,
+    pub(crate) quota: Quota,
+}
+
+impl WantedTable {
+    /// The record grows as far as any table does by itself.
+    pub(super) fn of_permits() -> Self {
+        let settings = TableSettings { max_keys: None, when_full: None, log_budget: None, adjustable: true };
+        Self { contents: Contents::Permits, settings, quota: Quota::new(1, GUARD) }
     }
 
+    pub(crate) fn builder(&self) -> Builder<u64> {
+        match self.contents {
+            Contents::Lockouts | Contents::Permits => {
+                self.settings.max_keys.into_iter().fold(Limiter::lockout(self.quota.period()), Builder::max_keys)
+            }
+            _ => self.settings.builder(self.quota),
+        }
+    }
+
+    /// Its bytes at the start. A policy is valid only if they can be worked out.
+    pub(crate) fn memory(&self) -> usize {
+        self.builder().memory().unwrap_or(0)
+    }
+}
+
+impl TableSettings {
     pub(crate) fn builder(self, quota: Quota) -> Builder<u64> {
         let builder = self.max_keys.into_iter().fold(Limiter::builder(quota), Builder::max_keys);
         let builder = self.when_full.into_iter().fold(builder, Builder::when_full);
         let builder = self.log_budget.into_iter().fold(builder, Builder::log_budget);
         if self.adjustable { builder.adjustable() } else { builder }
-    }
-
-    pub(crate) fn lockouts(self, duration: Duration) -> Builder<u64> {
-        self.max_keys.into_iter().fold(Limiter::lockout(duration), Builder::max_keys)
     }
 
     /// `quota` as a limit of the adjustable rule whose own limit is `own`. A limit's text names no

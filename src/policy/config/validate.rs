@@ -2,11 +2,10 @@
 //! No table is allocated here.
 
 use std::collections::HashSet;
-use std::time::Duration;
 
 use super::description::Config;
 use super::rule::Rule;
-use super::table::TableSettings;
+use super::table::{Contents, TableSettings, WantedTable};
 use crate::Quota;
 use crate::limiter::share::{Curve, MAX_WEIGHT};
 use crate::memory::ensure_available;
@@ -49,12 +48,8 @@ pub(crate) struct ValidRule<'a> {
     pub(crate) plans: Vec<ValidLimit<'a>>,
     pub(crate) overrides: Vec<ValidLimit<'a>>,
     pub(crate) table: TableSettings,
-    /// The bytes of the table of lockouts.
-    pub(crate) lockout_memory: usize,
-    /// The bytes of the table of [shares](Self::shares).
-    pub(crate) share_memory: usize,
-    /// The bytes of the policy's record of permits, in the first rule that has to be settled.
-    record_memory: usize,
+    /// Whether the policy's record of permits counts among its tables, as it does for the first rule to be settled.
+    has_record: bool,
 }
 
 /// The limit of a plan or a user.
@@ -63,40 +58,37 @@ pub(crate) struct ValidLimit<'a> {
     pub(crate) quota: Quota,
     /// What this process's table enforces: `quota`, unless that is kept in a shared store.
     pub(crate) local_quota: Quota,
-    /// The bytes of its table; zero if it uses the rule's.
-    pub(crate) memory: usize,
 }
 
 impl ValidRule<'_> {
-    pub(crate) fn memory(&self) -> usize {
-        let tables = self.counting_plans().map(|plan| plan.memory);
-        let tables = tables.chain([self.lockout_memory, self.share_memory, self.record_memory]);
-        tables.fold(Tally::memory(), usize::saturating_add)
+    /// Each table that the rule needs, once.
+    pub(crate) fn tables(&self) -> Vec<WantedTable> {
+        let (source, settings, mut tables) = (self.source, self.table, Vec::new());
+        let mut add = |contents, settings, quota| tables.push(WantedTable { contents, settings, quota });
+        for plan in self.plans.iter().take(if settings.adjustable { 1 } else { usize::MAX }) {
+            add(Contents::Counts(self.table_of(plan)), settings, plan.local_quota);
+            if source.count_status.is_some() && source.lockout.is_some() {
+                add(Contents::Failures(self.table_of(plan)), settings, plan.local_quota);
+            }
+        }
+        if let Some(duration) = source.lockout {
+            add(Contents::Lockouts, settings, Quota::new(1, duration));
+        }
+        if !self.fair_by.is_empty() {
+            let settings = TableSettings { max_keys: source.max_keys, adjustable: true, ..settings };
+            add(Contents::Shares, settings, Curve::of_counts(&source.quota));
+        }
+        tables.extend(self.has_record.then(WantedTable::of_permits));
+        tables
     }
 
-    /// Whether it counts settled failures in tables of their own, which start its lockouts.
-    fn counts_failures(&self) -> bool {
-        self.source.count_status.is_some() && self.source.lockout.is_some()
+    /// The name by which [`Contents`] know the tables of `plan`.
+    pub(crate) fn table_of(&self, plan: &ValidLimit<'_>) -> Option<Box<str>> {
+        (!self.table.adjustable).then(|| plan.name.into())
     }
 
-    /// Each plan, once for each table that it has.
-    fn counting_plans(&self) -> impl Iterator<Item = &ValidLimit<'_>> {
-        let plans = self.plans.iter().filter(|plan| plan.memory > 0);
-        plans.clone().chain(plans.filter(|_| self.counts_failures()))
-    }
-
-    /// The settings and the quota of the table in which a fair rule counts its clients.
-    pub(crate) fn shares(&self) -> Option<(TableSettings, Quota)> {
-        let settings = TableSettings { max_keys: self.source.max_keys, adjustable: true, ..self.table };
-        (!self.fair_by.is_empty()).then(|| (settings, Curve::of_counts(&self.source.quota)))
-    }
-
-    fn most_memory(&self) -> usize {
-        let buckets = self.counting_plans().map(|plan| self.table.builder(plan.quota));
-        let tables = buckets.chain(self.source.lockout.map(|duration| self.table.lockouts(duration)));
-        let tables = tables.chain(self.shares().map(|(settings, quota)| settings.builder(quota)));
-        let tables = tables.chain((self.record_memory > 0).then(record));
-        tables.filter_map(|table| table.most_memory().ok()).fold(Tally::memory(), usize::saturating_add)
+    fn memory(&self, of_table: fn(&WantedTable) -> usize) -> usize {
+        self.tables().iter().map(of_table).fold(Tally::memory(), usize::saturating_add)
     }
 }
 
@@ -149,18 +141,19 @@ impl Config {
     /// If there is a mistake, or the machine has less memory available than that.
     pub fn memory(&self) -> Result<usize, Error> {
         let rules = ValidConfig::new(self)?.rules;
-        ensure_room(rules.iter().map(|rule| (rule, rule.memory())))
+        ensure_room(rules.iter().map(|rule| (rule, rule.memory(WantedTable::memory))))
     }
 
     /// The [`memory`](Self::memory) once every table has grown as far as it can by itself, whether or not the
     /// machine has it. A table stops growing before it would take half of what is left.
     pub fn most_memory(&self) -> Result<usize, Error> {
-        Ok(ValidConfig::new(self)?.rules.iter().map(ValidRule::most_memory).fold(0, usize::saturating_add))
+        let most = |rule: &ValidRule<'_>| rule.memory(|table| table.builder().most_memory().unwrap_or(0));
+        Ok(ValidConfig::new(self)?.rules.iter().map(most).fold(0, usize::saturating_add))
     }
 
     /// Each rule with its share of the [`memory`](Self::memory), whether or not the machine has it.
     pub fn memory_by_rule(&self) -> Result<Vec<(&Rule, usize)>, Error> {
-        let shares = ValidConfig::new(self)?.rules.into_iter().map(|rule| rule.memory());
+        let shares = ValidConfig::new(self)?.rules.into_iter().map(|rule| rule.memory(WantedTable::memory));
         Ok(self.rules.iter().zip(shares).collect())
     }
 }
@@ -200,11 +193,6 @@ fn network_set(list: &[String], at: Setting) -> Result<Networks, Error> {
     Ok(Networks::new(&each(list, at, |network| networks::parse(network))?))
 }
 
-/// A table of the size of the record of permits.
-fn record() -> crate::Builder<u64> {
-    TableSettings::for_permits().lockouts(Duration::from_secs(1))
-}
-
 fn rules(config: &Config) -> Result<Vec<ValidRule<'_>>, Error> {
     if config.rules.is_empty() {
         return Err(Error::new("the policy has no rule; add a [[rule]] with name, by and limit"));
@@ -222,11 +210,8 @@ fn rules(config: &Config) -> Result<Vec<ValidRule<'_>>, Error> {
         }
     };
     let mut rules: Vec<_> = config.rules.iter().enumerate().map(check).collect::<Result<_, _>>()?;
-    let settles = |rule: &Rule| {
-        rule.unit.is_some() || rule.count_status.is_some() || rule.reset_status.is_some() || rule.is_concurrent()
-    };
-    if let Some(first) = rules.iter_mut().find(|rule| settles(rule.source)) {
-        first.record_memory = record().memory().unwrap_or(0);
+    if let Some(first) = rules.iter_mut().find(|rule| rule.source.needs_settling()) {
+        first.has_record = true;
     }
     Ok(rules)
 }
@@ -255,10 +240,7 @@ fn rule<'a>(source: &'a Rule, ignore_path_case: bool, at: &Setting) -> Result<Va
         adjustable: source.is_adjustable(),
     };
     let (plans, overrides) = limits(source, table, at)?;
-    let lockout_memory = source.lockout.map_or(Ok(0), |duration| table.lockouts(duration).memory());
-    let lockout_memory =
-        lockout_memory.map_err(|why| at.key("lockout").error(format!("a lockout cannot last this long: {why}")))?;
-    let mut rule = ValidRule {
+    let rule = ValidRule {
         source,
         name,
         by,
@@ -271,12 +253,14 @@ fn rule<'a>(source: &'a Rule, ignore_path_case: bool, at: &Setting) -> Result<Va
         plans,
         overrides,
         table,
-        lockout_memory,
-        share_memory: 0,
-        record_memory: 0,
+        has_record: false,
     };
-    let share_memory = rule.shares().map_or(Ok(0), |(settings, quota)| settings.builder(quota).memory());
-    rule.share_memory = share_memory.map_err(|why| at.key("max_keys").error(why))?;
+    for table in rule.tables() {
+        table.builder().memory().map_err(|why| match table.contents {
+            Contents::Lockouts => at.key("lockout").error(format!("a lockout cannot last this long: {why}")),
+            _ => at.key("max_keys").error(why),
+        })?;
+    }
     Ok(rule)
 }
 
@@ -332,8 +316,7 @@ fn limits<'a>(rule: &'a Rule, table: TableSettings, at: &Setting) -> Result<(Lim
     let with_table = |name, quota: Quota, here: Setting| {
         // A quota that even the smallest table refuses is at fault itself.
         smallest.builder(quota).memory().map_err(|why| here.error(why))?;
-        let memory = table.builder(quota).memory().map_err(|why| at.key("max_keys").error(why))?;
-        Ok(ValidLimit { name, quota, local_quota: quota, memory })
+        Ok(ValidLimit { name, quota, local_quota: quota })
     };
     let own = with_table("", rule.quota, at.key(if rule.is_concurrent() { "concurrent" } else { "limit" }))?;
 
@@ -350,7 +333,7 @@ fn limits<'a>(rule: &'a Rule, table: TableSettings, at: &Setting) -> Result<(Lim
             }
             let quota = TableSettings::adapt(quota, &rule.quota);
             smallest.builder(rule.quota).accepts(&quota).map_err(|why| here.error(why))?;
-            Ok(ValidLimit { name, quota, local_quota: quota, memory: 0 })
+            Ok(ValidLimit { name, quota, local_quota: quota })
         };
         list.iter().map(limit).collect::<Result<Vec<_>, _>>()
     };

@@ -18,10 +18,11 @@ use smallvec::SmallVec;
 
 use super::entry::{Charged, Entry, Op, Role};
 use super::retired::Retired;
-use super::table::{Holds, Table};
+use super::table::Table;
 use crate::algorithm::{KeyLimit, Usage};
 use crate::limiter::joint::check_distinct;
 use crate::operation::Answer;
+use crate::policy::config::Contents;
 use crate::{Algorithm, Claim, Denied, Quota, Reason};
 
 pub(crate) struct Relative {
@@ -54,7 +55,7 @@ pub(crate) fn merged(own: Usage, relatives: impl Iterator<Item = (Option<usize>,
 
 impl Table {
     fn is_adjustable(&self) -> bool {
-        matches!(self.purpose.holds, Holds::AllPlans | Holds::Failures(None))
+        matches!(self.purpose.contents, Contents::Counts(None) | Contents::Failures(None))
     }
 
     /// Whether it is a bucket that earns its units back more slowly than `quota` does.

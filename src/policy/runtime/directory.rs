@@ -10,8 +10,9 @@ use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::table::{Holds, Purpose};
+use super::table::Purpose;
 use crate::policy::bans::Bans;
+use crate::policy::config::Contents;
 use crate::policy::matching::By;
 use crate::store::file::{self, Exclusive};
 use crate::{Builder, Clock, Error, ErrorKind, Limiter, Quota, StableHasher, WhenFull};
@@ -63,13 +64,12 @@ pub(super) fn label(parts: &[&str]) -> String {
 impl Purpose {
     pub(super) fn label_parts(&self) -> Vec<&str> {
         let rule = self.rule.as_str();
-        match &self.holds {
-            Holds::Plan(plan) => vec![rule, plan],
-            Holds::AllPlans => vec![rule, ""],
-            Holds::Lockouts => vec![rule, "", "lockouts"],
-            Holds::Failures(plan) => vec![rule, plan.as_deref().unwrap_or_default(), "failures"],
-            Holds::Shares => vec![rule, "", "shares"],
-            Holds::Permits => vec![rule, "", "permits"],
+        match &self.contents {
+            Contents::Counts(plan) => vec![rule, plan.as_deref().unwrap_or_default()],
+            Contents::Lockouts => vec![rule, "", "lockouts"],
+            Contents::Failures(plan) => vec![rule, plan.as_deref().unwrap_or_default(), "failures"],
+            Contents::Shares => vec![rule, "", "shares"],
+            Contents::Permits => vec![rule, "", "permits"],
         }
     }
 }
@@ -249,7 +249,7 @@ impl Visit<'_> {
 
     /// Only the algorithm of `quota` bears on it, and the period of adjustable windows.
     fn stem(&self, purpose: &Purpose, quota: &Quota) -> String {
-        let adjustable = !matches!(purpose.holds, Holds::Plan(_) | Holds::Failures(Some(_)));
+        let adjustable = !matches!(purpose.contents, Contents::Counts(Some(_)) | Contents::Failures(Some(_)));
         let kind = format!("{}{}", if adjustable { "adjustable " } else { "" }, quota.algorithm());
         let window = quota.window().filter(|_| adjustable).map(|nanos| nanos.to_string());
         let meaning: Vec<_> = purpose.by.iter().map(By::to_string).chain([kind]).chain(window).collect();

@@ -7,13 +7,12 @@ use smallvec::SmallVec;
 use super::entry::{Entry, Op, Role, RuleKey};
 use super::rules::{ActiveRule, Plan, Rules};
 use super::select::Facts;
-use crate::Reason;
 use crate::policy::counts::Outcome;
 use crate::policy::error::{Error, ErrorKind};
 use crate::policy::matching::Key;
 use crate::policy::permit::Ticket;
 use crate::policy::request::{Request, named};
-use crate::policy::verdict::Notes;
+use crate::policy::verdict::{Note, Notes};
 
 /// What one call has a store do. It holds `N` entries without allocating.
 pub(crate) struct Entries<'a, const N: usize> {
@@ -73,7 +72,7 @@ impl<'a, const N: usize> Entries<'a, N> {
             if CHECK {
                 rules.unmatched.add(Outcome::Blocked);
             }
-            self.notes.refused = Some(Reason::Blocked);
+            self.notes.add(Note::Blocked, true);
             return Ok(());
         }
         rules.with_facts(request, |facts| self.add_all::<CHECK>(facts));
@@ -92,10 +91,13 @@ impl<'a, const N: usize> Entries<'a, N> {
             |rule, endpoint| {
                 // Or all that any rule might need of the request would be worked out ahead of the loop, and spilled.
                 let (rules, facts) = (self.rules, std::hint::black_box(facts));
-                match rule.is_quick(facts) {
-                    true => self.add_quickly(rules, facts, rule, endpoint),
-                    false if rule.fair_methods & facts.quick_method != 0 => self.add_fair(facts, rule, endpoint),
-                    false => self.add_any::<CHECK>(facts, rule, endpoint),
+                if rule.fixed_methods & facts.quick_method != 0 {
+                    let Some(hash) = facts.key(rule, endpoint).hash(&rules.seed) else { return };
+                    self.push(rule.plain_entry(facts, hash));
+                } else if rule.simple_methods & facts.quick_method != 0 {
+                    self.add_simple(facts, rule, endpoint);
+                } else {
+                    self.add_any::<CHECK>(facts, rule, endpoint);
                 }
             },
         );
@@ -103,7 +105,7 @@ impl<'a, const N: usize> Entries<'a, N> {
 
     #[inline(never)]
     fn exempt<const CHECK: bool>(&mut self, facts: &Facts<'_>) {
-        self.notes.exempt = true;
+        self.notes.add(Note::Exempt, true);
         if CHECK {
             let mut unmatched = Some(&self.rules.unmatched);
             self.rules.select(facts, |rule, _, _| (unmatched, ()) = (None, rule.tally.add(Outcome::Exempt)));
@@ -111,38 +113,22 @@ impl<'a, const N: usize> Entries<'a, N> {
         }
     }
 
-    /// Adds the entry of a [quick](ActiveRule::is_quick) rule, if the request has its key.
-    #[inline(always)]
-    fn add_quickly(&mut self, rules: &Rules, facts: &Facts<'_>, rule: &'a ActiveRule, endpoint: &[u8]) {
-        let Some(hash) = facts.key(rule, endpoint).hash(&rules.seed) else { return };
-        match &rule.plans[..] {
-            [only] if rule.is_fixed => self.push(rule.plain_entry(facts, only, hash)),
-            _ => self.add_under_own_limit(facts, rule, hash),
-        }
-    }
-
+    /// As [`add_any`](Self::add_any), with only the steps that a [simple](ActiveRule::simple_methods) rule needs.
     #[inline(never)]
-    fn add_under_own_limit(&mut self, facts: &Facts<'_>, rule: &'a ActiveRule, hash: u64) {
-        let request = facts.source.request;
+    fn add_simple(&mut self, facts: &Facts<'_>, rule: &'a ActiveRule, endpoint: &[u8]) {
+        let (request, key, seed) = (facts.source.request, facts.key(rule, endpoint), &self.rules.seed);
+        let Some(hash) = key.hash(seed) else { return };
         (self.is_plain, self.max_delay) = (self.is_plain & rule.is_plain, request.max_delay);
-        let plan = rule.plan(request.plan);
+        let mut count = rule.plain_entry(facts, hash);
+        let (plan, cost) = (count.key.plan, count.claim.asked());
         let limit = rule.overrides.get(request.user).unwrap_or(&plan.limit);
-        let mut entry = rule.plain_entry(facts, plan, hash);
-        (entry.key.limit, entry.claim) = (Cow::Borrowed(limit), entry.claim.under(limit.local));
-        self.push(entry);
-    }
-
-    /// The same for a rule whose only extra is its client's share.
-    #[inline(never)]
-    fn add_fair(&mut self, facts: &Facts<'_>, rule: &'a ActiveRule, endpoint: &[u8]) {
-        let (key, seed) = (facts.key(rule, endpoint), &self.rules.seed);
-        let (Some(fair), Some(hash)) = (&rule.fair, key.hash(seed)) else { return };
-        let request = facts.source.request;
-        let (plan, cost) = (rule.plan(request.plan), request.cost.saturating_mul(rule.cost));
-        self.push(rule.plain_entry(facts, plan, hash));
-        let sharer = fair.sharer(&rule.key_of_plan(plan, hash), &key, seed);
-        self.push(rule.key_of_plan(plan, hash).share_of(fair, sharer, Op::Take, cost));
-        self.has_shares = true;
+        (count.key.limit, count.claim) = (Cow::Borrowed(limit), count.claim.under(limit.local));
+        self.push(count);
+        if let Some(fair) = &rule.fair {
+            let sharer = fair.sharer(&rule.key_of_plan(plan, hash), &key, seed);
+            self.push(rule.key_of_plan(plan, hash).share_of(fair, sharer, Op::Take, cost));
+            self.has_shares = true;
+        }
     }
 
     /// Adds an entry, and starts to fetch its key from memory.
@@ -158,7 +144,7 @@ impl<'a, const N: usize> Entries<'a, N> {
         let Some(hash) = self.rules.hash(facts, rule, endpoint) else { return };
         let (request, key) = (facts.source.request, &facts.key(rule, endpoint));
         if rule.settles && rule.skips(request) {
-            self.notes.skipped = true;
+            self.notes.add(Note::Skipped, true);
             return if CHECK {
                 rule.tally.add(Outcome::Skipped)
             };
@@ -166,27 +152,22 @@ impl<'a, const N: usize> Entries<'a, N> {
         (self.is_plain, self.max_delay) = (self.is_plain & rule.is_plain, request.max_delay);
         let (cost, charges) = rule.cost_of(request);
         self.push(rule.key(request, hash).entry(Role::Count, if charges { Op::Take } else { Op::Probe }, cost));
-        self.add_extras(request, key, CHECK && request.can_settle);
-    }
-
-    /// Completes the last entry, whose rule has more than a limit for each plan.
-    #[inline(always)]
-    fn add_extras(&mut self, request: &Request<'_>, key: &Key<'_>, gives_permit: bool) {
+        // The entry is large, so it is completed where it lies.
         let Some(count) = self.list.last_mut() else { return };
         self.rules.complete(&mut count.key, request, key);
-        if count.rule().is_shared {
+        if rule.is_shared {
             count.claim = count.key.claim(Role::Count, count.op, count.claim.asked());
         }
         count.claim.set_limit(count.key.limit.local);
-        if gives_permit && count.rule().settles {
+        if CHECK && request.can_settle && rule.settles {
             (count.ticket, self.has_tickets) = (Some(Ticket::default()), true);
         }
-        self.has_relatives |= count.rule().relatives.iter().any(|relative| relative.retired.is_kept());
-        if count.rule().lockout.is_some() {
+        self.has_relatives |= rule.relatives.iter().any(|relative| relative.retired.is_kept());
+        if rule.lockout.is_some() {
             let key = count.key.clone();
             self.locks_out = !request.is_waiter;
             self.push(key.entry(Role::Lockout, Op::Probe, 1));
-        } else if let (Some(fair), Some(sharer)) = (&count.rule().fair, count.key.sharer) {
+        } else if let (Some(fair), Some(sharer)) = (&rule.fair, count.key.sharer) {
             let share = count.key.clone().share_of(fair, sharer, count.op, count.claim.asked());
             self.push(share);
             self.has_shares = true;
@@ -269,15 +250,10 @@ impl Rules {
 }
 
 impl ActiveRule {
-    /// Whether the rule, which is a candidate, plainly applies if the request has its key, and needs no extras.
-    #[inline(always)]
-    pub(super) fn is_quick(&self, facts: &Facts<'_>) -> bool {
-        self.quick_methods & facts.quick_method != 0
-    }
-
     /// The entry of a check under a rule that needs no extras.
     #[inline(always)]
-    pub(super) fn plain_entry<'a>(&'a self, facts: &Facts<'_>, plan: &'a Plan, hash: u64) -> Entry<'a> {
+    pub(super) fn plain_entry<'a>(&'a self, facts: &Facts<'_>, hash: u64) -> Entry<'a> {
+        let plan = self.plan(facts.source.request.plan);
         let claim = plan.table.limiter.claim(&hash, facts.source.request.cost.saturating_mul(self.cost));
         let key = self.key_of_plan(plan, hash);
         Entry::new(key, Role::Count, Op::Take, claim)

@@ -1,73 +1,60 @@
 //! Which tables of earlier versions a rule takes over, and what that means for its usage.
 
+use std::collections::HashMap;
+
 use super::change::Change;
 use super::rules::ActiveRule;
-use super::table::{Holds, Purpose, Storage, Table};
-use crate::policy::config::{TableSettings, ValidLimit, ValidRule};
+use super::table::{Purpose, Table, TableFactory};
+use crate::policy::config::{Contents, TableSettings, ValidRule, WantedTable};
 use crate::policy::verdict::Name;
 use crate::{Algorithm, ManualClock, Quota};
 
 pub(super) struct Inheritance<'a> {
     pub(super) old: Option<&'a ActiveRule>,
-    /// The tables of rules of this name, with those of `old` first.
-    pub(super) earlier: &'a [Table],
+    pub(super) earlier: &'a TablesByRule,
 }
 
+/// The tables of earlier versions by the name of their rule, with those that are in force first.
+pub(super) type TablesByRule = HashMap<Name, Vec<Table>>;
+
 impl Purpose {
-    /// That of the table of `plan`, or with none of the rule's lockouts, which outlast any change of its limit.
-    pub(super) fn of(rule: &ValidRule<'_>, plan: Option<&ValidLimit<'_>>, storage: &Storage) -> Self {
-        let (algorithm, holds) = match plan {
-            None => (Algorithm::TokenBucket, Holds::Lockouts),
-            Some(plan) if rule.table.adjustable => (plan.quota.algorithm(), Holds::AllPlans),
-            Some(plan) => (plan.quota.algorithm(), Holds::Plan(plan.name.into())),
-        };
-        Self { rule: rule.name, by: rule.by.clone(), algorithm, holds, is_fallback: storage.shares(rule.source.local) }
-    }
-
-    /// That of the table of failures beside this table of buckets.
-    pub(super) fn of_failures(&self) -> Self {
-        let plan = if let Holds::Plan(plan) = &self.holds { Some(plan.clone()) } else { None };
-        Self { holds: Holds::Failures(plan), ..self.clone() }
-    }
-
-    pub(super) fn of_shares(rule: &ValidRule<'_>, storage: &Storage) -> Self {
-        Self { holds: Holds::Shares, ..Self::of(rule, rule.plans.first(), storage) }
+    pub(super) fn of(rule: &ValidRule<'_>, table: &WantedTable, factory: &TableFactory) -> Self {
+        if table.contents == Contents::Permits {
+            return Self::of_permits();
+        }
+        let (algorithm, contents) = (table.quota.algorithm(), table.contents.clone());
+        Self {
+            rule: rule.name,
+            by: rule.by.clone(),
+            algorithm,
+            contents,
+            is_fallback: factory.shares(rule.source.local),
+        }
     }
 
     pub(super) fn of_permits() -> Self {
-        let rule = Name::new("policy").expect("it is a valid name");
-        Self { rule, by: Vec::new(), algorithm: Algorithm::TokenBucket, holds: Holds::Permits, is_fallback: false }
+        let (rule, contents) = (Name::new("policy").expect("it is a valid name"), Contents::Permits);
+        Self { rule, by: Vec::new(), algorithm: Algorithm::TokenBucket, contents, is_fallback: false }
     }
 }
 
 impl<'a> Inheritance<'a> {
-    /// The table for `purpose` that can go on under the limit of `plan`, or of the lockouts.
-    pub(super) fn table(
-        &self,
-        purpose: &Purpose,
-        rule: &ValidRule<'_>,
-        plan: Option<&ValidLimit<'_>>,
-    ) -> Option<&'a Table> {
-        let suits =
-            |table: &Table| plan.is_none_or(|plan| try_limits(rule, plan, table.settings, table.first_quota).is_ok());
-        self.earlier.iter().find(|table| *table.purpose == *purpose && suits(table))
-    }
-
-    /// The table in which a fair rule can go on counting its clients.
-    pub(super) fn shares(&self, rule: &ValidRule<'_>, storage: &Storage) -> Option<&'a Table> {
-        let ((_, quota), purpose) = (rule.shares()?, Purpose::of_shares(rule, storage));
-        self.earlier.iter().find(|table| *table.purpose == purpose && table.quota == quota)
+    /// The table for `purpose` that can go on as the `wanted` one.
+    pub(super) fn table(&self, purpose: &Purpose, rule: &ValidRule<'_>, wanted: &WantedTable) -> Option<&'a Table> {
+        let suits = |table: &Table| match wanted.contents {
+            Contents::Shares => table.quota == wanted.quota,
+            _ => try_limits(rule, wanted, table.settings, table.first_quota).is_ok(),
+        };
+        self.earlier.get(&purpose.rule)?.iter().find(|table| *table.purpose == *purpose && suits(table))
     }
 
     /// The bytes of the tables that `rule` needs beyond those that it takes over.
-    pub(super) fn further_memory(&self, rule: &ValidRule<'_>, storage: &Storage) -> usize {
-        let needs = rule.plans.iter().map(|plan| (Some(plan), plan.memory)).chain([(None, rule.lockout_memory)]);
-        let is_large_enough = |table: &Table| rule.table.max_keys.is_none_or(|asked| asked <= table.limiter.max_keys());
-        let has = |plan| self.table(&Purpose::of(rule, plan, storage), rule, plan).is_some_and(is_large_enough);
-        let new = needs.filter(|&(plan, bytes)| bytes > 0 && !has(plan));
-        let fits = |table: &Table| rule.source.max_keys.is_none_or(|asked| asked <= table.limiter.max_keys());
-        let shares = if self.shares(rule, storage).is_some_and(fits) { 0 } else { rule.share_memory };
-        new.fold(shares, |sum, (_, bytes)| sum.saturating_add(bytes))
+    pub(super) fn further_memory(&self, rule: &ValidRule<'_>, factory: &TableFactory) -> usize {
+        let is_new = |wanted: &&WantedTable| {
+            let kept = self.table(&Purpose::of(rule, wanted, factory), rule, wanted);
+            kept.is_none_or(|kept| wanted.settings.max_keys > Some(kept.limiter.max_keys()))
+        };
+        rule.tables().iter().filter(is_new).map(WantedTable::memory).fold(0, usize::saturating_add)
     }
 
     /// What has become of the rule, which is now `new`.
@@ -133,18 +120,21 @@ fn refills_later(new: &Quota, old: &Quota, adjustable: bool) -> bool {
     }
 }
 
-/// Whether a table that was built with `settings` and `first_quota` can go on under the limit of
-/// `plan`, and if it is adjustable under all of the rule's limits. A tiny twin of the table is
+/// Whether a table that was built with `settings` and `first_quota` can go on under the `wanted`
+/// limit, and if it is adjustable under all of the rule's limits. A tiny twin of the table is
 /// tried, since the reload may yet fail.
 pub(super) fn try_limits(
     rule: &ValidRule<'_>,
-    plan: &ValidLimit<'_>,
+    wanted: &WantedTable,
     settings: TableSettings,
     first_quota: Quota,
 ) -> Result<(), crate::Error> {
+    if !matches!(wanted.contents, Contents::Counts(_) | Contents::Failures(_)) {
+        return Ok(());
+    }
     let twin =
         TableSettings { max_keys: Some(1), ..settings }.builder(first_quota).clock(ManualClock::new()).build()?;
-    twin.set_quota(plan.local_quota)?;
+    twin.set_quota(wanted.quota)?;
     let others = rule.plans.iter().chain(&rule.overrides).take_while(|_| settings.adjustable);
     { others }.try_for_each(|limit| twin.key_limit(&limit.local_quota).map(drop))
 }

@@ -15,8 +15,8 @@ use crate::operation::Answer;
 use crate::policy::counts::Outcome;
 use crate::policy::decision::{Decision, RuleAnswer};
 use crate::policy::error::{Error, ErrorKind};
-use crate::policy::permit::{Head, Permit, Place, SHARED_STORE, ShareStub, Stub, Ticket};
-use crate::policy::verdict::{Notes, Verdict};
+use crate::policy::permit::{Head, Locator, Permit, SHARED_STORE, ShareStub, Stub, Ticket};
+use crate::policy::verdict::{Note, Notes, Verdict};
 use crate::{Algorithm, Denied, Reason};
 
 /// The outcome of a check or a peek, read where the store left it. Each caller copies out only what it needs.
@@ -31,7 +31,7 @@ pub(crate) struct Ruling<'a> {
     /// The longest delay of any enforced rule, in nanoseconds.
     pub(crate) delay: u64,
     pub(crate) has_permit: bool,
-    pub(crate) notes: Notes,
+    notes: Notes,
 }
 
 impl ActiveRule {
@@ -85,11 +85,12 @@ impl<const N: usize> Entries<'_, N> {
             complete_answers(entries, self.max_delay, &mut notes);
         }
         let denial = if fit { None } else { longest_denial(entries) };
-        if denial.is_some() || notes.refused.is_some() {
+        if denial.is_some() || notes.has(Note::Blocked) {
             return Ruling { is_peek: !CHECK, ..refuse(rules, entries, notes, denial) };
         }
-        notes.shadow_denied = !fit && entries.iter().any(|entry| entry.role == Role::Count && entry.denied().is_some());
-        if CHECK && entries.is_empty() && !notes.exempt {
+        let is_denied = |entry: &Entry<'_>| entry.role == Role::Count && entry.denied().is_some();
+        notes.add(Note::ShadowDenied, !fit && entries.iter().any(is_denied));
+        if CHECK && entries.is_empty() && !notes.has(Note::Exempt) {
             rules.unmatched.add(Outcome::Allowed);
         }
         if self.has_tickets {
@@ -135,16 +136,22 @@ pub(super) fn plain<'a, const FAIR: bool>(
 pub(super) fn alone<'a>(rules: &'a Rules, only: &'a Entry<'a>) -> Ruling<'a> {
     let entries = std::slice::from_ref(only);
     if only.allowed().is_some() {
-        admit::<true, true>(rules, entries, Notes::NONE, false)
+        only.rule().tally.add(Outcome::Allowed);
+        Ruling { is_allowed: true, ..Ruling::new(rules, entries, Notes::NONE, Some(only)) }
     } else {
         refuse(rules, entries, Notes::NONE, Some(only))
     }
 }
 
 #[inline(always)]
-fn refuse<'a>(rules: &'a Rules, entries: &'a [Entry<'a>], notes: Notes, deciding: Option<&'a Entry<'a>>) -> Ruling<'a> {
-    let notes = Notes { sheds: deciding.is_some_and(|entry| entry.rule().status == 503), ..notes };
-    Ruling { rules, entries, deciding, is_peek: false, is_allowed: false, delay: 0, has_permit: false, notes }
+fn refuse<'a>(
+    rules: &'a Rules,
+    entries: &'a [Entry<'a>],
+    mut notes: Notes,
+    deciding: Option<&'a Entry<'a>>,
+) -> Ruling<'a> {
+    notes.add(Note::Shed, deciding.is_some_and(|entry| entry.rule().status == 503));
+    Ruling::new(rules, entries, notes, deciding)
 }
 
 /// The ruling on entries that no enforced rule denies, which it counts if they are a `CHECK`'s. `PLAIN` says that
@@ -167,9 +174,7 @@ fn admit<'a, const CHECK: bool, const PLAIN: bool>(
             let outcome = if PLAIN || entry.allowed().is_some() { Outcome::Allowed } else { Outcome::ShadowDenied };
             rule.tally.add_in(stripe, outcome);
         }
-        if PLAIN && entries.len() == 1 {
-            deciding = Some(entry);
-        } else if let Some(allowed) = entry.allowed().filter(|_| PLAIN || !rule.shadow) {
+        if let Some(allowed) = entry.allowed().filter(|_| PLAIN || !rule.shadow) {
             let weight = if !PLAIN && rule.unit.is_some() { entry.claim.asked() } else { rule.cost };
             let remaining = allowed.remaining();
             let is_less = match weight == its_weight {
@@ -185,14 +190,14 @@ fn admit<'a, const CHECK: bool, const PLAIN: bool>(
             }
         }
     }
-    Ruling { rules, entries, deciding, is_peek: !CHECK, is_allowed: true, delay, has_permit: false, notes }
+    Ruling { is_peek: !CHECK, is_allowed: true, delay, ..Ruling::new(rules, entries, notes, deciding) }
 }
 
 /// Leaves each rule's whole answer in its `Count`.
 #[inline(never)]
 fn complete_answers(entries: &mut [Entry<'_>], max_delay: u64, notes: &mut Notes) {
     for of_rule in entries.chunk_by_mut(Entry::same_rule) {
-        notes.outage |= of_rule.iter().any(|entry| entry.outage);
+        notes.add(Note::Outage, of_rule.iter().any(|entry| entry.outage));
         let [count, others @ ..] = of_rule else { continue };
         if let Some(Err(denied)) = &mut count.claim.answer {
             advise(denied, count.key.limit.quota.algorithm(), max_delay);
@@ -274,6 +279,12 @@ fn count_unrecorded(entries: &[Entry<'_>]) {
 }
 
 impl<'a> Ruling<'a> {
+    /// The denial of a check.
+    #[inline(always)]
+    fn new(rules: &'a Rules, entries: &'a [Entry<'a>], notes: Notes, deciding: Option<&'a Entry<'a>>) -> Self {
+        Self { rules, entries, deciding, is_peek: false, is_allowed: false, delay: 0, has_permit: false, notes }
+    }
+
     /// Counts the denial, if this is one.
     #[inline(always)]
     pub(crate) fn counted(&self) -> &Self {
@@ -281,6 +292,11 @@ impl<'a> Ruling<'a> {
             entry.rule().tally.add(Outcome::Denied);
         }
         self
+    }
+
+    #[cfg(feature = "tower")]
+    pub(crate) fn is_outage(&self) -> bool {
+        self.notes.has(Note::Outage)
     }
 
     /// The deciding rule's admission, but for its delay.
@@ -365,7 +381,7 @@ impl<'a> Ruling<'a> {
             });
             let ticket = Ticket { issuer: key.digests.map(|_| key.issuer()), ..ticket };
             let limit = (!std::ptr::eq(&*key.limit, &key.plan.limit)).then(|| key.limit.quota);
-            let place = Place {
+            let locator = Locator {
                 rule: key.rule.id,
                 plan: key.plan.id(),
                 hash: key.hash,
@@ -374,7 +390,7 @@ impl<'a> Ruling<'a> {
                 ticket,
                 share,
             };
-            permit.push(&Stub { fingerprint: key.fingerprint, table, cost, receipt, place: Some(place) });
+            permit.push(&Stub { fingerprint: key.fingerprint, table, cost, receipt, locator: Some(locator) });
         }
         Some(permit)
     }

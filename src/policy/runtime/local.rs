@@ -13,7 +13,7 @@ use super::select::Facts;
 use crate::limiter::joint::{check_distinct, check_rationed, undo};
 use crate::policy::error::Error;
 use crate::policy::request::Request;
-use crate::policy::verdict::Verdict;
+use crate::policy::verdict::{Note, Verdict};
 
 /// A call's list of entries, which holds this many without allocating.
 pub(crate) type LocalEntries<'a> = Entries<'a, 16>;
@@ -36,12 +36,11 @@ impl Rules {
             |facts| {
                 // A lone entry needs no list, so it can stay in registers and take the limiter's own fast path.
                 if let Some((rule, endpoint)) = self.only_candidate(facts)
-                    && rule.is_quick(facts)
-                    && rule.is_fixed
+                    && rule.fixed_methods & facts.quick_method != 0
                     && !facts.exempt
                     && let Some(hash) = facts.key(rule, endpoint).hash(&self.seed)
                 {
-                    let mut only = rule.plain_entry(facts, rule.plan(request.plan), hash);
+                    let mut only = rule.plain_entry(facts, hash);
                     only.claim.answer = Some(only.claim.check());
                     return then(&judge::alone(self, &only));
                 }
@@ -60,7 +59,7 @@ impl Rules {
                 return entries.charge_shares(then);
             }
             let list = &mut entries.list[..];
-            let fit = check_distinct(list);
+            let fit = charge_together(list);
             return then(&judge::plain::<false>(self, list, entries.notes, fit));
         }
         entries.charge(then)
@@ -145,7 +144,7 @@ impl LocalEntries<'_> {
             self.each_share(|count, share| fair::fold(count, share));
         }
         match &self.list[..] {
-            [count, _] if !self.notes.skipped => then(&judge::alone(self.rules, count)),
+            [count, _] if !self.notes.has(Note::Skipped) => then(&judge::alone(self.rules, count)),
             list => then(&judge::plain::<true>(self.rules, list, self.notes, fit)),
         }
     }
@@ -166,7 +165,7 @@ impl LocalEntries<'_> {
         if self.has_tickets {
             rules.read_marks(entries);
         }
-        if rules.needs.shadow_names {
+        if rules.needs.shadows {
             // Where they lie last already, as they mostly do, this moves nothing.
             entries.sort_by_key(|entry| entry.rule().shadow);
         }

@@ -9,19 +9,15 @@
 //! - A *mark* stands for the resets of one bucket. Each reset raises its state. A check notes the state before it
 //!   charges, and a settlement that finds another gives nothing back.
 
-use std::time::Duration;
-
 use super::entry::Entry;
 use super::rules::{ActiveRule, Plan, Rules};
 use crate::algorithm::KeyLimit;
 use crate::clock::nanos;
 use crate::operation::Verb;
+use crate::policy::permit::GUARD;
 use crate::quota::terms::TICKS_IN_NANOSECOND;
 use crate::stable_hash::random_words;
 use crate::{Claim, Denied};
-
-/// The least time from its check for which a permit is guarded against a repeat.
-pub(crate) const GUARD: Duration = Duration::from_secs(3_600);
 
 /// How much longer its ticket is kept, in nanoseconds, which covers clocks that differ a little.
 pub(crate) const SLACK: u64 = 60_000_000_000;

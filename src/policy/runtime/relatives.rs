@@ -7,18 +7,20 @@ use super::carry::Relative;
 use super::entry::Role;
 use super::retired::Retired;
 use super::rules::ActiveRule;
-use super::table::{Holds, Purpose, Table};
+use super::table::{Purpose, Table};
+use crate::policy::config::Contents;
 
 impl ActiveRule {
     /// If the rule's usage may lie in a table for `purpose`: the place of that table's plan, or `None` for all plans.
     /// A table for outages has no relatives, since it follows the shared store.
     fn relation_to(&self, purpose: &Purpose) -> Option<Option<usize>> {
-        let shares_kind =
-            |table: &Table| Purpose { holds: purpose.holds.clone(), ..Purpose::clone(&table.purpose) } == *purpose;
-        match &purpose.holds {
+        let shares_kind = |table: &Table| {
+            Purpose { contents: purpose.contents.clone(), ..Purpose::clone(&table.purpose) } == *purpose
+        };
+        match &purpose.contents {
             _ if purpose.is_fallback => None,
-            Holds::AllPlans | Holds::Failures(None) => self.tables().any(shares_kind).then_some(None),
-            Holds::Plan(name) | Holds::Failures(Some(name)) => {
+            Contents::Counts(None) | Contents::Failures(None) => self.tables().any(shares_kind).then_some(None),
+            Contents::Counts(Some(name)) | Contents::Failures(Some(name)) => {
                 self.place_of(name.as_bytes()).filter(|&place| shares_kind(&self.plans[place].table)).map(Some)
             }
             _ => None,
@@ -33,7 +35,7 @@ impl ActiveRule {
             if relation.is_some() || !table.is_file {
                 retired.push(Arc::new(Retired::new(table)));
             }
-            let role = if let Holds::Failures(_) = table.purpose.holds { Role::Failures } else { Role::Count };
+            let role = if let Contents::Failures(_) = table.purpose.contents { Role::Failures } else { Role::Count };
             let relative = |plan| Some(Relative { retired: retired.last()?.clone(), id: table.id, plan, role });
             self.relatives.extend(relation.and_then(relative));
         }
@@ -47,9 +49,10 @@ impl ActiveRule {
         earlier: &[Table],
     ) -> Result<Vec<Table>, crate::Error> {
         let purposes = self.plans.iter().flat_map(|plan| {
-            let of = |holds| (Purpose { holds, ..Purpose::clone(&plan.table.purpose) }, plan.limit.quota);
-            let name = || plan.name.clone();
-            [Holds::Plan(name()), Holds::AllPlans, Holds::Failures(Some(name())), Holds::Failures(None)].map(of)
+            let of = |contents| (Purpose { contents, ..Purpose::clone(&plan.table.purpose) }, plan.limit.quota);
+            let name = || Some(plan.name.clone());
+            [Contents::Counts(name()), Contents::Counts(None), Contents::Failures(name()), Contents::Failures(None)]
+                .map(of)
         });
         let own = Vec::from_iter(self.all_tables().map(|table| table.limiter.file().path.as_path()));
         let found = visit.others(self.name.as_str(), &own, &Vec::from_iter(purposes))?;

@@ -6,63 +6,58 @@ use std::sync::Arc;
 use super::change::{Change, Reload};
 use super::fair::Fair;
 use super::fork::without_forks;
-use super::inherit::{Inheritance, try_limits};
-use super::record::GUARD;
+use super::inherit::{Inheritance, TablesByRule, try_limits};
 use super::retired::Retired;
 use super::rules::{ActiveRule, Limit, Lockout, Needs, Plan, Rules};
-use super::table::{Purpose, Shortages, Storage, Table, Tables};
+use super::table::{Purpose, Shortages, Table, TableFactory, Tables};
 use crate::algorithm::KeyLimit;
-use crate::policy::config::{Config, TableSettings, ValidConfig, ValidLimit, ValidRule, ensure_room};
+use crate::policy::config::{Config, Contents, ValidConfig, ValidLimit, ValidRule, ensure_room};
 use crate::policy::counts::Tally;
 use crate::policy::error::{Error, ErrorKind};
 use crate::policy::matching::{By, Clients, KeyParts, Pattern};
+use crate::policy::permit::{fingerprint, unit_bits};
 use crate::policy::verdict::Name;
-use crate::{Algorithm, Limiter, Quota};
 
 /// Builds the version of a policy that follows `old`. If it fails, `old` and all that is stored are as they were.
-pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>) -> Result<(Rules, Reload), Error> {
+pub(crate) fn build(
+    config: &Config,
+    factory: &Arc<TableFactory>,
+    old: Option<&Rules>,
+) -> Result<(Rules, Reload), Error> {
     let ValidConfig { scope, rules: mut wanted } = ValidConfig::new(config)?;
     for rule in &mut wanted {
         for limit in rule.plans.iter_mut().chain(&mut rule.overrides) {
-            let local_quota = storage.local_quota(&limit.quota, rule.source.local);
+            let local_quota = factory.local_quota(&limit.quota, rule.source.local);
             limit.local_quota = local_quota.map_err(|why| blame(&rule.name, &why))?;
         }
-        if rule.table.adjustable && storage.shares(rule.source.local) {
-            let first_quota = rule.plans[0].local_quota;
-            try_limits(rule, &rule.plans[0], rule.table, first_quota).map_err(|why| blame(&rule.name, &why))?;
+        if rule.table.adjustable && factory.shares(rule.source.local) {
+            let own = &rule.tables()[0];
+            try_limits(rule, own, own.settings, own.quota).map_err(|why| blame(&rule.name, &why))?;
         }
     }
     let old_rules = old.map_or(&[][..], |old| &old.rules);
     let mut unclaimed: HashMap<_, _> = old_rules.iter().map(|rule| (rule.name.as_str(), rule)).collect();
     let earlier = tables_by_rule(old);
-    let earlier_of = |name: &Name| earlier.get(name.as_str()).map_or(&[][..], Vec::as_slice);
-    let heir = |rule: &ValidRule<'_>| Inheritance {
-        old: unclaimed.remove(rule.name.as_str()),
-        earlier: earlier_of(&rule.name),
-    };
+    let earlier_of = |name: &Name| earlier.get(name).map_or(&[][..], Vec::as_slice);
+    let heir = |rule: &ValidRule<'_>| Inheritance { old: unclaimed.remove(rule.name.as_str()), earlier: &earlier };
     let heirs: Vec<_> = wanted.iter().map(heir).collect();
     // A file may exist already, so each is measured when it is created.
-    if !storage.is_directory() {
+    if !factory.is_directory() {
         let needs: Vec<_> =
-            wanted.iter().zip(&heirs).map(|(rule, heir)| (rule, heir.further_memory(rule, storage))).collect();
+            wanted.iter().zip(&heirs).map(|(rule, heir)| (rule, heir.further_memory(rule, factory))).collect();
         ensure_room(needs.into_iter())?;
     }
 
-    let mut tables = storage.tables().map_err(|why| error_of(&why, why.to_string()))?;
-    let bans = Arc::clone(&storage.bans);
+    let mut tables = factory.tables().map_err(|why| error_of(&why, why.to_string()))?;
+    let bans = Arc::clone(&factory.bans);
     #[cfg(feature = "file")]
     let bans = tables.visit.as_ref().map_or(Ok(bans), |visit| visit.bans())?;
-    let mut rules = Vec::with_capacity(wanted.len());
+    let (mut rules, mut record) = (Vec::with_capacity(wanted.len()), None);
     for (index, (rule, heir)) in wanted.iter().zip(&heirs).enumerate() {
-        rules.push(activate(rule, heir, index, storage, &mut tables).map_err(|why| blame(&rule.name, &why))?);
+        let mut own = tables_of(rule, heir, factory, &mut tables).map_err(|why| blame(&rule.name, &why))?;
+        record = own.remove(&Contents::Permits).or(record);
+        rules.push(activate(rule, heir.old, index, factory, own));
     }
-    let record = rules.iter().any(ActiveRule::needs_settling).then(|| {
-        let purpose = Purpose::of_permits();
-        let kept = earlier_of(&purpose.rule).iter().find(|table| *table.purpose == purpose);
-        let (quota, settings) = (Quota::new(1, GUARD), TableSettings::for_permits());
-        tables.get(purpose, quota, kept, settings, || Limiter::lockout(GUARD), |_| true)
-    });
-    let record = record.transpose().map_err(|why| error_of(&why, format!("the record of permits: {why}")))?;
     let in_force: HashSet<_> =
         rules.iter().flat_map(ActiveRule::all_tables).chain(&record).map(|table| table.id).collect();
     let mut retired = Vec::new();
@@ -75,6 +70,7 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
         #[cfg(feature = "file")]
         let earlier = files.as_deref().unwrap_or(earlier);
         rule.retire(earlier, &in_force, &mut retired);
+        rule.choose_paths();
     }
     let names: HashSet<_> = wanted.iter().map(|rule| rule.name.as_str()).collect();
     let of_removed = earlier.iter().filter(|(name, _)| !names.contains(name.as_str())).flat_map(|(_, tables)| tables);
@@ -83,13 +79,13 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
 
     // Only now is a table that other versions share given its new quota.
     let mut put_in_force = || apply_limits(&mut rules, &wanted);
-    if storage.is_directory() { put_in_force() } else { without_forks(put_in_force) }?;
+    if factory.is_directory() { put_in_force() } else { without_forks(put_in_force) }?;
     tables.keep();
     let mut warnings: Vec<_> =
         rules.iter().flat_map(ActiveRule::all_tables).filter_map(|table| table.resize().err()).collect();
     warnings.dedup();
     // Those of a directory are left for `state_warnings`.
-    warnings.iter().filter(|_| !storage.is_directory()).for_each(|warning| tracing::warn!("{warning}"));
+    warnings.iter().filter(|_| !factory.is_directory()).for_each(|warning| tracing::warn!("{warning}"));
 
     let stayed = rules.iter().zip(&heirs).zip(&wanted).map(|((rule, heir), wanted)| (rule, heir.change(rule, wanted)));
     let removed = old_rules.iter().filter(|rule| unclaimed.contains_key(rule.name.as_str()));
@@ -102,40 +98,40 @@ pub(crate) fn build(config: &Config, storage: &Arc<Storage>, old: Option<&Rules>
         everywhere: (0..rules.len()).filter(|&i| rules[i].endpoints.is_empty()).collect(),
         by_name: rules.iter().map(|rule| (rule.name.as_str().into(), rule.index)).collect(),
         units: rules.iter().filter_map(|rule| rule.unit.clone()).collect(),
-        unit_bits: 0,
-        reads_head: true,
-        has_queue: any(|rule| rule.plans.iter().any(|plan| plan.limit.quota.algorithm() == Algorithm::LeakyBucket)),
+        unit_bits: rules.iter().filter_map(|rule| rule.unit.as_deref()).fold(0, |bits, unit| bits | unit_bits(unit)),
+        reads_head: scope.reads_path || any(|rule| !rule.methods.is_empty()) || !scope.exempt_methods.is_empty(),
+        has_queue: any(ActiveRule::has_queue),
         needs: Needs {
             address_for_lists: has_networks(&scope.deny) || has_networks(&scope.exempt),
             address_for_rules: any(ActiveRule::needs_address),
             path: any(|rule| !rule.endpoints.is_empty() || rule.by.contains(&By::Endpoint)),
             method: any(|rule| !rule.methods.is_empty()),
-            settling: any(ActiveRule::needs_settling),
-            shadow_names: any(|rule| rule.shadow),
+            settling: any(|rule| rule.settles),
+            shadows: any(|rule| rule.shadow),
         },
         unmatched: old.map_or_else(Tally::new, |old| old.unmatched.clone()),
-        seed: storage.seed.clone(),
+        seed: factory.seed.clone(),
         #[cfg(feature = "file")]
         control: tables.visit.as_ref().map(|visit| visit.control.clone()),
         #[cfg(feature = "file")]
         warnings,
-        storage: Arc::clone(storage),
+        factory: Arc::clone(factory),
         bans,
         record,
         retired,
         scope,
         rules,
     };
-    Ok((rules.prepared(), report))
+    Ok((rules, report))
 }
 
 /// The tables that `old` counts in or has retired, in that order, by the name of their rule.
-fn tables_by_rule(old: Option<&Rules>) -> HashMap<String, Vec<Table>> {
+fn tables_by_rule(old: Option<&Rules>) -> TablesByRule {
     let in_force = old.iter().flat_map(|old| old.all_tables()).cloned();
     let retired = old.iter().flat_map(|old| &old.retired).filter_map(|retired| retired.revive());
-    let mut tables = HashMap::<_, Vec<_>>::new();
+    let mut tables = TablesByRule::new();
     for table in in_force.chain(retired) {
-        tables.entry(table.purpose.rule.as_str().into()).or_default().push(table);
+        tables.entry(table.purpose.rule).or_default().push(table);
     }
     tables
 }
@@ -154,66 +150,54 @@ pub(crate) fn error_of(cause: &crate::Error, message: String) -> Error {
     kind.error(message)
 }
 
-/// The rule with all of its tables. Its limits are not in force until [`apply_limits`].
-fn activate(
+/// Takes over or creates each table that `rule` needs.
+fn tables_of(
     rule: &ValidRule<'_>,
     heir: &Inheritance<'_>,
-    index: usize,
-    storage: &Storage,
+    factory: &TableFactory,
     tables: &mut Tables<'_>,
-) -> Result<ActiveRule, crate::Error> {
-    let (source, settings) = (rule.source, rule.table);
-    let limit = |new: &ValidLimit<'_>| Limit { quota: new.quota, local_quota: new.local_quota, local: KeyLimit::NONE };
-    let mut plans = Vec::<Plan>::with_capacity(rule.plans.len());
-    for new in &rule.plans {
-        let (purpose, quota) = (Purpose::of(rule, Some(new), storage), new.local_quota);
-        let mut get = |purpose| {
-            let suits = |first_quota| try_limits(rule, new, settings, first_quota).is_ok();
-            let kept = heir.table(&purpose, rule, Some(new));
-            tables.get(purpose, quota, kept, settings, || settings.builder(quota), suits)
-        };
-        let (table, failures) = match plans.first().filter(|_| settings.adjustable) {
-            Some(own) => (own.table.clone(), own.failures.clone()),
-            None => {
-                let failures =
-                    (source.count_status.is_some() && source.lockout.is_some()).then(|| purpose.of_failures());
-                (get(purpose)?, failures.map(get).transpose()?)
-            }
-        };
-        plans.push(Plan { name: new.name.into(), limit: limit(new), table, failures });
-    }
-    let lockout = source.lockout.map(|duration| {
-        let (purpose, quota) = (Purpose::of(rule, None, storage), Quota::new(1, duration));
-        let kept = heir.table(&purpose, rule, None);
-        let table = tables.get(purpose, quota, kept, settings, || settings.lockouts(duration), |_| true);
-        table.map(|table| Lockout { duration, table })
+) -> Result<HashMap<Contents, Table>, crate::Error> {
+    let each = rule.tables().into_iter().map(|wanted| {
+        let purpose = Purpose::of(rule, &wanted, factory);
+        let suits = |first_quota| try_limits(rule, &wanted, wanted.settings, first_quota).is_ok();
+        let kept = heir.table(&purpose, rule, &wanted);
+        tables.get(purpose, &wanted, kept, suits).map(|table| (wanted.contents, table))
     });
-    let lockout = lockout.transpose()?;
-    let shares = rule.shares().map(|(settings, quota)| {
-        let (purpose, kept) = (Purpose::of_shares(rule, storage), heir.shares(rule, storage));
-        tables.get(purpose, quota, kept, settings, || settings.builder(quota), |_| true)
-    });
-    let shares = shares.transpose()?;
+    each.collect()
+}
 
-    let mut past = Shortages::default();
-    if let Some(old) = heir.old {
-        // The rule's counts go on from where they are, whichever tables leave it or come back to it.
-        let own = plans.iter().take(if settings.adjustable { 1 } else { usize::MAX }).map(|plan| &plan.table);
-        let new = own.chain(lockout.iter().map(|lockout| &lockout.table)).chain(&shares);
-        let left = old.all_tables().filter(|table| new.clone().all(|new| new.id != table.id));
-        let came = new.clone().filter(|table| old.all_tables().all(|old| old.id != table.id));
-        past = left.fold(old.past, Shortages::plus).minus(came.fold(past, Shortages::plus));
-    }
-    Ok(ActiveRule {
+/// The rule on its `tables`. Its limits are not in force until [`apply_limits`].
+fn activate(
+    rule: &ValidRule<'_>,
+    old: Option<&ActiveRule>,
+    index: usize,
+    factory: &TableFactory,
+    mut tables: HashMap<Contents, Table>,
+) -> ActiveRule {
+    let (source, settings) = (rule.source, rule.table);
+    let plan = |plan @ &ValidLimit { name, quota, local_quota }: &ValidLimit<'_>| Plan {
+        name: name.into(),
+        limit: Limit { quota, local_quota, local: KeyLimit::NONE },
+        table: tables[&Contents::Counts(rule.table_of(plan))].clone(),
+        failures: tables.get(&Contents::Failures(rule.table_of(plan))).cloned(),
+    };
+    let plans = rule.plans.iter().map(plan).collect();
+    // The rule's counts go on from where they are, whichever tables leave it or come back to it.
+    let past = old.map_or_else(Shortages::default, |old| {
+        let left = old.all_tables().filter(|table| tables.values().all(|new| new.id != table.id));
+        let came = tables.values().filter(|table| old.all_tables().all(|old| old.id != table.id));
+        left.fold(old.past, Shortages::plus).join(came.fold(Shortages::default(), Shortages::plus), u64::wrapping_sub)
+    });
+    let by = rule.by.iter().map(By::to_string).collect::<Vec<_>>().join(" ");
+    ActiveRule {
         name: rule.name,
         index,
-        id: 0,
-        is_shared: false,
-        settles: false,
+        id: fingerprint([rule.name.as_str(), &by, rule.unit.unwrap_or_default()].join("\n").bytes()),
+        is_shared: factory.shares(source.local),
+        settles: source.needs_settling(),
         is_plain: false,
-        is_fixed: false,
-        quick_methods: 0,
-        fair_methods: 0,
+        simple_methods: 0,
+        fixed_methods: 0,
         by: rule.by.clone(),
         key_parts: KeyParts::new(&rule.by).on(&rule.methods),
         methods: rule.methods.clone(),
@@ -226,19 +210,22 @@ fn activate(
         unit: rule.unit.map(Into::into),
         count_status: source.count_status.clone().unwrap_or_default(),
         reset_status: source.reset_status.clone().unwrap_or_default(),
-        lockout,
-        fair: shares.map(|table| Box::new(Fair::new(rule, table))),
+        lockout: source
+            .lockout
+            .zip(tables.remove(&Contents::Lockouts))
+            .map(|(duration, table)| Lockout { duration, table }),
+        fair: tables.remove(&Contents::Shares).map(|table| Box::new(Fair::new(rule, table))),
         status: source.status,
         shadow: source.shadow,
         local: source.local,
         lease: source.lease,
         on_outage: source.on_outage,
-        tally: heir.old.map_or_else(Tally::new, |old| old.tally.clone()),
+        tally: old.map_or_else(Tally::new, |old| old.tally.clone()),
         relatives: Vec::new(),
         #[cfg(feature = "redis")]
-        shapes: heir.old.map(|old| super::shared::Shapes::after(old, settings.adjustable)).unwrap_or_default().into(),
+        shapes: old.map(|old| super::shared::Shapes::after(old, settings.adjustable)).unwrap_or_default().into(),
         past,
-    })
+    }
 }
 
 /// Gives the tables their quotas, which other versions of the policy see too. If one fails, all get theirs back.
@@ -260,7 +247,7 @@ fn apply_to(rule: &mut ActiveRule, wanted: &ValidRule<'_>) -> Result<(), crate::
         for (plan, new) in rule.plans.iter_mut().zip(&wanted.plans) {
             plan.limit.local = limiter.key_limit(&new.local_quota)?;
         }
-        for &ValidLimit { name, quota, local_quota, .. } in &wanted.overrides {
+        for &ValidLimit { name, quota, local_quota } in &wanted.overrides {
             let limit = Limit { quota, local_quota, local: limiter.key_limit(&local_quota)? };
             rule.overrides.insert(name.as_bytes().into(), limit);
         }

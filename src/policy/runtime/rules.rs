@@ -7,13 +7,13 @@ use std::time::Duration;
 use super::carry::Relative;
 use super::fair::Fair;
 use super::retired::Retired;
-use super::table::{Shortages, Storage, Table};
+use super::table::{Shortages, Table, TableFactory};
 use crate::algorithm::KeyLimit;
 use crate::policy::bans::Bans;
 use crate::policy::config::{OnOutage, Scope};
 use crate::policy::counts::Tally;
 use crate::policy::matching::{By, KeyParts, Methods, Networks};
-use crate::policy::permit::{FLAGS, fingerprint, unit_bits};
+use crate::policy::permit::{FLAGS, fingerprint};
 use crate::policy::verdict::{Name, Verdict};
 use crate::stable_hash::StableHasher;
 use crate::{Algorithm, Quota};
@@ -46,7 +46,7 @@ pub(crate) struct Rules {
     /// The control file of the directory, if there is one.
     #[cfg(feature = "file")]
     pub(crate) control: Option<crate::Limiter<u64, StableHasher>>,
-    pub(crate) storage: Arc<Storage>,
+    pub(crate) factory: Arc<TableFactory>,
 }
 
 /// What the policy needs of its callers.
@@ -58,8 +58,7 @@ pub(crate) struct Needs {
     pub(crate) path: bool,
     pub(crate) method: bool,
     pub(crate) settling: bool,
-    /// Only a `Decision` names the shadow rules that denied.
-    pub(crate) shadow_names: bool,
+    pub(crate) shadows: bool,
 }
 
 pub(crate) struct ActiveRule {
@@ -90,17 +89,15 @@ pub(crate) struct ActiveRule {
     pub(crate) local: bool,
     /// Whether a shared store keeps it.
     pub(crate) is_shared: bool,
-    /// [`needs_settling`](Self::needs_settling), worked out ahead.
+    /// Whether its requests have to be settled.
     pub(crate) settles: bool,
     /// Whether it is one enforced entry that only has to be charged: no lockout, ticket, delay or relative.
     /// A fair rule has its client's share besides.
     pub(crate) is_plain: bool,
-    /// Whether it is plain, and each key has its table's own limit.
-    pub(crate) is_fixed: bool,
-    /// The bits of the methods for which it is just one entry in a local table.
-    pub(crate) quick_methods: u8,
-    /// The same for a fair rule, which has a second entry.
-    pub(crate) fair_methods: u8,
+    /// The bits of the methods for which it is only a count in a local table, and perhaps its client's share.
+    pub(crate) simple_methods: u8,
+    /// Those for which it is one plain count besides, under its table's own limit.
+    pub(crate) fixed_methods: u8,
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     pub(crate) lease: bool,
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
@@ -151,29 +148,6 @@ impl Rules {
         self.rules.iter().flat_map(ActiveRule::all_tables).chain(&self.record)
     }
 
-    /// Works out what does not depend on a request, once the rest is in place.
-    pub(super) fn prepared(mut self) -> Self {
-        self.unit_bits = self.units.iter().fold(0, |bits, unit| bits | unit_bits(unit));
-        self.reads_head = self.scope.reads_path || self.needs.method || !self.scope.exempt_methods.is_empty();
-        for rule in &mut self.rules {
-            let by = rule.by.iter().map(By::to_string).collect::<Vec<_>>().join(" ");
-            rule.id =
-                fingerprint([rule.name.as_str(), &by, rule.unit.as_deref().unwrap_or_default()].join("\n").bytes());
-            (rule.is_shared, rule.settles) = (self.storage.shares(rule.local), rule.needs_settling());
-            let is_queue = rule.plans.iter().any(|plan| plan.limit.quota.algorithm() == Algorithm::LeakyBucket);
-            let is_one_entry = !(rule.settles || rule.lockout.is_some()) && rule.relatives.is_empty();
-            rule.is_plain = is_one_entry && !rule.shadow && !is_queue;
-            rule.is_fixed = rule.is_plain && !rule.adjustable;
-            let has_extras = !is_one_entry || rule.is_shared || rule.networks.is_some();
-            let methods = if has_extras { 0 } else { rule.methods.plain };
-            (rule.quick_methods, rule.fair_methods) = match rule.fair {
-                None => (methods, 0),
-                Some(_) => (0, if rule.is_fixed { methods } else { 0 }),
-            };
-        }
-        self
-    }
-
     /// The same for all policies whose local tables have the same keys. It tells nothing of the seed.
     pub(super) fn origin(&self) -> u64 {
         self.seed.chain(self.seed.start(), b"origin")
@@ -197,6 +171,16 @@ impl fmt::Debug for Rules {
 }
 
 impl ActiveRule {
+    /// Works out which of a check's short cuts the rule can take, once it has its relatives.
+    pub(super) fn choose_paths(&mut self) {
+        let is_one_entry = !self.settles && self.lockout.is_none() && self.relatives.is_empty();
+        self.is_plain = is_one_entry && !self.shadow && !self.has_queue();
+        let is_simple = is_one_entry && !self.is_shared && self.networks.is_none();
+        self.simple_methods = if is_simple { self.methods.plain } else { 0 };
+        self.fixed_methods =
+            if self.is_plain && !self.adjustable && self.fair.is_none() { self.simple_methods } else { 0 };
+    }
+
     /// The rule's own limit.
     pub(crate) fn quota(&self) -> &Quota {
         &self.plans[0].limit.quota
@@ -207,8 +191,13 @@ impl ActiveRule {
     pub(crate) fn plan(&self, name: &[u8]) -> &Plan {
         match &self.plans[..] {
             [only] => only,
-            plans => &plans[self.place_of(name).unwrap_or(0)],
+            _ => self.plan_among_many(name),
         }
+    }
+
+    #[inline(never)]
+    fn plan_among_many(&self, name: &[u8]) -> &Plan {
+        &self.plans[self.place_of(name).unwrap_or(0)]
     }
 
     pub(crate) fn place_of(&self, plan: &[u8]) -> Option<usize> {
@@ -241,8 +230,8 @@ impl ActiveRule {
         self.quota().algorithm() == Algorithm::Concurrent
     }
 
-    pub(crate) fn needs_settling(&self) -> bool {
-        self.unit.is_some() || self.needs_ending()
+    pub(super) fn has_queue(&self) -> bool {
+        self.plans.iter().any(|plan| plan.limit.quota.algorithm() == Algorithm::LeakyBucket)
     }
 
     /// Whether it has to hear that a request has ended, or with which status.

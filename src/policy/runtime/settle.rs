@@ -35,7 +35,7 @@ impl<'a, const N: usize> Entries<'a, N> {
                 let stub = stubs().find(|stub| stub.fingerprint == key.fingerprint);
                 // A rule that has another unit by now is another rule.
                 let is_open = |stub: &Stub| {
-                    stub.place.as_ref().is_some_and(|place| place.rule == key.rule.id) && named_by(stub).is_none()
+                    stub.locator.as_ref().is_some_and(|locator| locator.rule == key.rule.id) && named_by(stub).is_none()
                 };
                 if !key.rule.settles || head.is_some() && !stub.as_ref().is_some_and(is_open) {
                     return;
@@ -61,17 +61,19 @@ impl<'a, const N: usize> Entries<'a, N> {
         request: &Request<'_>,
         settlement: &Settlement<'_>,
     ) {
-        let (rule, Settlement { status, usage_only, .. }) = (key.rule, *settlement);
+        let (rule, Settlement { status, usage_only, first_status, .. }) = (key.rule, *settlement);
         let in_unit = |amounts: &[(&str, u64)]| Some(named(amounts, rule.unit.as_deref()?)?.saturating_mul(rule.cost));
-        let resets = status.is_some_and(|status| rule.reset_status.contains(&status));
-        let counts = status.is_none_or(|status| rule.count_status.is_empty() || rule.count_status.contains(&status));
+        let resets = |status: Option<u16>| status.is_some_and(|status| rule.reset_status.contains(&status));
+        let counts = |status: Option<u16>| {
+            status.is_none_or(|it| rule.count_status.is_empty() || rule.count_status.contains(&it))
+        };
         // Under such a status the first settlement has left nothing to correct.
-        if usage_only && (rule.unit.is_none() || resets || !counts) {
+        if usage_only && (rule.unit.is_none() || resets(first_status) || !counts(first_status)) {
             return;
         }
         // A correction follows the settlement that has handed the ticket in.
         let ticket = ticket.map(|ticket| if usage_only { Ticket { until: 0, ..ticket } } else { ticket });
-        if resets {
+        if resets(status) {
             return self.add_reset(key, ticket);
         }
 
@@ -79,7 +81,7 @@ impl<'a, const N: usize> Entries<'a, N> {
             (Some(stub), _) => in_unit(request.costs).filter(|_| usage_only).unwrap_or(stub.cost),
             (None, (cost, charges)) => cost * u64::from(charges),
         };
-        let due = if counts && !rule.is_concurrent() { in_unit(settlement.used).unwrap_or(paid) } else { 0 };
+        let due = if counts(status) && !rule.is_concurrent() { in_unit(settlement.used).unwrap_or(paid) } else { 0 };
         let refund = match stub {
             Some(stub) => key.refund_of(stub),
             None => settlement.permit.is_none().then_some(Op::Refund(None)),
@@ -124,7 +126,7 @@ impl RuleKey<'_> {
 
     /// The same for the count of a fair rule's client.
     fn refund_of_share(&self, stub: &Stub) -> Option<Op> {
-        let (fair, share) = (self.rule.fair.as_ref()?, stub.place.as_ref()?.share?);
+        let (fair, share) = (self.rule.fair.as_ref()?, stub.locator.as_ref()?.share?);
         let charged = match share.table {
             table if table == fair.table.id => Charged::Local(Receipt::from_words(share.receipt)),
             SHARED_STORE if self.rule.is_shared => Charged::Shared(share.receipt),
@@ -142,22 +144,25 @@ impl RuleKey<'_> {
 impl Rules {
     /// The key that `stub` names and its ticket, unless its rule is gone or the name means nothing here.
     fn key_of(&self, head: &Head, stub: &Stub) -> Option<(RuleKey<'_>, Ticket)> {
-        let place = stub.place.as_ref()?;
-        let rule = self.rules.iter().find(|rule| rule.id == place.rule && rule.settles)?;
-        let (mut ticket, mut digests) = (Ticket { id: head.id, ..place.ticket }, place.digests);
+        let locator = stub.locator.as_ref()?;
+        let rule = self.rules.iter().find(|rule| rule.id == locator.rule && rule.settles)?;
+        let (mut ticket, mut digests) = (Ticket { id: head.id, ..locator.ticket }, locator.digests);
         if rule.is_shared != digests.is_some() || !rule.is_shared && head.origin != self.origin() {
             return None;
         }
         if !rule.is_shared && self.record.as_ref().is_none_or(|record| record.id != head.record) {
             ticket = Ticket::default();
         }
-        let plan = rule.plans.iter().find(|plan| plan.id() == place.plan).unwrap_or_else(|| {
+        let plan = rule.plans.iter().find(|plan| plan.id() == locator.plan).unwrap_or_else(|| {
             digests.iter_mut().for_each(|digests| digests.of_plan = digests.of_no_plan);
             &rule.plans[0]
         });
-        let own = place.limit.and_then(|quota| self.limit(rule, &quota).ok());
+        let own = locator.limit.and_then(|quota| self.limit(rule, &quota).ok());
         let limit = own.map_or(Cow::Borrowed(&plan.limit), Cow::Owned);
-        let sharer = place.share.map(|share| Sharer { hash: share.client, handicap: 0.0 });
-        Some((RuleKey { rule, plan, limit, hash: place.hash, fingerprint: stub.fingerprint, digests, sharer }, ticket))
+        let sharer = locator.share.map(|share| Sharer { hash: share.client, handicap: 0.0 });
+        Some((
+            RuleKey { rule, plan, limit, hash: locator.hash, fingerprint: stub.fingerprint, digests, sharer },
+            ticket,
+        ))
     }
 }

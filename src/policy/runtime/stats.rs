@@ -114,7 +114,7 @@ impl RuleStats {
             has_plans: rule.plans.len() > 1
                 || !rule.overrides.is_empty()
                 || rule.fair.as_ref().is_some_and(|fair| fair.has_weights()),
-            needs_settling: rule.needs_settling(),
+            needs_settling: rule.settles,
             shadow: rule.shadow,
             counts: rule.tally.read(),
             keys_in_debt: tables.iter().map(|(keys, _)| keys).sum(),

@@ -5,12 +5,12 @@ use std::sync::Arc;
 #[cfg(feature = "file")]
 use super::directory::{Directory, Visit};
 use crate::policy::bans::Bans;
-use crate::policy::config::TableSettings;
+use crate::policy::config::{Contents, TableSettings, WantedTable};
 use crate::policy::matching::By;
 use crate::policy::permit::SHARED_STORE;
 use crate::policy::verdict::Name;
 use crate::stable_hash::{StableHasher, random_words};
-use crate::{Algorithm, Builder, Clock, Error, Limiter, Quota, WhenFull};
+use crate::{Algorithm, Clock, Error, Limiter, Quota, WhenFull};
 
 /// Gives the quota that a local table enforces in place of a limit that a shared store keeps.
 pub(crate) type LocalQuota = Box<dyn Fn(&Quota) -> Result<Quota, Error> + Send + Sync>;
@@ -19,7 +19,7 @@ pub(crate) type LocalQuota = Box<dyn Fn(&Quota) -> Result<Quota, Error> + Send +
 pub(crate) type OnSlower = Box<dyn Fn(&super::rules::ActiveRule) + Send + Sync>;
 
 /// What every version of a policy builds its tables with.
-pub(crate) struct Storage {
+pub(crate) struct TableFactory {
     pub(crate) clock: Clock,
     /// Only where there is a shared store.
     pub(crate) local_quota: Option<LocalQuota>,
@@ -64,17 +64,21 @@ impl Table {
     /// Gives the table the size that is asked for, and what to do when it is full. A table cannot shrink again, so
     /// this comes after all that can fail. If it cannot have that size, it says why and stays as it is.
     pub(super) fn resize(&self) -> Result<(), String> {
-        let (Purpose { rule, holds, .. }, TableSettings { max_keys, when_full, .. }) = (&*self.purpose, self.settings);
-        let (engine, name) = (
+        let (Purpose { rule, contents, .. }, TableSettings { max_keys, when_full, .. }) =
+            (&*self.purpose, self.settings);
+        let (engine, of) = (
             self.limiter.engine(),
-            match holds {
-                Holds::Lockouts => format!("the table of lockouts of the rule {rule:?}"),
-                Holds::Shares => format!("the table of clients of the rule {rule:?}"),
-                _ => format!("the table of the rule {rule:?}"),
+            match contents {
+                Contents::Lockouts => " of lockouts",
+                Contents::Shares => " of clients",
+                _ => "",
             },
         );
-        engine.name(name);
-        engine.set_sizing(max_keys.is_none(), if *holds == Holds::Lockouts { Some(WhenFull::Deny) } else { when_full });
+        engine.name(format!("the table{of} of the rule {rule:?}"));
+        engine.set_sizing(
+            max_keys.is_none(),
+            if *contents == Contents::Lockouts { Some(WhenFull::Deny) } else { when_full },
+        );
         let Some(asked) = max_keys else { return Ok(()) };
         let why = engine.set_max_keys(asked).map_or_else(|why| why.to_string(), |()| "a table never shrinks".into());
         match engine.max_keys() {
@@ -98,29 +102,14 @@ pub(crate) struct Purpose {
     pub(crate) rule: Name,
     pub(crate) by: Vec<By>,
     pub(crate) algorithm: Algorithm,
-    pub(crate) holds: Holds,
+    pub(crate) contents: Contents,
     /// Whether it stands in for a shared store during an outage.
     pub(crate) is_fallback: bool,
 }
 
-#[derive(Clone, PartialEq, Eq)]
-pub(crate) enum Holds {
-    /// The buckets of the plan of this name, which is empty for the rule's own limit.
-    Plan(Box<str>),
-    /// The buckets of an adjustable rule.
-    AllPlans,
-    Lockouts,
-    /// The settled failures of the plan of this name, or with none of an adjustable rule.
-    Failures(Option<Box<str>>),
-    /// The counts of the clients that share a fair rule.
-    Shares,
-    /// The policy's record of permits, which belongs to no rule.
-    Permits,
-}
-
 /// Gets the tables for one version of a policy. The files that it creates are removed unless it is [kept](Self::keep).
 pub(crate) struct Tables<'a> {
-    storage: &'a Storage,
+    factory: &'a TableFactory,
     #[cfg(feature = "file")]
     pub(super) visit: Option<Visit<'a>>,
 }
@@ -132,23 +121,21 @@ impl Tables<'_> {
     pub(crate) fn get(
         &mut self,
         purpose: Purpose,
-        quota: Quota,
+        wanted @ &WantedTable { settings, quota, .. }: &WantedTable,
         kept: Option<&Table>,
-        settings: TableSettings,
-        builder: impl Fn() -> Builder<u64>,
         suits: impl Fn(Quota) -> bool,
     ) -> Result<Table, Error> {
         #[cfg(feature = "file")]
         if let Some(visit) = &mut self.visit {
             let kept = kept.map(|table| table.limiter.file().path.as_path());
-            let (limiter, is_new) = visit.table(&purpose, &quota, kept, builder, suits)?;
+            let (limiter, is_new) = visit.table(&purpose, &quota, kept, || wanted.builder(), suits)?;
             return Ok(Table { quota, is_new, ..Table::of_file(limiter, purpose, settings) });
         }
         if let Some(table) = kept {
             let settings = TableSettings { log_budget: table.settings.log_budget, ..settings };
             return Ok(Table { quota, settings, is_new: false, ..table.clone() });
         }
-        let limiter = builder().hasher(StableHasher::default()).clock(self.storage.clock.clone()).build()?;
+        let limiter = wanted.builder().hasher(StableHasher::default()).clock(self.factory.clock.clone()).build()?;
         let (id, purpose) = (random_words::<1>()[0].max(SHARED_STORE + 1), purpose.into());
         Ok(Table { limiter, id, first_quota: quota, quota, settings, purpose, is_file: false, is_new: true })
     }
@@ -159,7 +146,7 @@ impl Tables<'_> {
     }
 }
 
-impl Storage {
+impl TableFactory {
     pub(crate) fn in_memory(clock: Clock, local_quota: Option<LocalQuota>) -> Self {
         Self {
             bans: Bans::in_memory(clock.clone()),
@@ -174,20 +161,17 @@ impl Storage {
 
     #[cfg(feature = "file")]
     pub(crate) fn in_directory(directory: Directory) -> Self {
-        Self {
-            bans: Bans::in_memory(Clock::default()),
-            clock: Clock::default(),
-            local_quota: None,
-            on_slower: None,
-            seed: directory.hasher(),
-            directory: Some(directory),
-        }
+        Self { seed: directory.hasher(), directory: Some(directory), ..Self::in_memory(Clock::default(), None) }
     }
 
     /// A table that belongs to no rule, and that reloads leave alone.
     #[cfg(feature = "tokio")]
     #[cfg_attr(not(feature = "file"), allow(unused_variables))]
-    pub(crate) fn side_table(&self, name: &str, builder: Builder<[u8]>) -> Result<Limiter<[u8], StableHasher>, Error> {
+    pub(crate) fn side_table(
+        &self,
+        name: &str,
+        builder: crate::Builder<[u8]>,
+    ) -> Result<Limiter<[u8], StableHasher>, Error> {
         #[cfg(feature = "file")]
         if let Some(directory) = &self.directory {
             return directory.side_table(name, builder);
@@ -205,7 +189,7 @@ impl Storage {
     /// While the result lives, no other process builds a policy on the same directory.
     pub(crate) fn tables(&self) -> Result<Tables<'_>, Error> {
         Ok(Tables {
-            storage: self,
+            factory: self,
             #[cfg(feature = "file")]
             visit: self.directory.as_ref().map(Directory::visit).transpose()?,
         })
@@ -232,33 +216,22 @@ pub(crate) struct Shortages {
 }
 
 impl Shortages {
-    pub(crate) fn minus(self, other: Self) -> Self {
+    pub(crate) fn join(self, other: Self, join: fn(u64, u64) -> u64) -> Self {
         Self {
-            evictions: self.evictions.wrapping_sub(other.evictions),
-            table_full: self.table_full.wrapping_sub(other.table_full),
-            log_merges: self.log_merges.wrapping_sub(other.log_merges),
-            lockouts_dropped: self.lockouts_dropped.wrapping_sub(other.lockouts_dropped),
+            evictions: join(self.evictions, other.evictions),
+            table_full: join(self.table_full, other.table_full),
+            log_merges: join(self.log_merges, other.log_merges),
+            lockouts_dropped: join(self.lockouts_dropped, other.lockouts_dropped),
         }
     }
 
     pub(crate) fn plus(self, table: &Table) -> Self {
-        match table.purpose.holds {
-            Holds::Plan(_) | Holds::AllPlans | Holds::Shares => self.plus_buckets(table),
-            Holds::Lockouts => self.plus_lockouts(table),
-            Holds::Failures(_) | Holds::Permits => self,
-        }
-    }
-
-    fn plus_buckets(mut self, table: &Table) -> Self {
-        let stats = table.limiter.stats();
-        self.evictions = self.evictions.wrapping_add(stats.evictions);
-        self.table_full = self.table_full.wrapping_add(stats.table_full);
-        self.log_merges = self.log_merges.wrapping_add(stats.log_merges);
-        self
-    }
-
-    fn plus_lockouts(mut self, table: &Table) -> Self {
-        self.lockouts_dropped = self.lockouts_dropped.wrapping_add(table.limiter.stats().table_full);
-        self
+        let (crate::Stats { evictions, table_full, log_merges, .. }, none) = (table.limiter.stats(), Self::default());
+        let more = match table.purpose.contents {
+            Contents::Counts(_) | Contents::Shares => Self { evictions, table_full, log_merges, ..none },
+            Contents::Lockouts => Self { lockouts_dropped: table_full, ..none },
+            Contents::Failures(_) | Contents::Permits => none,
+        };
+        self.join(more, u64::wrapping_add)
     }
 }

@@ -22,7 +22,7 @@ impl Rules {
 impl Rules {
     /// Removes the files that have refilled and that nobody uses. Gives the labels of the others that are not these rules'.
     pub(crate) fn sweep_directory(&self) -> BTreeSet<String> {
-        let Some(Ok(visit)) = self.storage.directory.as_ref().map(|directory| directory.visit()) else {
+        let Some(Ok(visit)) = self.factory.directory.as_ref().map(|directory| directory.visit()) else {
             return BTreeSet::new();
         };
         visit.sweep(&self.all_tables().map(|table| table.limiter.file().path.as_path()).collect())

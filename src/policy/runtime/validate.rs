@@ -45,7 +45,7 @@ impl Rules {
             return Err(refusal(&"a request cannot give it a limit; set adjustable = true in the policy"));
         }
         let quota = TableSettings::adapt(quota, rule.quota());
-        let local_quota = quota.validate().and_then(|()| self.storage.local_quota(&quota, rule.local));
+        let local_quota = quota.validate().and_then(|()| self.factory.local_quota(&quota, rule.local));
         let local_quota = local_quota.map_err(|why| refusal(&why))?;
         let local = rule.plans[0].table.limiter.key_limit(&local_quota).map_err(|why| refusal(&why))?;
         Ok(Limit { quota, local_quota, local })

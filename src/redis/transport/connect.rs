@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::{FutureExt, select_ok};
-use redis::{RedisConnectionInfo, RedisError, RedisResult};
+use redis::{FromRedisValue, Pipeline, RedisConnectionInfo, RedisError, RedisResult, Value};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::Instant;
 
@@ -81,6 +81,16 @@ impl Connector {
             Err(io::Error::other(format!("{}; give the right name as ?tls_name=", causes.join("; "))).into())
         })
         .await
+    }
+
+    /// Sends `commands`, and reads the reply to the last.
+    pub(super) async fn query<T: FromRedisValue>(
+        &self,
+        connection: &mut Connection,
+        commands: &Pipeline,
+    ) -> RedisResult<T> {
+        let reply = self.patiently(connection.exchange(commands)).await?.pop().unwrap_or(Value::Nil);
+        Ok(redis::from_redis_value(reply.extract_error()?)?)
     }
 
     /// The cause of `error`, in terms of what to change in the URL where that is the cure.

@@ -251,12 +251,7 @@ fn deliver(breaker: &Breaker, mut findings: &[u8], calls: impl Iterator<Item = Q
 
 fn fail(breaker: &Breaker, error: &RedisError, Queued { call, caller, .. }: Queued) {
     let Breaker { connector, address, .. } = breaker;
-    let redirect = error.redirect_node().filter(|_| matches!(connector.target.layout, Layout::Cluster));
-    let redirect = redirect.and_then(|(node, slot)| {
-        let (host, port) = node.rsplit_once(':')?;
-        Some((address.peer(host, port.parse().ok()?), slot))
-    });
-    match redirect {
+    match address.redirect(error).filter(|_| matches!(connector.target.layout, Layout::Cluster)) {
         Some((address, slot)) => {
             let asking = error.code() == Some("ASK");
             let _ = caller.send(Delivery::Elsewhere { address, slot, asking, call });

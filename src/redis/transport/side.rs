@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use redis::{Cmd, FromRedisValue, RedisResult, Value};
+use redis::{Cmd, FromRedisValue, RedisResult};
 
 use super::connection::Connection;
 use super::router::Router;
@@ -27,21 +27,17 @@ impl SideConnection {
         let (was_open, is_cluster) = (self.open.is_some(), matches!(router.connector.target.layout, Layout::Cluster));
         let mut reply = self.exchange(&address, false, &command).await;
         if let Err(error) = &reply {
-            if let Some((node, _)) = error.redirect_node().filter(|_| is_cluster)
-                && let Some((host, port)) = node.rsplit_once(':')
-                && let Ok(port) = port.parse()
-            {
-                reply = self.exchange(&address.peer(host, port), true, &command).await;
+            if let Some((elsewhere, _)) = address.redirect(error).filter(|_| is_cluster) {
+                reply = self.exchange(&elsewhere, true, &command).await;
             } else if was_open && !error.is_timeout() {
                 reply = self.exchange(&address, false, &command).await;
             }
         }
-        let reply = reply.and_then(|reply| Ok(redis::from_redis_value(reply)?));
         reply.map_err(|error| router.connector.target.scrub(router.connector.explain(&error)))
     }
 
     /// The connection is kept only after a reply that is no error.
-    async fn exchange(&mut self, address: &Address, asking: bool, command: &Cmd) -> RedisResult<Value> {
+    async fn exchange<T: FromRedisValue>(&mut self, address: &Address, asking: bool, command: &Cmd) -> RedisResult<T> {
         let connector = &self.router.connector;
         let mut connection = match self.open.take() {
             Some((peer, connection)) if peer == *address => connection,
@@ -52,7 +48,6 @@ impl SideConnection {
             commands.cmd("ASKING");
         }
         commands.add_command(command.clone());
-        let reply = connector.patiently(connection.exchange(&commands)).await?.pop().unwrap_or(Value::Nil);
-        reply.extract_error().inspect(|_| self.open = Some((address.clone(), connection)))
+        connector.query(&mut connection, &commands).await.inspect(|_| self.open = Some((address.clone(), connection)))
     }
 }

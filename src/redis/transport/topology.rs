@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
-use redis::{Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult, Value};
+use redis::{ErrorKind, RedisError, RedisResult, Value};
 
 use super::connect::Connector;
 use super::connection::Connection;
@@ -74,14 +74,14 @@ impl TopologyPoller {
         };
 
         if let Some(service) = service {
-            let mut command = redis::cmd("SENTINEL");
-            command.arg("GET-MASTER-ADDR-BY-NAME").arg(service);
-            let master: Option<(String, u16)> = query(connector, connection, &command).await?;
+            let mut command = redis::pipe();
+            command.cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(service);
+            let master: Option<(String, u16)> = connector.query(connection, &command).await?;
             let (host, port) = master.ok_or_else(|| unusable("Sentinel knows no master of that name"))?;
             return Ok(whole(source.peer(&host, port)));
         }
 
-        let runs: Vec<Vec<Value>> = match query(connector, connection, redis::cmd("CLUSTER").arg("SLOTS")).await {
+        let runs: Vec<Vec<Value>> = match connector.query(connection, redis::pipe().cmd("CLUSTER").arg("SLOTS")).await {
             Err(error) if matches!(error.code(), Some("ERR" | "NOPERM")) => {
                 let cure = "CLUSTER SLOTS is refused; a sharded Redis behind one endpoint needs +sharded in the URL, \
                             in place of +cluster";
@@ -116,11 +116,6 @@ impl TopologyPoller {
         }
         Ok(shards)
     }
-}
-
-async fn query<T: FromRedisValue>(connector: &Connector, connection: &mut Connection, command: &Cmd) -> RedisResult<T> {
-    let reply = connector.patiently(connection.exchange(redis::pipe().add_command(command.clone()))).await?.pop();
-    Ok(redis::from_redis_value(reply.unwrap_or(Value::Nil).extract_error()?)?)
 }
 
 /// The `hostname` in a member's metadata, which follows its address, port and id.

@@ -4,7 +4,7 @@
 use std::fmt;
 
 use percent_encoding::percent_decode_str;
-use redis::RedisConnectionInfo;
+use redis::{RedisConnectionInfo, RedisError};
 
 use crate::Error;
 
@@ -22,6 +22,13 @@ impl Address {
     pub fn peer(&self, host: &str, port: u16) -> Self {
         let host = if host.is_empty() { &self.host } else { host.trim_matches(['[', ']']) };
         Self { host: host.to_owned(), port }
+    }
+
+    /// The server and the slot, if `error` is this server's MOVED or ASK.
+    pub fn redirect(&self, error: &RedisError) -> Option<(Self, u16)> {
+        let (node, slot) = error.redirect_node()?;
+        let (host, port) = node.rsplit_once(':')?;
+        Some((self.peer(host, port.parse().ok()?), slot))
     }
 }
 

@@ -9,7 +9,7 @@ use crate::policy::Request;
 type Named<'a, T> = Vec<(Cow<'a, str>, T)>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Terms<'a> {
+pub(super) struct Extras<'a> {
     pub(super) costs: Named<'a, u64>,
     pub(super) limits: Named<'a, Quota>,
     pub(super) rules: Option<Vec<Cow<'a, str>>>,
@@ -18,8 +18,8 @@ pub(super) struct Terms<'a> {
     pub(super) mount: (Cow<'a, str>, bool),
 }
 
-/// [`Terms`] in the form that a [`Request`] borrows.
-pub(in crate::http) struct TermLists<'a> {
+/// [`Extras`] in the form that a [`Request`] borrows.
+pub(in crate::http) struct ExtraLists<'a> {
     costs: Vec<(&'a str, u64)>,
     limits: Vec<(&'a str, Quota)>,
     rules: Option<Vec<&'a str>>,
@@ -27,9 +27,9 @@ pub(in crate::http) struct TermLists<'a> {
     mount: (&'a str, bool),
 }
 
-impl Terms<'_> {
-    pub(super) fn lists(&self) -> TermLists<'_> {
-        TermLists {
+impl Extras<'_> {
+    pub(super) fn lists(&self) -> ExtraLists<'_> {
+        ExtraLists {
             costs: self.costs.iter().map(|(unit, cost)| (&**unit, *cost)).collect(),
             limits: self.limits.iter().map(|(rule, quota)| (&**rule, *quota)).collect(),
             rules: self.rules.as_ref().map(|rules| rules.iter().map(|rule| &**rule).collect()),
@@ -39,9 +39,9 @@ impl Terms<'_> {
     }
 
     #[cfg(feature = "redis")]
-    pub(super) fn to_static(&self) -> Terms<'static> {
+    pub(super) fn to_static(&self) -> Extras<'static> {
         let own = |name: &Cow<'_, str>| Cow::Owned(name.to_string());
-        Terms {
+        Extras {
             costs: self.costs.iter().map(|(unit, cost)| (own(unit), *cost)).collect(),
             limits: self.limits.iter().map(|(rule, quota)| (own(rule), *quota)).collect(),
             rules: self.rules.as_ref().map(|rules| rules.iter().map(own).collect()),
@@ -51,7 +51,7 @@ impl Terms<'_> {
     }
 }
 
-impl TermLists<'_> {
+impl ExtraLists<'_> {
     pub(super) fn add_to<'a>(&'a self, request: Request<'a>) -> Request<'a> {
         let request = request.costs(&self.costs).limits(&self.limits).except_rules(&self.except);
         let request = request.mount(self.mount.0, self.mount.1);
