@@ -154,3 +154,18 @@ fn wrong_flags_are_wrong_usage() {
     assert_eq!(process.wait_for_exit().code(), Some(2));
     assert!(process.output().contains("--redis <URL>"));
 }
+
+#[test]
+fn a_redis_that_may_evict_is_logged() {
+    for (limit, policy, warns) in
+        [("9gb", "volatile-lru", true), ("9gb", "noeviction", false), ("0", "allkeys-lru", false)]
+    {
+        let server = Server::redis();
+        server.run(&format!("CONFIG SET maxmemory {limit} maxmemory-policy {policy}"));
+        let mut serve = serve(&rule("4/day"), &server.url(), &[]);
+        assert_eq!(serve.check(CLIENT).header("weirgate-outage"), None);
+        serve.process.signal("TERM");
+        serve.process.wait();
+        assert_eq!(serve.process.output().contains("set it to noeviction"), warns, "{limit} {policy}");
+    }
+}

@@ -3,11 +3,11 @@
 use std::fmt::Display;
 use std::io;
 use std::pin::pin;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, Once, PoisonError};
 use std::time::Duration;
 
 use futures_util::future::{FutureExt, select_ok};
-use redis::{FromRedisValue, Pipeline, RedisConnectionInfo, RedisError, RedisResult, Value};
+use redis::{FromRedisValue, InfoDict, Pipeline, RedisConnectionInfo, RedisError, RedisResult, Value};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::Instant;
 
@@ -33,6 +33,7 @@ pub(in crate::redis) struct Connector {
     pub(super) tls: Option<Tls>,
     fault: Mutex<Option<Fault>>,
     overload_warned_at: Mutex<Option<Instant>>,
+    eviction_warning: Once,
 }
 
 struct Fault {
@@ -52,7 +53,17 @@ impl Connector {
         let tls = target.tls.as_ref().map(|options| Tls::new(options, &target.seeds)).transpose();
         let tls = tls.map_err(|error| Error::new(format!("bad Redis TLS settings: {error}")))?;
         let (fault, overload_warned_at) = Default::default();
-        Ok(Self { target, stem, deadline, max_pending, script, tls, fault, overload_warned_at })
+        Ok(Self {
+            target,
+            stem,
+            deadline,
+            max_pending,
+            script,
+            tls,
+            fault,
+            overload_warned_at,
+            eviction_warning: Once::new(),
+        })
     }
 
     /// The longest wait for a connection, a probe, or a call's turn to be sent. It is longer than the
@@ -132,6 +143,20 @@ impl Connector {
                 self.max_pending,
                 self.patience()
             );
+        }
+    }
+
+    /// Logs once that a server may evict keys, if its reply to `INFO memory` says so.
+    pub(super) fn report_eviction(&self, address: &Address, memory: &Value) {
+        let Ok(memory) = InfoDict::from_redis_value_ref(memory) else { return };
+        let policy = memory.get::<String>("maxmemory_policy").filter(|policy| policy != "noeviction");
+        if let Some(policy) = policy.filter(|_| memory.get("maxmemory") != Some(0)) {
+            self.eviction_warning.call_once(|| {
+                tracing::warn!(
+                    "Redis at {address} has the maxmemory-policy {policy:?}, so it forgets usage and lockouts when it \
+                     is full; set it to noeviction"
+                );
+            });
         }
     }
 

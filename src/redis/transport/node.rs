@@ -156,8 +156,13 @@ impl Link {
     async fn attend(&self, mut connection: Connection, queue: &mut Queue, pause: &mut Duration) -> String {
         let (breaker, connector) = (&self.breaker, &self.breaker.connector);
         let mut probe = self.probe(true);
+        // A proxy in front of shards may hang up on INFO.
+        let mut asks_memory = !matches!(connector.target.layout, Layout::Sharded);
+        if asks_memory {
+            probe.cmd("INFO").arg("memory");
+        }
         loop {
-            let (replies, timely) = self
+            let (mut replies, timely) = self
                 .failing_calls(queue, async {
                     let mut replies = pin!(connection.exchange(&probe));
                     match within(connector.deadline, replies.as_mut()).await {
@@ -166,6 +171,9 @@ impl Link {
                     }
                 })
                 .await;
+            if let (true, Ok(replies)) = (std::mem::take(&mut asks_memory), &mut replies) {
+                replies.pop().inspect(|memory| connector.report_eviction(&breaker.address, memory));
+            }
             if let Err(cause) = replies.map_err(|error| error.to_string()).and_then(|replies| self.judge(replies)) {
                 return cause;
             }
