@@ -1,5 +1,6 @@
 //! `weirgate replay`, `weirgate suggest` and `weirgate bench`, run as a user runs them.
 
+mod arrivals;
 mod bench;
 mod command;
 mod decisions;

@@ -5,13 +5,13 @@ use serde_json::{Value, json};
 use crate::{Folder, Run, assert_fields, assert_has, case, verdicts};
 
 /// 2025-10-10 13:55:31 UTC. The cases have a request in each second from then on.
-const START: f64 = 1_760_104_531.0;
+pub const START: f64 = 1_760_104_531.0;
 
-fn replay(input: impl AsRef<[u8]>, args: &[&str]) -> Run {
+pub fn replay(input: impl AsRef<[u8]>, args: &[&str]) -> Run {
     Folder::of(input).replay(&[&["in", "--limit", "1/min"], args].concat())
 }
 
-fn keys(decisions: &[Value]) -> Vec<&str> {
+pub fn keys(decisions: &[Value]) -> Vec<&str> {
     decisions.iter().map(|decision| decision["key"].as_str().unwrap_or("none")).collect()
 }
 
@@ -136,14 +136,14 @@ const SPELLINGS: &[&str] = &[
     r#"h2 2025-10-10T13:56:00.000000Z app/lb/1 192.0.2.1:50001 - -1 -1 -1 401 - 9 5 "POST https://example.com:443/login HTTP/2.0" "a b" C TLSv1.3 - "Root=1-0-0" "example.com" "session-reused" -1 2025-10-10T13:55:31.000000Z "waf" "-" "-" "198.51.100.8:80 198.51.100.9:80" "502 401" "-" "-" TID_1"#,
     r#"http 2025-10-10T13:55:31.000000Z app/lb/1 192.0.2.1:50001 - -1 -1 -1 401 - 9 5 "POST http://example.com:80/login HTTP/1.1" "-" - - - "-" "-" "-" - - "-""#,
     r#"{"time":"2025-10-10T13:56:00Z","client_ip":"192.0.2.1","elb_status_code":401,"request_line":"POST /login HTTP/1.1","request_creation_time":"2025-10-10T13:55:31Z"}"#,
-    r#"2025-10-10T13:55:31+00:00 heroku[router]: sock=client at=warning code=H27 desc="Client Request Interrupted" method=POST path="/login" host=a request_id=b fwd="192.0.2.1" dyno=web.1 connect=1ms service=9ms status=401 bytes=5"#,
+    r#"2025-10-10T13:55:31+00:00 heroku[router]: sock=client at=warning code=H27 desc="Client Request Interrupted" method=POST path="/login" host=a request_id=b fwd="192.0.2.1" dyno=web.1 connect=0ms service=0ms status=401 bytes=5"#,
     r#"2025-10-10T13:55:31+00:00 heroku[router]: at=error code=H99 desc="Platform error" method=POST path=/login host= fwd=192.0.2.1 dyno= connect= service= status=401 bytes="#,
-    r#"2025-10-10T13:55:31+00:00 d.0123-abcd heroku[router] at=info method=POST path="/login" host=a request_id=b fwd="192.0.2.1" dyno=web.1 connect=1ms service=9ms status=401 bytes=5"#,
+    r#"2025-10-10T13:55:31+00:00 d.0123-abcd heroku[router] at=info method=POST path="/login" host=a request_id=b fwd="192.0.2.1" dyno=web.1 connect=0ms service=0ms status=401 bytes=5"#,
     r#"2025-10-10T13:55:31+00:00 heroku-router[web]: at=info method=POST path="/login" host=a fwd="192.0.2.1" dyno=web-1 status=401"#,
-    r#"<158>1 2025-10-10T13:55:31+00:00 host heroku router - at=info method=POST path="/login" host=a request_id=b fwd="192.0.2.1" dyno=web.1 connect=1ms service=9ms status=401 bytes=5"#,
-    r#"230 <158>1 2025-10-10T13:55:31+00:00 d.0123-abcd heroku router - - at=info method=POST path="/login" host=a request_id=b fwd="192.0.2.1" dyno=web.1 connect=1ms service=9ms status=401 bytes=5"#,
-    "2025/10/10 13:55:31.000\tINFO\thttp.log.access\thandled request\t{\"request\": {\"remote_ip\": \"192.0.2.1\", \"remote_port\": \"50001\", \"proto\": \"HTTP/1.1\", \"method\": \"POST\", \"host\": \"a\", \"uri\": \"/login\", \"headers\": {\"X-Forwarded-For\": [\"203.0.113.9\"]}}, \"bytes_read\": 0, \"user_id\": \"\", \"duration\": 0.01, \"size\": 0, \"status\": 401, \"resp_headers\": {\"Server\": [\"Caddy\"]}}",
-    "1.760104531e+12\t\x1B[31mERROR\x1B[0m\thttp.log.access.log0\thandled request\t{\"request\": {\"remote_ip\": \"198.51.100.9\", \"remote_port\": \"50001\", \"client_ip\": \"192.0.2.1\", \"proto\": \"HTTP/1.1\", \"method\": \"POST\", \"host\": \"a\", \"uri\": \"/login\", \"headers\": {\"X-Forwarded-For\": [\"203.0.113.9\"]}}, \"bytes_read\": 0, \"user_id\": \"\", \"duration\": 0.01, \"size\": 0, \"status\": 401, \"resp_headers\": {\"Server\": [\"Caddy\"]}}",
+    r#"<158>1 2025-10-10T13:55:31+00:00 host heroku router - at=info method=POST path="/login" host=a request_id=b fwd="192.0.2.1" dyno=web.1 connect=0ms service=0ms status=401 bytes=5"#,
+    r#"230 <158>1 2025-10-10T13:55:31+00:00 d.0123-abcd heroku router - - at=info method=POST path="/login" host=a request_id=b fwd="192.0.2.1" dyno=web.1 connect=0ms service=0ms status=401 bytes=5"#,
+    "2025/10/10 13:55:31.000\tINFO\thttp.log.access\thandled request\t{\"request\": {\"remote_ip\": \"192.0.2.1\", \"remote_port\": \"50001\", \"proto\": \"HTTP/1.1\", \"method\": \"POST\", \"host\": \"a\", \"uri\": \"/login\", \"headers\": {\"X-Forwarded-For\": [\"203.0.113.9\"]}}, \"bytes_read\": 0, \"user_id\": \"\", \"duration\": 0, \"size\": 0, \"status\": 401, \"resp_headers\": {\"Server\": [\"Caddy\"]}}",
+    "1.760104531e+12\t\x1B[31mERROR\x1B[0m\thttp.log.access.log0\thandled request\t{\"request\": {\"remote_ip\": \"198.51.100.9\", \"remote_port\": \"50001\", \"client_ip\": \"192.0.2.1\", \"proto\": \"HTTP/1.1\", \"method\": \"POST\", \"host\": \"a\", \"uri\": \"/login\", \"headers\": {\"X-Forwarded-For\": [\"203.0.113.9\"]}}, \"bytes_read\": 0, \"user_id\": \"\", \"duration\": 0, \"size\": 0, \"status\": 401, \"resp_headers\": {\"Server\": [\"Caddy\"]}}",
     "#Fields: time c-ip date cs-method cs-uri-stem sc-status\n13:55:31 192.0.2.1 2025-10-10 POST /login 401",
     "#Fields: timestamp(ms) c-ip cs-method cs-uri-stem sc-status\n1760104531000\t192.0.2.1\tPOST\t/login\t401",
     r#"{"date":"2025-10-10","time":"13:55:31","c-ip":"192.0.2.1","cs-method":"POST","cs-uri-stem":"/login","sc-status":"401","x-forwarded-for":"203.0.113.9"}"#,
@@ -178,19 +178,6 @@ fn each_format_gives_the_client_the_time_the_route_and_the_status() {
         assert_eq!(decisions.len(), SPELLINGS.len());
         decisions.iter().for_each(|decision| assert_fields(decision, json!({"key": "192.0.2.1", "time": START})));
     }
-}
-
-#[test]
-fn a_request_counts_when_it_arrived() {
-    let folder = Folder::of(case("alb-stall.log"));
-    assert_fields(&folder.totals(&["in", "--limit", "1/s"]), json!({"requests": 8, "denied": 0}));
-    assert_eq!(folder.totals(&["in", "--limit", "1/s", "--field", "time=time"])["denied"], 7);
-
-    let balancer =
-        |end, rest| format!("tls 2.0 2025-10-10T{end} net/lb/1 a 192.0.2.1:50001 198.51.100.9:443 5 2 - h2 {rest}\n");
-    let log = balancer("13:59:00", r#""h2","http/1.1" 2025-10-10T13:55:31"#) + &balancer("13:55:31", "-");
-    let decisions = replay(log, &["--decisions"]).json();
-    assert_eq!(Vec::from_iter(decisions.iter().map(|decision| &decision["time"])), [START; 2]);
 }
 
 #[test]

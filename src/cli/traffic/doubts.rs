@@ -100,6 +100,15 @@ pub fn doubts(traffic: &Traffic) -> Vec<String> {
             of_all(survey.before_name)
         ));
     }
+    if let (requests @ 1.., field) = survey.without_unit {
+        let field = printable(field.as_bytes(), 44);
+        doubts.push(format!(
+            "{} had no duration of a known unit in `{field}`, so they count at their logged time. If that is \
+             when the response ended, a stall looks like a burst. Give the unit as s, ms, us or ns:\n  \
+             --field duration={field}:ms",
+            of_all(requests)
+        ));
+    }
     if survey.without_zone > 0 {
         doubts.push(format!(
             "{} had a time with no zone, which was read as UTC. In another zone, the times in the report and the \

@@ -40,7 +40,7 @@ pub struct Input {
     log_format: Option<String>,
 
     /// Which JSON field, variable or column holds a role, such as client=http_x_forwarded_for.
-    /// The roles are time, client, user, plan, cost, request, method, path and status
+    /// The roles are time, client, user, plan, cost, request, method, path, status and duration
     #[arg(long = "field", value_name = "ROLE=NAME", value_delimiter = ',')]
     fields: Vec<Choice>,
 }

@@ -3,12 +3,16 @@
 use std::ops::{Index, IndexMut};
 use std::str::FromStr;
 
+use super::duration::Unit;
+
 /// What a field can hold.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     Time,
     /// When the request came, where the time is that of the response. It wins if it can be read.
     Arrival,
+    /// How long the request took, where the time is that of the response. It is taken off the time.
+    Duration,
     /// The day, where the time is only a time of day.
     Date,
     /// The field that the user chose as the client.
@@ -32,7 +36,7 @@ pub enum Role {
 const ROLES: usize = Role::Logger as usize + 1;
 
 /// The roles that `--field` can give, by name.
-const CHOICES: [(&str, Role); 9] = [
+const CHOICES: [(&str, Role); 10] = [
     ("time", Role::Time),
     ("client", Role::Client),
     ("user", Role::User),
@@ -42,6 +46,7 @@ const CHOICES: [(&str, Role); 9] = [
     ("method", Role::Method),
     ("path", Role::Path),
     ("status", Role::Status),
+    ("duration", Role::Duration),
 ];
 
 /// One value for each role.
@@ -76,6 +81,8 @@ pub type Vocabulary = &'static [(Role, &'static [&'static str])];
 pub struct Choice {
     pub role: Role,
     pub name: &'static str,
+    /// Given as `duration=NAME:ms`.
+    pub unit: Option<Unit>,
 }
 
 impl FromStr for Choice {
@@ -85,11 +92,19 @@ impl FromStr for Choice {
         let choice = text.split_once('=').and_then(|(role, name)| {
             let (_, role) = CHOICES.iter().find(|(known, _)| known.eq_ignore_ascii_case(role.trim()))?;
             let name = Some(name.trim().trim_start_matches(['$', '.'])).filter(|name| !name.is_empty())?;
-            Some(Self { role: *role, name: name.to_owned().leak() })
+            let suffix = name.rsplit_once(':').filter(|_| *role == Role::Duration);
+            let (name, unit) = match suffix {
+                Some((name, unit)) => (name, Some(Unit::named(unit)?)),
+                None => (name, None),
+            };
+            Some(Self { role: *role, name: name.to_owned().leak(), unit })
         });
         choice.ok_or_else(|| {
             let roles = CHOICES.map(|(name, _)| name).join(", ");
-            format!("expected ROLE=NAME, such as client=request.ip, where ROLE is one of: {roles}")
+            format!(
+                "expected ROLE=NAME, such as client=request.ip, where ROLE is one of: {roles}. \
+                 The name of a duration may end in :s, :ms, :us or :ns"
+            )
         })
     }
 }
@@ -111,9 +126,11 @@ impl Description {
 
     /// The names to look for, the preferred one first: the user's, then those of `vocabulary`.
     pub fn names(&self, vocabulary: Vocabulary) -> impl Iterator<Item = Choice> {
-        let is_chosen = |role| self.chooses(if role == Role::Arrival { Role::Time } else { role });
+        // A time that the user chose may already be the arrival, so it counts as it is.
+        let is_chosen =
+            |role| self.chooses(role) || (matches!(role, Role::Arrival | Role::Duration) && self.chooses(Role::Time));
         let usual = vocabulary.iter().filter(move |(role, _)| !is_chosen(*role));
-        let usual = usual.flat_map(|&(role, names)| names.iter().map(move |&name| Choice { role, name }));
+        let usual = usual.flat_map(|&(role, names)| names.iter().map(move |&name| Choice { role, name, unit: None }));
         self.choices.iter().copied().chain(usual)
     }
 

@@ -1,6 +1,9 @@
 //! The formats that are read with no option. Each is described as a user would describe it.
 
-use super::fields::Role::{Arrival, Date, Forwarded, Logger, Method, Path, Peer, Request, Status, Time, User};
+use super::duration::Unit;
+use super::fields::Role::{
+    Arrival, Date, Duration, Forwarded, Logger, Method, Path, Peer, Request, Status, Time, User,
+};
 use super::fields::Vocabulary;
 use super::request::Unreadable::{self, Message, Missing, NoTime};
 
@@ -12,6 +15,7 @@ pub const USUAL: Vocabulary = &[
         "request_date",
     ]),
     (Arrival, &["request_creation_time", "tls_connection_creation_time", "start_time", "request_date"]),
+    (Duration, &["request_time", "session_time"]),
     (Peer, &[
         "remote_addr", "remote_ip", "client_ip", "clientip", "client_addr", "remoteIP", "remoteAddr",
         "downstream_remote_address", "downstream_direct_remote_address", "proxy_protocol_addr", "realip_remote_addr",
@@ -33,6 +37,7 @@ pub const USUAL: Vocabulary = &[
 pub const W3C: Vocabulary = &[
     (Time, &["timestamp(ms)", "time", "timestamp"]),
     (Date, &["date"]),
+    (Duration, &["time-taken"]),
     (Peer, &["c-ip"]),
     (Forwarded, &["x-forwarded-for", "cs(x-forwarded-for)"]),
     (User, &["cs-username"]),
@@ -41,7 +46,18 @@ pub const W3C: Vocabulary = &[
     (Status, &["sc-status"]),
 ];
 
+/// The unit of a duration that is a whole number, by the name of its field: IIS's, and Traefik's.
+pub fn unit_of_whole(name: &str) -> Option<Unit> {
+    match name {
+        "time-taken" => Some(Unit::MILLI),
+        "Duration" => Some(Unit::NANO),
+        _ => None,
+    }
+}
+
 /// A name and a `log_format` string. What follows the last variable of interest is left out.
+///
+/// A duration is named `$request_time` only where the format's time is that of the response.
 pub type Text = (&'static str, &'static str);
 
 pub const HEROKU: &str = "Heroku router log";
@@ -49,7 +65,10 @@ pub const HEROKU: &str = "Heroku router log";
 /// A line of Heroku's router, which starts in several ways. Errors have more fields before the method.
 macro_rules! heroku {
     ($start:literal) => {
-        (HEROKU, concat!($start, "${error}method=$method path=$path host=$host ${id}fwd=$fwd ${timings}status=$status"))
+        (
+            HEROKU,
+            concat!($start, "${error}method=$method path=$path host=$host ${id}fwd=$fwd ${request_time}status=$status"),
+        )
     };
 }
 
@@ -62,21 +81,31 @@ macro_rules! caddy {
                 r#"$ts $level http.log.access${message}{"request": {"#,
                 $addresses,
                 r#", "proto": "$proto", "method": "$method", "host": "$host", "uri": "$uri", "#,
-                r#"${...}"user_id": "$user", "duration": $duration, "size": $size, "status": $status,"#,
+                r#"${...}"user_id": "$user", "duration": $request_time, "size": $size, "status": $status,"#,
             ),
         )
     };
 }
 
+/// A line of the common or the combined format, with what comes before its request and after its user agent.
+macro_rules! combined {
+    ($start:literal) => {
+        combined!($start, r#""$http_x_forwarded_for""#)
+    };
+    ($start:literal, $end:literal) => {
+        ("common or combined log", concat!($start, r#" "$request" $status $bytes "$referer" "$agent" "#, $end))
+    };
+}
+
+/// A format comes before any that fits the start of its lines.
 pub const TEXT: &[Text] = &[
-    (
-        "common or combined log",
-        r#"$remote_addr - $remote_user [$time_local] "$request" $status $bytes "$referer" "$agent" "$http_x_forwarded_for""#,
-    ),
-    (
-        "common or combined log",
-        r#"$remote_addr - $remote_user [$time_local] $host "$request" $status $bytes "$referer" "$agent" "$http_x_forwarded_for""#,
-    ),
+    // With nginx's duration: as ingress-nginx adds it, and as nginx's own guide does.
+    combined!("$remote_addr - $remote_user [$time_local]", "${#} $request_time [${#}"),
+    combined!("$remote_addr - $remote_user [$time_local]", r#""$http_x_forwarded_for"${#} rt=$request_time${#}"#),
+    combined!("$remote_addr - $remote_user [$time_local]", r#""$http_x_forwarded_for"${more}" rt=$request_time${#}"#),
+    combined!("$remote_addr - $remote_user [$time_local]", "rt=$request_time${#}"),
+    combined!("$remote_addr - $remote_user [$time_local]"),
+    combined!("$remote_addr - $remote_user [$time_local] $host"),
     (
         "HAProxy log",
         r#"$client_ip:$port [$time] $frontend $backend $timers $status $bytes $cookie $set_cookie $state $connections $queues ${headers}"$request""#,
@@ -90,11 +119,11 @@ pub const TEXT: &[Text] = &[
     // An Application Load Balancer writes the protocol first, which is skipped as a prefix.
     (
         "AWS load balancer log",
-        r#"$time app/$elb $client:$port $target $request_time $target_time $response_time $status $target_status $received $sent "$request"${...}" $priority $request_creation_time"#,
+        r#"$time app/$elb $client:$port $target $queue_time $target_time $response_time $status $target_status $received $sent "$request"${...}" $priority $request_creation_time"#,
     ),
     (
         "AWS load balancer log",
-        r#"$time ${#} $client:$port $target $request_time $target_time $response_time $status $target_status $received $sent "$request""#,
+        r#"$time ${#} $client:$port $target $queue_time $target_time $response_time $status $target_status $received $sent "$request""#,
     ),
     (
         "AWS network load balancer log",
@@ -135,12 +164,27 @@ pub const REFUSALS: &[(&str, Unreadable)] = &[
 /// so they are tried last, and their client must be an address.
 pub const LOOSE: &[Text] = &[
     ("common log without ident and user", r#"$remote_addr [$time_local] "$request" $status"#),
-    (
-        "common or combined log",
-        r#"$remote_addr $ident $remote_user [$time_local] "$request" $status $bytes "$referer" "$agent" "$http_x_forwarded_for""#,
-    ),
+    combined!("$remote_addr $ident $remote_user [$time_local]"),
     ("common log without ident", r#"$remote_addr $remote_user [$time_local] "$request" $status"#),
 ];
+
+/// Traefik's JSON, whose fields for the arrival can be switched off.
+macro_rules! traefik {
+    ($($times:expr),*) => {
+        (
+            "Traefik JSON",
+            &[
+                $($times,)*
+                (Peer, &["ClientHost", "ClientAddr"]),
+                (Forwarded, &["request_X-Forwarded-For"]),
+                (User, &["ClientUsername"]),
+                (Method, &["RequestMethod"]),
+                (Path, &["RequestPath"]),
+                (Status, &["DownstreamStatus"]),
+            ],
+        )
+    };
+}
 
 /// A line is in the first of these formats whose time and client it has.
 pub const JSON: &[(&str, Vocabulary)] = &[
@@ -148,6 +192,7 @@ pub const JSON: &[(&str, Vocabulary)] = &[
         "Caddy JSON",
         &[
             (Time, &["ts"]),
+            (Duration, &["duration"]),
             (Peer, &["request.client_ip", "request.remote_ip", "request.remote_addr"]),
             (Forwarded, &["request.headers.X-Forwarded-For"]),
             (User, &["user_id"]),
@@ -157,18 +202,8 @@ pub const JSON: &[(&str, Vocabulary)] = &[
             (Logger, &["logger"]),
         ],
     ),
-    (
-        "Traefik JSON",
-        &[
-            (Time, &["StartUTC", "StartLocal", "time"]),
-            (Peer, &["ClientHost", "ClientAddr"]),
-            (Forwarded, &["request_X-Forwarded-For"]),
-            (User, &["ClientUsername"]),
-            (Method, &["RequestMethod"]),
-            (Path, &["RequestPath"]),
-            (Status, &["DownstreamStatus"]),
-        ],
-    ),
+    traefik!((Time, &["StartUTC", "StartLocal"])),
+    traefik!((Time, &["time"]), (Duration, &["Duration"])),
     (
         "Cloudflare JSON",
         &[
@@ -194,6 +229,7 @@ pub const JSON: &[(&str, Vocabulary)] = &[
         &[
             (Time, &["timestamp(ms)", "time", "timestamp"]),
             (Date, &["date"]),
+            (Duration, &["time-taken"]),
             (Peer, &["c-ip"]),
             (Method, &["cs-method"]),
             (Path, &["cs-uri-stem"]),

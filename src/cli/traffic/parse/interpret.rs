@@ -11,8 +11,8 @@ use super::address::{address, forwarded};
 use super::fields::{Description, Names, Role, Values};
 use super::request::{Field, Request, Unreadable, parse_cost, parse_status};
 use super::survey::{Origin, Survey};
-use super::time::{Time, TimeReader};
-use super::{formats, json, prefix};
+use super::time::{SECOND, Time, TimeReader, has_fraction};
+use super::{duration, formats, json, prefix};
 
 /// The fields of one line, and what is known about them.
 pub struct Line<'a, 'f> {
@@ -85,8 +85,8 @@ impl Interpreter {
             return Err(Unreadable::Message);
         }
         let (role, client) = self.client(line)?;
-        let time = match (line.values[Role::Arrival], line.values[Role::Date]) {
-            (None, None) => self.times.read(&line.plain(Role::Time))?,
+        let time = match (line.values[Role::Arrival], line.values[Role::Duration], line.values[Role::Date]) {
+            (None, None, None) => self.times.read(&line.plain(Role::Time))?,
             _ => self.unusual_time(line)?,
         };
         let mut request = Request { time: time.micros, cost: 1, ..Request::default() };
@@ -132,13 +132,35 @@ impl Interpreter {
 
     #[inline(never)]
     fn unusual_time(&mut self, line: &Line) -> Result<Time, Unreadable> {
-        if let Ok(arrival) = self.times.read(&line.plain(Role::Arrival)) {
+        if line.values[Role::Arrival].is_some()
+            && let Ok(arrival) = self.times.read(&line.plain(Role::Arrival))
+        {
             return Ok(arrival);
         }
-        match &*line.plain(Role::Time) {
+        let text = line.plain(Role::Time);
+        let time = match &*text {
             clock @ [_, _, b':', ..] => self.times.read(&[&*line.plain(Role::Date), b" ", clock].concat()),
             time => self.times.read(time),
+        }?;
+        let mut taken = self.duration(line);
+        // A time in whole seconds is up to a second early already. Taking a fraction off it would make it
+        // no better, and would push requests of neighbouring seconds together.
+        if time.micros.is_multiple_of(SECOND) && !has_fraction(&text) {
+            taken -= taken % SECOND;
         }
+        Ok(Time { micros: time.micros.checked_sub(taken).ok_or(Unreadable::TooEarly)?, ..time })
+    }
+
+    /// Zero if the line has none that can be read.
+    fn duration(&mut self, line: &Line) -> u64 {
+        let name = line.names[Role::Duration];
+        let chosen =
+            self.description.choices.iter().find(|choice| choice.role == Role::Duration && choice.name == name);
+        let (text, unit) = (line.plain(Role::Duration), chosen.and_then(|choice| choice.unit));
+        duration::micros(&text, unit, || formats::unit_of_whole(name)).unwrap_or_else(|| {
+            self.survey.without_unit = (self.survey.without_unit.0 + 1, name);
+            0
+        })
     }
 
     /// The client, and the role of the field that gave it.

@@ -39,7 +39,8 @@ impl Picker {
 
     /// From now on, stops reading a line once it has given what `found` had of the time and the client.
     pub fn expect_like(&mut self, found: &Found) {
-        let roles = [Role::Time, Role::Arrival, Role::Date, Role::Peer, Role::Logger];
+        let arrival = if found.values[Role::Arrival].is_some() { Role::Arrival } else { Role::Duration };
+        let roles = [Role::Time, arrival, Role::Date, Role::Peer, Role::Logger];
         let roles = roles.into_iter().filter(|&role| found.values[role].is_some());
         let ranks = roles.fold(0, |ranks, role| ranks | bit(found.ranks[role]));
         // After any other name, a later line could have the preferred one.
@@ -138,7 +139,7 @@ impl<'a> Visitor<'a> for Level<'_, 'a> {
                 }
                 Some(node) => {
                     let value = map.next_value::<&RawValue>()?.get().as_bytes();
-                    for &(Choice { role, name }, rank) in &node.uses {
+                    for &(Choice { role, name, .. }, rank) in &node.uses {
                         if found.values[role].is_none() || rank < found.ranks[role] {
                             (found.values[role], found.names[role], found.ranks[role]) = (Some(value), name, rank);
                         }

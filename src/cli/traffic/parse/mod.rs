@@ -6,6 +6,7 @@
 //! This folder imports nothing from the rest of the binary, so the fuzz crate can include it.
 
 mod address;
+mod duration;
 mod fields;
 mod formats;
 mod interpret;

@@ -28,6 +28,8 @@ pub struct Survey {
     pub origins: Vec<(Origin, u64)>,
     /// Requests whose time has no zone.
     pub without_zone: u64,
+    /// Requests whose duration has no known unit, and the name of its field.
+    pub without_unit: (u64, &'static str),
     /// Requests whose client came from a request header or a list of addresses.
     pub forwarded: u64,
     /// Requests with another address just before the client's.

@@ -9,13 +9,14 @@
 use memchr::{memchr, memchr_iter, memchr2, memrchr_iter};
 use weirgate::http::parse_address;
 
-use super::fields::{Description, Names, Role, Values, Vocabulary};
+use super::fields::{Choice, Description, Names, Role, Values, Vocabulary};
 use super::scan::{Literal, find, is_space, skip_spaces};
 
 /// No timestamp is longer.
 const MAX_TIME: usize = 64;
 
 /// `${#}` is letters, digits and signs, such as a number. It tells similar formats apart, so a line must have it.
+/// It may be empty, so at the end of a template it makes a line need all that comes before.
 const TOKEN: &str = "#";
 
 /// `${...}` skips to the last place where the rest fits, if there is one. Some servers do not escape
@@ -129,6 +130,10 @@ impl Template {
                 (names[choice.role], roles[place]) = (choice.name, Some(choice.role));
             }
         }
+        let is_arrival = |choice: Choice| choice.role == Role::Arrival && choice.name == names[Role::Time];
+        if description.names(vocabulary).any(is_arrival) {
+            roles.iter_mut().filter(|role| **role == Some(Role::Duration)).for_each(|role| *role = None);
+        }
         let gap = parts.iter().position(|(name, _)| *name == GAP).unwrap_or(parts.len());
         let place = |role| roles[..gap].iter().position(|given| *given == Some(role));
         let client = [Role::Peer, Role::Client, Role::Forwarded].into_iter().find_map(place);
@@ -177,7 +182,7 @@ fn merged<'a>(parts: &[Part<'a>]) -> Vec<Part<'a>> {
     for &part in parts {
         match (merged.last_mut(), part) {
             (Some(last @ ("date", " " | "\t" | "T")), ("time", _)) => *last = part,
-            (Some((_, then @ "")), _) => *then = part.1,
+            (Some((_, then @ "")), (name, _)) if name != TOKEN => *then = part.1,
             _ => merged.push(part),
         }
     }

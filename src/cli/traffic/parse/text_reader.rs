@@ -119,8 +119,13 @@ impl TextReader {
                 for &place in tier {
                     match formats[place].read(line, start, interpreter) {
                         Ok(request) => {
+                            // A cut-off line fits a shorter relative, which must not take the whole ones after it.
+                            let name = formats[place].name;
+                            let has_longer =
+                                self.seen.iter().any(|&other| other < place && formats[other].name == name);
                             // After grep's `FILE:`, a line's number could pass for the start of an IPv6 address.
-                            self.last = Some(place).filter(|_| !is_loose && !line[..start].ends_with(b":"));
+                            self.last =
+                                Some(place).filter(|_| !is_loose && !has_longer && !line[..start].ends_with(b":"));
                             line[..start].clone_into(&mut self.last_prefix);
                             if let Err(at) = self.seen.binary_search(&place) {
                                 self.seen.insert(at, place);

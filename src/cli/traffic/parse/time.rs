@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::fmt::strtime;
 use jiff::tz::Offset;
 use jiff::{Timestamp, civil};
-use memchr::memchr_iter;
+use memchr::{memchr_iter, memchr2_iter};
 
 use super::request::Unreadable;
 
@@ -75,6 +75,12 @@ impl TimeReader {
         *self = Self { head: head.into(), tail: tail.into(), minute: minute.as_microsecond(), zoned };
         self.at(seconds)
     }
+}
+
+/// Whether the time in `text` is given more finely than in whole seconds.
+pub fn has_fraction(text: &[u8]) -> bool {
+    memchr2_iter(b'.', b',', text).any(|mark| text.get(mark + 1).is_some_and(u8::is_ascii_digit))
+        || (text.len() > 11 && text.iter().all(u8::is_ascii_digit))
 }
 
 /// `HH:MM:SS`, but not the `25:13:55` of `10/Oct/2025:13:55:36`.
