@@ -45,11 +45,13 @@ fn well_known_logs_need_no_option_and_the_report_names_their_format() {
         ("envoy.log", 2, "GET /", "Envoy log", "x_forwarded_for"),
         ("haproxy.log", 2, "GET /", "HAProxy log", "client_ip"),
         ("heroku.log", 2, "GET /", "Heroku router log", "fwd"),
+        ("iis.log", 2, "GET /", "IIS log", "c-ip"),
         ("nginx-iso.json", 3, "GET /", "nginx-style JSON", "remote_addr"),
         ("nginx-local.json", 2, "GET /", "nginx-style JSON", "remote_ip"),
         ("nginx-user-dash.json", 2, "GET /", "trace", "ip"),
         ("no-ident.log", 2, "GET /", "common log without ident and user", "remote_addr"),
         ("s3.log", 2, "GET /a", "S3 access log", "remote_ip"),
+        ("ssl-request.log", 2, "GET /", "Apache SSL request log", "remote_addr"),
         ("syslog-ip-host.log", 3, "GET /", combined, "remote_addr"),
         ("traefik.json", 3, "POST /login", "Traefik JSON", "ClientHost"),
         ("vhost-ip.log", 3, "GET /", combined, "remote_addr"),
@@ -69,7 +71,6 @@ fn well_known_logs_need_no_option_and_the_report_names_their_format() {
 #[test]
 fn other_logs_are_refused_with_the_way_to_describe_them_and_then_read() {
     let cases = [
-        ("ssl-request.log", r#"[$time_local] $remote_addr $protocol $cipher "$request" $bytes"#),
         (
             "npm.log",
             r#"[$time_local] $cache $up $status - $request_method $scheme $host "$request_uri" [Client $remote_addr]"#,
@@ -147,6 +148,32 @@ const SPELLINGS: &[&str] = &[
     "#Fields: time c-ip date cs-method cs-uri-stem sc-status\n13:55:31 192.0.2.1 2025-10-10 POST /login 401",
     "#Fields: timestamp(ms) c-ip cs-method cs-uri-stem sc-status\n1760104531000\t192.0.2.1\tPOST\t/login\t401",
     r#"{"date":"2025-10-10","time":"13:55:31","c-ip":"192.0.2.1","cs-method":"POST","cs-uri-stem":"/login","sc-status":"401","x-forwarded-for":"203.0.113.9"}"#,
+    // Apache: virtual hosts, byte counts, and times of the user's spelling.
+    r#"shop.example:443 192.0.2.1 - - [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/1.1" 401 5 "-" "curl/8" 120 397"#,
+    r#"shop.example 443 192.0.2.1 - - [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/1.1" 401 -"#,
+    r#"- 192.0.2.1 - - [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/1.1 " 401 5 -"#,
+    r#"192.0.2.1 - - [10/Oct/2025 15:55:31.000 +0200] "POST /login HTTP/1.1" 401 5"#,
+    r#"shop.example 192.0.2.1 - a b 10/Oct/2025 15:55:31.000 +0200 "POST /login HTTP/1.1" 401 5"#,
+    r#"192.0.2.1 - - 2025-10-10T15:55:31+0200 "POST /login HTTP/1.1" 401 5"#,
+    r#"192.0.2.1 - - 1760104531000000 "POST /login HTTP/1.1" 401 5"#,
+    // nginx: over syslog with a compression ratio, and ingress-nginx's older format.
+    r#"<190>Oct 10 13:55:31 web nginx: 192.0.2.1 - - [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/1.1" 401 5 "-" "curl/8" "2.75""#,
+    r#"192.0.2.1 - [192.0.2.1] - - [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/1.1" 401 5 "-" "curl/8" 81 0.002 [a-b-80] -"#,
+    // IIS: its own format, NCSA, and W3C without a date column and as its error log.
+    "192.0.2.1, -, 10/10/2025, 13:55:31, W3SVC1, WEB1, 198.51.100.9, 15, 90, 5, 401, 5, POST, /login, a=b,",
+    r"192.0.2.1, SHOP\ann, 10/10/25, 13:56:41, W3SVC12, WEB1, 198.51.100.9, 70400, 90, 5, 401, 0, POST, /login, -,",
+    r#"192.0.2.1 - SHOP\ann [10/Oct/2025:05:55:31 -0800] "POST /login?a=b HTTP/1.1" 401 5"#,
+    "#Date: 2025-10-10 13:00:00\n#Fields: time c-ip cs-method cs-uri-stem sc-status\n13:55:31 192.0.2.1 POST /login 401",
+    "#Fields: date time c-ip c-port s-ip s-port cs-version cs-method cs-uri sc-status s-siteid s-reason\n2025-10-10 13:55:31 192.0.2.1 50001 198.51.100.9 80 HTTP/1.1 POST /login?a 401 - Forbidden",
+    // lighttpd, whose second field is the host that was asked for; Gunicorn; Werkzeug; Traefik.
+    r#"192.0.2.1 198.51.100.9:8080 - [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/1.1" 401 5 "-" "a\"b""#,
+    r#"[2025-10-10 13:55:31 +0000] [7] [INFO] 192.0.2.1 - a b\"c [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/1.1" 401 5 "-" "-""#,
+    r#"INFO:werkzeug:192.0.2.1 - - [10/Oct/2025 13:55:31] "POST /login?a="b HTTP/1.1" 401 -"#,
+    r#"192.0.2.1 - - [10/Oct/2025:13:55:31 +0000] "POST /login HTTP/2.0" 401 5 "-" "-" 7 "web@file" "http://198.51.100.9:80" 3ms"#,
+    // Google Cloud with a port, and AWS WAF as CloudWatch exports it and as its API gives it.
+    r#"{"httpRequest":{"latency":"0.003s","remoteIp":"192.0.2.1:50001","requestMethod":"POST","requestUrl":"http://a/login","status":401},"jsonPayload":{"remoteIp":"192.0.2.1"},"receiveTimestamp":"2025-10-10T13:56:00Z","timestamp":"2025-10-10T13:55:31.000000000Z"}"#,
+    r#"2025-10-10T13:55:40.000Z {"timestamp":1760104531000,"action":"BLOCK","responseCodeSent":401,"httpRequest":{"clientIp":"192.0.2.1","headers":[{"name":"Host","value":"a"}],"uri":"/login","args":"","httpMethod":"POST"}}"#,
+    r#"{"timestamp":1760104540000,"message":"{\"timestamp\":1760104531000,\"responseCodeSent\":401,\"httpRequest\":{\"clientIp\":\"192.0.2.1\",\"uri\":\"/login\",\"httpMethod\":\"POST\"}}","ingestionTime":1760104541000}"#,
 ];
 
 #[test]
@@ -225,6 +252,19 @@ fn errors_and_a_servers_own_work_are_named_as_such() {
         r#"2025/10/10 13:55:31 [error] 7#7: *1 no file, client: 192.0.2.1, server: a, request: "GET / HTTP/1.1""#,
         "[Fri Oct 10 13:55:31.100000 2025] [core:error] [pid 7] [client 192.0.2.1:50001] AH00128: no file",
         "[2025-10-10 13:55:31.100][7][info][main] starting",
+        "[Fri Oct  3 13:55:31 2025] [error] [client 192.0.2.1] no file",
+        "[2025-10-10 13:55:31.100000] [core:error] [R:-] [C:-] AH00128: no file",
+        r#"[Fri Oct 10 13:55:31 2025] [error] [client 192.0.2.1] no file: / 203.0.113.9 - - [10/Oct/2025:13:55:31 +0000] "GET /""#,
+        "[2025-10-10 13:55:31 +0000] [7] [INFO] Booting worker with pid: 7",
+        r#"[2025-10-10 13:55:31 +0000] [7] [WARNING] Invalid request from ip=192.0.2.1: bad line: 'a 203.0.113.9 - - [10/Oct/2025:13:55:31 +0000] "GET /"'"#,
+        "2025-10-10 13:55:31: (mod_proxy.c.12) no backend for 192.0.2.1",
+        "192.0.2.1 - - [10/Oct/2025 13:55:31] code 400, message Bad request version ('x')",
+        r#"time="2025-10-10T13:55:31Z" level=error msg="no such service""#,
+        "\x1B[90m2025-10-10T13:55:31Z\x1B[0m \x1B[32mINF\x1B[0m Starting",
+        "2025-10-10T13:55:31Z INF Starting",
+        "2025-10-10T13:55:31Z WRN no certificate",
+        r#"2025-10-10T13:55:31Z ERR error="no such service""#,
+        r#"{"level":"error","error":"no such service","time":"2025-10-10T13:55:31Z"}"#,
         "Oct 10 13:55:31 lb haproxy[7]: 192.0.2.1:50001 [10/Oct/2025:13:55:31.100] fe/1: SSL handshake failure",
         "2025-10-10T13:55:31+00:00 heroku[web.1]: Error R14 (Memory quota exceeded)",
         r#"2025/10/10 13:55:31.100 ERROR http.log.error.log0 EOF {"request": {"remote_ip": "192.0.2.1", "remote_port": "1"}}"#,
@@ -237,10 +277,63 @@ fn errors_and_a_servers_own_work_are_named_as_such() {
 }
 
 #[test]
+fn connections_count_without_a_path_unless_they_only_timed_out_idle() {
+    for line in [
+        r#"2025-10-10T13:55:31.000000Z lb 192.0.2.1:50001 198.51.100.9:80 0.001 0.001 0.001 - - 9 5 "- - - " "-" - -"#,
+        "192.0.2.1 [10/Oct/2025:13:56:41 +0000] TCP 200 5 9 70.400",
+        r#"{"httpRequest":{"latency":"0s","remoteIp":"192.0.2.1"},"timestamp":"2025-10-10T13:55:31Z"}"#,
+    ] {
+        let policy = "rule = [
+            { name = 'all', by = ['ip'], limit = '1/min' },
+            { name = 'paths', by = ['ip'], paths = ['/{*rest}'], limit = '1/min' },
+        ]";
+        let rules = &Folder::of(line).with("p", policy).totals(&["in", "--policy", "p"])["rules"];
+        assert_eq!([&rules[0]["allowed"], &rules[1]["allowed"]], [1, 0], "{line}");
+        assert_fields(&replay(line, &["--decisions"]).json()[0], json!({"key": "192.0.2.1", "time": START}));
+    }
+    let idle =
+        "#Fields: date time c-ip cs-uri s-reason s-queuename\n2025-10-10 13:55:31 192.0.2.1 - Timer_ConnectionIdle -";
+    replay(idle, &[]).assert_fails(1, "line 2: a message of the server's");
+}
+
+#[test]
+fn iis_dates_start_with_the_month_or_come_from_the_header() {
+    let times = |log: &str| Vec::from_iter(replay(log, &["--decisions"]).json().iter().map(|d| d["time"].clone()));
+    let own =
+        |date| format!("192.0.2.1, -, {date}, 1:55:31, W3SVC1, WEB1, 198.51.100.9, 0, 9, 5, 200, 0, GET, /, -,\n");
+    let (hour, day) = (3600.0, 86_400.0);
+    let expected = [915_155_731.0, START - 12.0 * hour - 7.0 * day];
+    assert_eq!(times(&(own("01/01/99") + &own("10/3/2025"))), expected);
+    replay(own("20/3/2025"), &[]).assert_fails(1, "the time is not like");
+    replay(own("10/3/2025").replace("W3SVC", "SMTPSVC"), &[]).assert_fails(1, "no readable line");
+    // Elsewhere the day may come first.
+    replay("#Fields: date c-ip time\n10/03/2025 192.0.2.1 13:55:31", &[]).assert_fails(1, "the time is not like");
+
+    let lines = "#Fields: time c-ip\n23:55:31 192.0.2.1\n00:55:31 192.0.2.1\n23:56:31 192.0.2.1\n13:55:31 192.0.2.1";
+    let dated = format!("#Date: 2025-10-10 13:55:31\n{lines}");
+    assert_eq!(times(&dated), [10.0 * hour, 10.0 * hour + 60.0, 11.0 * hour, day].map(|after| START + after));
+    let folder = Folder::of(dated).with("undated", lines);
+    folder.replay(&["in", "undated", "--limit", "1/s"]).assert_fails(1, "line 2: no time with a full date");
+}
+
+#[test]
+fn gunicorn_on_a_unix_socket_has_requests_without_an_address() {
+    let line = r#" - - [10/Oct/2025:13:55:31 +0000] "GET / HTTP/1.0" 200 5 "-" "curl/8" "192.0.2.7""#;
+    let log =
+        format!("{line}\nOct 10 13:55:31 web gunicorn[7]: {line}\n192.0.2.1{line}\n{}", line.replace("- -", "- ann"));
+    assert_eq!(keys(&replay(&log, &["--decisions"]).json()), ["none", "none", "192.0.2.1", "none"]);
+    let chosen = replay(&log, &["--decisions", "--field", "client=http_x_forwarded_for"]);
+    assert_eq!(keys(&chosen.json()), ["192.0.2.7"; 4]);
+    replay(format!("a!{line}"), &[]).assert_fails(1, "no client address");
+}
+
+#[test]
 fn an_ipv6_client_survives_a_file_name_and_a_port() {
     let rest = r#" - - [10/Oct/2025:13:55:31 +0000] "GET /""#;
     let lines =
         ["a.log:2001:db8:1:2::1", "a.log:12:2001:db8:1:2::1", "[2001:db8:1:2::1]:80"].map(|at| format!("{at}{rest}\n"));
+    let private = ["a.log:fdab:1::1", "INFO:werkzeug:fdab:1::1"].map(|at| format!("{at}{rest}\n"));
+    assert_eq!(keys(&replay(private.concat(), &["--decisions"]).json()), ["fdab:1::/64"; 2]);
     let balancer = r#"h2 2025-10-10T13:55:31Z lb 2001:db8:1:2::1:8080 - 0 0 0 200 200 0 0 "GET / HTTP/2.0""#;
     assert_eq!(keys(&replay(lines.concat() + balancer, &["--decisions"]).json()), ["2001:db8:1:2::/64"; 4]);
 }

@@ -24,7 +24,7 @@ const EXPECTED: &str = r#"expected an access log in common or combined format, t
   {"time": 0.5, "key": "a", "cost": 2}"#;
 
 const HOW_TO_DESCRIBE: &str = r#"Describe any other text as nginx's log_format does, with any names for the parts that do not matter:
-  --log-format '[$time_local] $remote_addr $protocol $cipher "$request" $status'
+  --log-format '[$time_local] $remote_addr $host "$request" $status'
 For JSON, say which field holds what:
   --field time=ts --field client=request.ip --field method=request.method --field path=request.url"#;
 

@@ -36,7 +36,7 @@ pub const USUAL: Vocabulary = &[
 /// The columns that a `#Fields:` line can name. IIS and CloudFront write such logs.
 pub const W3C: Vocabulary = &[
     (Time, &["timestamp(ms)", "time", "timestamp"]),
-    (Date, &["date"]),
+    (Date, &["date", MONTH_FIRST]),
     (Duration, &["time-taken"]),
     (Peer, &["c-ip"]),
     (Forwarded, &["x-forwarded-for", "cs(x-forwarded-for)"]),
@@ -44,7 +44,18 @@ pub const W3C: Vocabulary = &[
     (Method, &["cs-method"]),
     (Path, &["cs-uri-stem", "cs-uri"]),
     (Status, &["sc-status"]),
+    (Logger, &["s-reason"]),
 ];
+
+/// The name of a date such as `3/20/2025`. Only its format can tell it from one that starts with the day.
+pub const MONTH_FIRST: &str = "month/day/year";
+
+/// IIS's own format, by the names of [`W3C`].
+pub const IIS: Text = (
+    "IIS log",
+    "${c-ip}, ${cs-username}, ${month/day/year}, $time, W3SVC${#}, $server, ${s-ip}, ${time-taken}, $received, $sent, \
+     ${sc-status}, $windows_status, ${cs-method}, ${cs-uri-stem}, ",
+);
 
 /// The unit of a duration that is a whole number, by the name of its field: IIS's, and Traefik's.
 pub fn unit_of_whole(name: &str) -> Option<Unit> {
@@ -140,10 +151,17 @@ pub const TEXT: &[Text] = &[
 
 /// What these servers write besides requests, and requests that lack a field, with the cause to give for each.
 pub const REFUSALS: &[(&str, Unreadable)] = &[
-    // The error logs of nginx, Apache and Envoy.
+    // The error logs of nginx; of Apache, Envoy and Gunicorn; of lighttpd; and of Werkzeug.
     ("${#}/${#}/${#} $clock [${#}] ${#}#", Message),
-    ("[${#} ${#} ${#} $clock ${#}] [", Message),
-    ("[${#} $clock][${#}][", Message),
+    ("[${#} $clock] [", Message),
+    ("($file.c.${#})", Message),
+    ("$client - - [$time] code ${#}, message ", Message),
+    // Traefik's own log: before version 3, and since then in colour and without.
+    (r#"time="$time" level="#, Message),
+    ("\x1B[90m$time\x1B[0m \x1B[", Message),
+    ("INF ", Message),
+    ("WRN ", Message),
+    ("ERR ", Message),
     // Caddy's other loggers.
     ("$level http.log.${message}{", Message),
     // HAProxy's failed connections, and its log without `option httplog` or `option tcplog`.
@@ -166,6 +184,12 @@ pub const LOOSE: &[Text] = &[
     ("common log without ident and user", r#"$remote_addr [$time_local] "$request" $status"#),
     combined!("$remote_addr $ident $remote_user [$time_local]"),
     ("common log without ident", r#"$remote_addr $remote_user [$time_local] "$request" $status"#),
+    // Apache with `%{format}t`, which writes no brackets.
+    combined!("$remote_addr - $remote_user $time_local"),
+    // Gunicorn on a Unix socket, which leaves the address empty.
+    combined!("${remote_addr}- $user [$time_local]"),
+    ("Apache SSL request log", r#"[$time_local] $remote_addr $protocol $cipher "$request""#),
+    ("nginx stream log", "$remote_addr [$time_local] ${#} ${#} ${#} ${#} $session_time${#}"),
 ];
 
 /// Traefik's JSON, whose fields for the arrival can be switched off.
@@ -243,6 +267,7 @@ pub const JSON: &[(&str, Vocabulary)] = &[
             (Peer, &["httpRequest.clientIp"]),
             (Method, &["httpRequest.httpMethod"]),
             (Path, &["httpRequest.uri"]),
+            (Status, &["responseCodeSent"]),
         ],
     ),
     ("nginx-style JSON", USUAL),
@@ -250,10 +275,11 @@ pub const JSON: &[(&str, Vocabulary)] = &[
 
 /// Whether a logger of Caddy's or an operation of S3's writes something other than requests. Caddy's
 /// error logger repeats them, and S3 adds a line for each object that one request copies or deletes.
+/// IIS's error log has a line for each idle connection that it closes.
 pub fn is_other_logger(name: &[u8]) -> bool {
     match name.split(|&byte| byte == b'.').next() {
         Some(b"http") => !name.starts_with(b"http.log.access") && name != b"http",
-        Some(b"admin" | b"tls" | b"BATCH" | b"S3") => true,
+        Some(b"admin" | b"tls" | b"BATCH" | b"S3" | b"Timer_ConnectionIdle") => true,
         _ => matches!(name, b"REST.COPY.OBJECT_GET" | b"REST.COPY.PART_GET"),
     }
 }

@@ -32,7 +32,7 @@ pub enum Syntax {
     Text,
     /// Text that only an address tells from a prefix.
     LooseText,
-    /// W3C columns, which only an address tells from other text that starts with a time.
+    /// W3C's or IIS's columns, which only an address tells from other text that starts with a time.
     Columns,
     Json,
 }
@@ -70,7 +70,7 @@ enum Client<'a> {
 pub struct Interpreter {
     settings: policy::Client,
     pub description: Description,
-    times: TimeReader,
+    pub times: TimeReader,
     pub survey: Survey,
 }
 
@@ -86,7 +86,7 @@ impl Interpreter {
         }
         let (role, client) = self.client(line)?;
         let time = match (line.values[Role::Arrival], line.values[Role::Duration], line.values[Role::Date]) {
-            (None, None, None) => self.times.read(&line.plain(Role::Time))?,
+            (None, None, None) => self.times.read(&line.plain(Role::Time)).or_else(|_| self.unusual_time(line))?,
             _ => self.unusual_time(line)?,
         };
         let mut request = Request { time: time.micros, cost: 1, ..Request::default() };
@@ -139,6 +139,12 @@ impl Interpreter {
         }
         let text = line.plain(Role::Time);
         let time = match &*text {
+            clock if line.names[Role::Date] == formats::MONTH_FIRST => {
+                self.times.read_month_first(&line.plain(Role::Date), clock)
+            }
+            clock @ [_, _, b':', ..] if line.values[Role::Date].is_none() && line.syntax == Syntax::Columns => {
+                self.times.read_clock(clock)
+            }
             clock @ [_, _, b':', ..] => self.times.read(&[&*line.plain(Role::Date), b" ", clock].concat()),
             time => self.times.read(time),
         }?;
@@ -236,6 +242,10 @@ fn is_plausible(line: &Line, client: &Client) -> bool {
             !prefix::ends_in_address(line.prefix)
         }
         (Client::Address(_) | Client::Listed(_), _) | (Client::Absent, Syntax::Json) => true,
+        // An empty address leaves a space of its own after a prefix.
+        (Client::Absent, Syntax::LooseText) if line.values[Role::Peer] == Some(b"") => {
+            line.prefix.is_empty() || line.prefix.ends_with(b"  ")
+        }
         (_, Syntax::LooseText) | (Client::Name(_), Syntax::Columns) => false,
         (Client::Name(name), Syntax::Json) => **name == *b"unix:",
         (Client::Name(name), _) => {

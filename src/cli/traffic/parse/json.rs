@@ -185,7 +185,7 @@ pub fn leading_string(json: &[u8]) -> Option<Cow<'_, str>> {
     Key::deserialize(&mut serde_json::Deserializer::from_slice(json)).ok().map(|Key(text)| text)
 }
 
-/// The line that Docker, Fluent Bit, Google Cloud or journald has wrapped in an object.
+/// The line that Docker, Fluent Bit, Google Cloud, journald or CloudWatch has wrapped in an object.
 pub fn unwrap(line: &[u8]) -> Option<Cow<'_, str>> {
     #[derive(Deserialize)]
     struct Wrapper<'a> {
@@ -195,5 +195,16 @@ pub fn unwrap(line: &[u8]) -> Option<Cow<'_, str>> {
         #[serde(alias = "ip", alias = "user", alias = "httpRequest")]
         key: Option<IgnoredAny>,
     }
-    serde_json::from_slice(line).ok().filter(|wrapper: &Wrapper| wrapper.key.is_none()).map(|wrapper| wrapper.log)
+    /// Many objects have a `message`, so it takes a second field to tell.
+    #[derive(Deserialize)]
+    struct Event<'a> {
+        #[serde(borrow)]
+        message: Cow<'a, str>,
+        #[serde(rename = "ingestionTime")]
+        _ingested: IgnoredAny,
+    }
+    match serde_json::from_slice::<Wrapper>(line) {
+        Ok(wrapper) => wrapper.key.is_none().then_some(wrapper.log),
+        Err(_) => serde_json::from_slice(line).ok().map(|event: Event| event.message),
+    }
 }

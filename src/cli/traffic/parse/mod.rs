@@ -38,6 +38,7 @@ pub use self::{request::Field, time::END_OF_TIME};
 use self::interpret::Interpreter;
 use self::json_reader::JsonReader;
 use self::text_reader::TextReader;
+use self::time::TimeReader;
 
 /// Reads lines of any format, in any mix.
 pub struct Parser {
@@ -53,10 +54,11 @@ impl Parser {
         Ok(Self { text, json, interpreter: Interpreter::new(settings, description) })
     }
 
-    /// Forgets which formats the last file had.
+    /// Forgets the formats and the date of the last file.
     pub fn start_file(&mut self) {
         self.text.start_file();
         self.json.start_file();
+        self.interpreter.times = TimeReader::default();
     }
 
     /// False if the user has described JSON as text, so that its lines must stay as they are.
@@ -89,14 +91,16 @@ impl Parser {
     fn search<'a>(&mut self, line: &'a [u8], wrapped: bool) -> Result<Option<Request<'a>>, Unreadable> {
         let Self { text, json, interpreter } = self;
         let is_described = interpreter.description.template.is_some();
-        let mut lacks_client = false;
+        // A W3C header's format is tried only with those that the file has had, so their cause is kept.
+        let mut seen_cause = None;
         match line {
             [] => return Ok(None),
-            [b'#', directive @ ..] if text.read_directive(directive, &interpreter.description) => return Ok(None),
+            [b'#', directive @ ..] if text.read_directive(directive, interpreter) => return Ok(None),
             [b'{', ..] if !is_described => {}
             _ => match text.search(line, false, interpreter) {
                 Ok(request) => return Ok(Some(request)),
-                Err(cause) => lacks_client = cause == Unreadable::Client,
+                Err(Unreadable::Mismatch(_)) => {}
+                Err(cause) => seen_cause = Some(cause),
             },
         }
         let mut json_cause = None;
@@ -123,10 +127,8 @@ impl Parser {
             Err(cause @ (Unreadable::Mismatch(_) | Unreadable::Client)) if !is_described => cause,
             Err(cause) => return Err(cause),
         };
-        Err(text.refusal(line).or(json_cause).unwrap_or(match cause {
-            Unreadable::Mismatch(_) if !lacks_client && memchr::memmem::find(line, b"] \"").is_none() => {
-                Unreadable::Shape
-            }
+        Err(text.refusal(line).or(json_cause).or(seen_cause).unwrap_or(match cause {
+            Unreadable::Mismatch(_) if memchr::memmem::find(line, b"] \"").is_none() => Unreadable::Shape,
             _ => Unreadable::Client,
         }))
     }

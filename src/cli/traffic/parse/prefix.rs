@@ -20,6 +20,10 @@ fn next_start(line: &[u8], at: usize) -> Option<usize> {
     let quoted = line.get(stop) == Some(&b'"');
     let end = if quoted { find(line, stop, is_space) } else { stop };
     let word = &line[at..end];
+    // The error lines of Apache and Gunicorn go on to repeat what the client sent, with its quotes.
+    if word == b"[client" || (word == b"from" && line[end..].starts_with(b" ip=")) {
+        return None;
+    }
     // Over TCP, a syslog header comes after the length of its message.
     if word.starts_with(b"<") && word.ends_with(b">1") && line[..at].trim_ascii_end().iter().all(u8::is_ascii_digit) {
         return after_syslog_header(&line[at..]).map(|length| at + length);
@@ -62,9 +66,15 @@ fn after_syslog_header(line: &[u8]) -> Option<usize> {
     Some(line.len() - data[length..].trim_ascii_start().len())
 }
 
-/// grep writes `FILE:`, or `FILE:LINE:` with `-n`.
+/// grep writes `FILE:`, or `FILE:LINE:` with `-n`. Python's logging writes `LEVEL:LOGGER:`.
 fn after_file_name(word: &[u8]) -> Option<usize> {
     let name = memchr(b':', word).filter(|&colon| colon > 0 && !word[..colon].contains(&b'"'))? + 1;
+    let logger = word[name..].iter().take_while(|byte| byte.is_ascii_lowercase() || b"._".contains(byte)).count();
+    if let (logger, [b':', _, ..]) = word[name..].split_at(logger)
+        && !logger.iter().all(u8::is_ascii_hexdigit)
+    {
+        return Some(name + logger.len() + 1);
+    }
     let digits = word[name..].iter().take_while(|byte| byte.is_ascii_digit()).count();
     // The first group of a public IPv6 address also looks like a line's number.
     let is_ipv6 = digits == 4 && word[name] == b'2' && address(&word[name..]).is_some();

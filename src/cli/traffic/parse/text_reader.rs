@@ -1,5 +1,6 @@
 //! Finds the format of a line of text, and where the line starts after its prefix.
 
+use std::cmp::max_by_key;
 use std::str;
 
 use super::fields::{Description, Values};
@@ -46,13 +47,15 @@ pub struct TextReader {
 impl TextReader {
     pub fn new(description: &Description) -> Result<Self, String> {
         let format = |&(name, text): &formats::Text, syntax| {
-            let template = Template::parse(text, formats::USUAL, description)?;
+            let vocabulary = if syntax == Syntax::Columns { formats::W3C } else { formats::USUAL };
+            let template = Template::parse(text, vocabulary, description)?;
             Ok::<_, String>(Format { name, template, syntax, utc: false })
         };
         let formats = match description.template {
             Some(text) => vec![format(&("described by --log-format", text), Syntax::Text)?],
             // One that lacks the field that the user chose as the time is left out.
             None => (formats::TEXT.iter().map(|text| format(text, Syntax::Text)))
+                .chain([format(&formats::IIS, Syntax::Columns)])
                 .chain(formats::LOOSE.iter().map(|text| format(text, Syntax::LooseText)))
                 .flatten()
                 .collect(),
@@ -68,14 +71,18 @@ impl TextReader {
         self.last = None;
     }
 
-    /// Whether this is a line of a W3C header. Its `Fields` describe the lines that follow.
-    pub fn read_directive(&mut self, directive: &[u8], description: &Description) -> bool {
+    /// Whether this is a line of a W3C header. Its `Fields` and its `Date` describe the lines that follow.
+    pub fn read_directive(&mut self, directive: &[u8], interpreter: &mut Interpreter) -> bool {
         let Some((name, value)) = str::from_utf8(directive).ok().and_then(|text| text.split_once(':')) else {
             return false;
         };
+        if name.trim().eq_ignore_ascii_case("Date") {
+            interpreter.times.start_at(value.trim().as_bytes());
+        }
         if !name.trim().eq_ignore_ascii_case("Fields") {
             return DIRECTIVES.iter().any(|other| other.eq_ignore_ascii_case(name.trim()));
         }
+        let description = &interpreter.description;
         if description.template.is_none() {
             self.formats.truncate(self.all.len());
             self.start_file();
@@ -133,7 +140,9 @@ impl TextReader {
                             return Ok(request);
                         }
                         Err(Unreadable::Mismatch(_)) if start > 0 => {}
-                        Err(error) => cause = std::cmp::max_by_key(cause, error, depth),
+                        Err(error @ Unreadable::Mismatch(_)) => cause = max_by_key(cause, error, depth),
+                        // Of equal ones, the first is the nearest to the start of the line.
+                        Err(error) => cause = max_by_key(error, cause, depth),
                     }
                 }
             }

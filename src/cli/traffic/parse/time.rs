@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::fmt::strtime;
 use jiff::tz::Offset;
 use jiff::{Timestamp, civil};
-use memchr::{memchr_iter, memchr2_iter};
+use memchr::{memchr_iter, memchr2_iter, memrchr};
 
 use super::request::Unreadable;
 
@@ -43,9 +43,40 @@ pub struct TimeReader {
     /// The start of that minute, which is negative just before 1970.
     minute: i64,
     zoned: bool,
+    /// In a log whose lines have no date, the time of the last line or of the header.
+    latest: Option<u64>,
 }
 
 impl TimeReader {
+    /// Takes the time at which a log without dates starts.
+    pub fn start_at(&mut self, text: &[u8]) {
+        self.latest = self.read(text).ok().map(|time| time.micros);
+    }
+
+    /// Reads a time of day. It is on the next day if it is more than an hour before the last one.
+    pub fn read_clock(&mut self, clock: &[u8]) -> Result<Time, Unreadable> {
+        const HOUR: u64 = 3600 * SECOND;
+        const DAY: u64 = 24 * HOUR;
+        let earliest = self.latest.ok_or(Unreadable::NoTime)?.saturating_sub(HOUR);
+        let time = self.read(&[b"1970-01-01 ", clock].concat())?;
+        let micros = earliest + (time.micros + DAY - earliest % DAY) % DAY;
+        self.latest = Some(micros).filter(|&micros| micros < END_OF_TIME);
+        Ok(Time { micros: self.latest.ok_or(Unreadable::TooLate)?, ..time })
+    }
+
+    /// Reads a date such as `3/20/2025` or `03/20/25`, and a time of day such as `7:55:20`.
+    pub fn read_month_first(&mut self, date: &[u8], clock: &[u8]) -> Result<Time, Unreadable> {
+        let slash = memrchr(b'/', date).ok_or(Unreadable::LogTime)?;
+        let (month_and_day, year) = (&date[..slash], &date[slash + 1..]);
+        let century: &[u8] = match year {
+            [b'7'..=b'9', _] => b"19",
+            [_, _] => b"20",
+            _ => b"",
+        };
+        let padding: &[u8] = if matches!(clock, [_, b':', ..]) { b" 0" } else { b" " };
+        self.read(&[century, year, b"/", month_and_day, padding, clock].concat())
+    }
+
     #[inline]
     pub fn read(&mut self, text: &[u8]) -> Result<Time, Unreadable> {
         match text.strip_prefix(&self.head[..]).and_then(split_seconds) {
@@ -72,7 +103,7 @@ impl TimeReader {
         let (seconds, tail) = split_seconds(rest).ok_or(Unreadable::LogTime)?;
         let minute = String::from_utf8_lossy(&[head, b"00", tail].concat()).replace('\t', " ");
         let (minute, zoned) = calendar_time(&minute).ok_or(Unreadable::LogTime)?;
-        *self = Self { head: head.into(), tail: tail.into(), minute: minute.as_microsecond(), zoned };
+        *self = Self { head: head.into(), tail: tail.into(), minute: minute.as_microsecond(), zoned, ..*self };
         self.at(seconds)
     }
 }

@@ -49,7 +49,7 @@ impl<'a> Object<'a> {
 
     /// Whether it looks like a message that a server logs between its requests.
     pub fn is_message(&self) -> bool {
-        self.has_any(&["level"]) && self.has_any(&["msg", "message"])
+        self.has_any(&["level"]) && self.has_any(&["msg", "message", "error"])
     }
 
     fn has_any(&self, names: &[&str]) -> bool {
