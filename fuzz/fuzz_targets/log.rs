@@ -96,6 +96,7 @@ fn check_forgery(parser: &mut Parser, sent: &[u8]) {
         format!(
             r#"[2001-09-09T01:46:40Z] "{request}" 200 - a - "-" 0 1 2 3 "{raw}" "{raw}" "-" c - - 192.0.2.1:1 - -"#
         ),
+        format!(r#"192.0.2.1 - {text} [09/Sep/2001:01:46:47 +0000] "{request}" 200 1 "-" "{text}" 9 7.500 [a] []"#),
         caddy.to_string(),
         combined,
     ];

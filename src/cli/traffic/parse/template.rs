@@ -137,7 +137,8 @@ impl Template {
         let gap = parts.iter().position(|(name, _)| *name == GAP).unwrap_or(parts.len());
         let place = |role| roles[..gap].iter().position(|given| *given == Some(role));
         let client = [Role::Peer, Role::Client, Role::Forwarded].into_iter().find_map(place);
-        let before_request = place(Role::Request).and_then(|place| place.checked_sub(1));
+        // A format with a gap is known by what it has up to its client.
+        let before_request = place(Role::Request).filter(|_| gap == parts.len()).and_then(|place| place.checked_sub(1));
         let token = parts[..gap].iter().rposition(|(name, _)| *name == TOKEN);
         let required = [client, before_request, token, place(Role::Date)].into_iter().flatten();
         let required = required.fold(place(Role::Time)?, usize::max);
@@ -152,7 +153,10 @@ impl Template {
                 required: place <= required,
             })
             .collect();
-        steps.truncate(steps.iter().rposition(|step| step.required || step.role.is_some())? + 1);
+        let needed = |steps: &[Step]| Some(steps.iter().rposition(|step| step.required || step.role.is_some())? + 1);
+        // A gap is read from the end of the line, so it can take in the idle steps before it.
+        steps.drain(needed(&steps[..gap])?..gap);
+        steps.truncate(needed(&steps)?);
         Some(Self { start: Literal::new(start), steps, names })
     }
 
@@ -301,7 +305,13 @@ impl Matcher<'_, '_> {
             Role::Arrival => matches!(value, [b'0'..=b'9', _, _, _, b'-', _, _, b'-', _, _, b'T', ..]),
             _ => true,
         };
-        for end in memrchr_iter(gap.then.text[0], &self.line[at..]) {
+        let mut text = &self.line[at..];
+        if role == Role::Arrival {
+            // Many fields may follow it, and they have few capital Ts.
+            let mut starts = memrchr_iter(b'T', text).filter_map(|mark| mark.checked_sub("2025-10-10".len()));
+            text = &text[..starts.find(|&start| fits(&text[start..])).unwrap_or(0)];
+        }
+        for end in memrchr_iter(gap.then.text[0], text) {
             let Some(next) = gap.then.skip(self.line, at + end) else { continue };
             if self.run(later, next).is_ok() && self.values[role].is_some_and(fits) {
                 return;
