@@ -73,6 +73,9 @@ fn encodings_and_line_ends_change_nothing() {
 fn an_unreadable_line_is_named_with_its_cause() {
     let cases: &[(&[u8], &str)] = &[
         (b"hello", "neither an access log line"),
+        (br#"192.0.2.1 - - [10/Mar/2026:09:00:00 +0000] a.example 443 "GET /""#, "neither an access log line"),
+        (br#"[10/Mar/2026:09:00:00 +0000] 198.51.100.9 192.0.2.1 - "GET /""#, "neither an access log line"),
+        (br#"192.0.2.1 a.example - [31/Feb/2026:09:00:00 +0000] "GET /""#, "the time is not like"),
         (br#"[10/Mar/2026:09:00:00 +0000] "GET /""#, "no client address"),
         (br#"192.0.2.1 - - [31/Feb/2026:09:00:00 +0000] "GET /""#, "the time is not like"),
         (br#"192.0.2.1 - - [10/Mar/2026:09:00:00 CET] "GET /""#, "the time is not like"),

@@ -281,6 +281,7 @@ fn connections_count_without_a_path_unless_they_only_timed_out_idle() {
     for line in [
         r#"2025-10-10T13:55:31.000000Z lb 192.0.2.1:50001 198.51.100.9:80 0.001 0.001 0.001 - - 9 5 "- - - " "-" - -"#,
         "192.0.2.1 [10/Oct/2025:13:56:41 +0000] TCP 200 5 9 70.400",
+        r#"192.0.2.1 [10/Oct/2025:13:55:31 +0000] UDP 200 5 9 0.001 "198.51.100.9:53""#,
         r#"{"httpRequest":{"latency":"0s","remoteIp":"192.0.2.1"},"timestamp":"2025-10-10T13:55:31Z"}"#,
     ] {
         let policy = "rule = [

@@ -188,8 +188,9 @@ pub const LOOSE: &[Text] = &[
     combined!("$remote_addr - $remote_user $time_local"),
     // Gunicorn on a Unix socket, which leaves the address empty.
     combined!("${remote_addr}- $user [$time_local]"),
-    ("Apache SSL request log", r#"[$time_local] $remote_addr $protocol $cipher "$request""#),
-    ("nginx stream log", "$remote_addr [$time_local] ${#} ${#} ${#} ${#} $session_time${#}"),
+    ("Apache SSL request log", r#"[$time_local] $remote_addr TLSv$version $cipher "$request""#),
+    ("nginx stream log", "$remote_addr [$time_local] TCP ${#} ${#} ${#} $session_time"),
+    ("nginx stream log", "$remote_addr [$time_local] UDP ${#} ${#} ${#} $session_time"),
 ];
 
 /// Traefik's JSON, whose fields for the arrival can be switched off.

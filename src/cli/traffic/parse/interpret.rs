@@ -148,6 +148,9 @@ impl Interpreter {
             clock @ [_, _, b':', ..] => self.times.read(&[&*line.plain(Role::Date), b" ", clock].concat()),
             time => self.times.read(time),
         }?;
+        if line.values[Role::Duration].is_none() {
+            return Ok(time);
+        }
         let mut taken = self.duration(line);
         // A time in whole seconds is up to a second early already. Taking a fraction off it would make it
         // no better, and would push requests of neighbouring seconds together.
@@ -157,7 +160,7 @@ impl Interpreter {
         Ok(Time { micros: time.micros.checked_sub(taken).ok_or(Unreadable::TooEarly)?, ..time })
     }
 
-    /// Zero if the line has none that can be read.
+    /// Zero if it cannot be read.
     fn duration(&mut self, line: &Line) -> u64 {
         let name = line.names[Role::Duration];
         let chosen =

@@ -3,6 +3,8 @@
 use std::cmp::max_by_key;
 use std::str;
 
+use memchr::memmem;
+
 use super::fields::{Description, Values};
 use super::interpret::{Interpreter, Line, Syntax};
 use super::request::{Request, Unreadable};
@@ -140,6 +142,8 @@ impl TextReader {
                             return Ok(request);
                         }
                         Err(Unreadable::Mismatch(_)) if start > 0 => {}
+                        // Without this landmark a loose format may have fitted by chance, so its cause says nothing.
+                        Err(_) if is_loose && memmem::find(line, b"] \"").is_none() => {}
                         Err(error @ Unreadable::Mismatch(_)) => cause = max_by_key(cause, error, depth),
                         // Of equal ones, the first is the nearest to the start of the line.
                         Err(error) => cause = max_by_key(error, cause, depth),
