@@ -10,7 +10,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 use tracing::warn;
 
-use super::server::{Cause, Refusal, Server};
+use super::server::{Cause, Server, ServerRefusal};
 
 /// From a request's first byte to its last, and from connecting to the first byte.
 pub const STALL_LIMIT: Duration = Duration::from_secs(5);
@@ -68,7 +68,7 @@ impl Connections {
             match listener.accept().await {
                 Ok((stream, peer)) if self.count() >= self.max => {
                     let detail = format!("{} connections are open; see --max-connections", self.max);
-                    server.telemetry.report(peer.ip(), &Refusal::new(Cause::Overloaded, detail));
+                    server.telemetry.report(peer.ip(), &ServerRefusal::new(Cause::Overloaded, detail));
                     turn_away(stream);
                 }
                 Ok((stream, peer)) => {

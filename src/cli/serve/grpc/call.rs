@@ -7,7 +7,7 @@ use weirgate::http::parse_address;
 use weirgate::policy::{Headers, Request, Snapshot};
 
 use super::proto::{Descriptor, Entry, RateLimitRequest};
-use crate::serve::server::{Cause, HEAD_LIMIT, Question, Refusal};
+use crate::serve::server::{Cause, HEAD_LIMIT, Question, ServerRefusal};
 
 const ADDRESS: &str = "remote_address";
 /// These two keys say what their own descriptor's hits are, and nothing about the request.
@@ -17,9 +17,9 @@ const USED: &str = "used";
 /// Why a call got no decision. Envoy admits a request whose call fails.
 pub enum Fault {
     /// A client can cause it, so the answer is `OVER_LIMIT`.
-    Client(Refusal),
+    Client(ServerRefusal),
     /// Only a wrong set-up causes it, so the answer is an error.
-    SetUp(Refusal),
+    SetUp(ServerRefusal),
 }
 
 pub enum Action {
@@ -43,7 +43,7 @@ pub struct Hits<'a> {
 
 impl<'a> Hits<'a> {
     pub fn of(call: &'a RateLimitRequest, policy: &Snapshot) -> Result<Self, Fault> {
-        let wrong = |detail| Err(Fault::SetUp(Refusal::new(Cause::Malformed, detail)));
+        let wrong = |detail| Err(Fault::SetUp(ServerRefusal::new(Cause::Malformed, detail)));
         if call.descriptors.is_empty() {
             return wrong("the call has no descriptor");
         }
@@ -106,7 +106,7 @@ pub struct Entries<'a>(Vec<&'a Entry>);
 
 impl<'a> Entries<'a> {
     pub fn of(call: &'a RateLimitRequest, policy: &Snapshot) -> Result<Self, Fault> {
-        let fault = |cause, detail| Err(Fault::Client(Refusal::new(cause, detail)));
+        let fault = |cause, detail| Err(Fault::Client(ServerRefusal::new(cause, detail)));
         let all = call.descriptors.iter().flat_map(|descriptor| &descriptor.entries);
         let mut entries: Vec<_> = all.filter(|entry| !entry.is(UNIT) && !entry.is(USED)).collect();
         entries.sort_unstable_by(|a, b| order(&a.key, &b.key));
@@ -134,8 +134,8 @@ impl<'a> Entries<'a> {
         if ip.is_none() && policy.needs_address() {
             let lacking = "the policy needs the client's address; add the action remote_address to Envoy's rate_limits";
             return Err(match address {
-                Some(_) => Fault::Client(Refusal::new(Cause::NoAddress, "remote_address is not an IP address")),
-                None => Fault::SetUp(Refusal::new(Cause::NoAddress, lacking)),
+                Some(_) => Fault::Client(ServerRefusal::new(Cause::NoAddress, "remote_address is not an IP address")),
+                None => Fault::SetUp(ServerRefusal::new(Cause::NoAddress, lacking)),
             });
         }
         let text = |key| self.header(key).unwrap_or_default();

@@ -10,10 +10,15 @@ use tonic::Status;
 use super::peer::Memory;
 use super::proto::{HealthCheckRequest, HealthCheckResponse, SERVICE, Serving};
 use super::wire::{self, Response};
-use crate::serve::server::{Refusal, Server};
+use crate::serve::server::{Server, ServerRefusal};
 
 /// Answers `Check` or `Watch`.
-pub async fn answer(server: &Server, body: Incoming, mut memory: Memory, watch: bool) -> Result<Response, Refusal> {
+pub async fn answer(
+    server: &Server,
+    body: Incoming,
+    mut memory: Memory,
+    watch: bool,
+) -> Result<Response, ServerRefusal> {
     let request: HealthCheckRequest = wire::read(body, "HealthCheckRequest", &mut memory).await?;
     // The empty name stands for the whole server.
     if !["", SERVICE].contains(&&*request.service) {

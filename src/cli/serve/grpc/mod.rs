@@ -29,7 +29,7 @@ use tracing::info;
 use self::peer::{Memory, Overstay, Peer};
 use self::socket::{Socket, after_ready_calls};
 use super::listener::{self, Connections, Draining};
-use super::server::{Cause, Refusal, Server, trusts};
+use super::server::{Cause, Server, ServerRefusal, trusts};
 
 /// Calls at a time on one connection. Envoy opens another connection for more.
 const STREAMS: u32 = 1024;
@@ -76,7 +76,7 @@ async fn serve(stream: TcpStream, ip: IpAddr, server: Arc<Server>, mut draining:
         _ = after_ready_calls(&mut connection) => return,
         _ = draining.changed() => {}
         why = peer.overstay(is_trusted) => if why == Overstay::Stalled {
-            return server.telemetry.report(ip, &Refusal::new(Cause::Stalled, "the peer does not take its answers"));
+            return server.telemetry.report(ip, &ServerRefusal::new(Cause::Stalled, "the peer does not take its answers"));
         }
     }
     connection.as_mut().graceful_shutdown();
@@ -111,7 +111,7 @@ fn route(
                 let detail = format!("the methods are {} and those of grpc.health.v1.Health", proto::METHOD);
                 // grpcurl asks for reflection first, which is no fault of the set-up.
                 if !is_reflection {
-                    server.telemetry.report(ip, &Refusal::new(Cause::Malformed, &detail));
+                    server.telemetry.report(ip, &ServerRefusal::new(Cause::Malformed, &detail));
                 }
                 Ok(Status::unimplemented(detail).into_http())
             }

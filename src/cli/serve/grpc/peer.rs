@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::serve::listener::{IDLE_LIMIT, STALL_LIMIT};
-use crate::serve::server::{Cause, Refusal};
+use crate::serve::server::{Cause, ServerRefusal};
 
 /// What every connection's calls may hold, whatever the others do. An untrusted peer gets no more.
 const OWN_MEMORY: usize = 64 << 10;
@@ -88,7 +88,7 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn for_call(peer: &Arc<Peer>) -> Result<Self, Refusal> {
+    pub fn for_call(peer: &Arc<Peer>) -> Result<Self, ServerRefusal> {
         let mut memory = Self { peer: peer.clone(), bytes: 0 };
         memory.grow(CALL_MEMORY).map(|()| memory)
     }
@@ -97,7 +97,7 @@ impl Memory {
         &self.peer
     }
 
-    pub fn grow(&mut self, bytes: usize) -> Result<(), Refusal> {
+    pub fn grow(&mut self, bytes: usize) -> Result<(), ServerRefusal> {
         let Peer { held, was_trusted, .. } = &*self.peer;
         self.bytes += bytes;
         let parts = if self.bytes > LARGE_CALL { 2 } else { 1 };
@@ -107,7 +107,7 @@ impl Memory {
             return Ok(());
         }
         self.shrink(bytes);
-        Err(Refusal::new(Cause::Overloaded, "the gRPC calls under way hold all the memory that they may"))
+        Err(ServerRefusal::new(Cause::Overloaded, "the gRPC calls under way hold all the memory that they may"))
     }
 
     fn shrink(&mut self, bytes: usize) {

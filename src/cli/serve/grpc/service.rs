@@ -13,7 +13,7 @@ use super::call::{Action, Entries, Fault, Hits};
 use super::peer::Memory;
 use super::proto::{RateLimitRequest, RateLimitResponse};
 use super::wire::{self, Response};
-use crate::serve::server::{Cause, Question, Refusal, Server, require_trust};
+use crate::serve::server::{Cause, Question, Server, ServerRefusal, require_trust};
 
 /// Descriptors and entries together. Envoy's config decides their number, and an answer grows with it.
 const ITEM_LIMIT: usize = 2048;
@@ -28,7 +28,7 @@ pub async fn answer(
     body: Incoming,
     mut memory: Memory,
     timeout: Option<Duration>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ServerRefusal> {
     let peer = memory.peer().ip;
     require_trust(server.snapshot().client(), peer)?;
     // The rest of the time is for the answer's way back.
@@ -62,7 +62,7 @@ async fn read(body: Incoming, memory: &mut Memory) -> Result<RateLimitRequest, F
     let items: usize = request.descriptors.iter().map(|descriptor| 1 + descriptor.entries.len()).sum();
     if items > ITEM_LIMIT {
         let detail = format!("the call has over {ITEM_LIMIT} descriptors and entries");
-        return Err(Fault::Client(Refusal::new(Cause::TooLarge, detail)));
+        return Err(Fault::Client(ServerRefusal::new(Cause::TooLarge, detail)));
     }
     memory.grow(items * ITEM_MEMORY).map_err(Fault::Client)?;
     Ok(request)
@@ -80,7 +80,7 @@ struct Unanswered<'a>(&'a Call<'a>);
 
 impl Drop for Unanswered<'_> {
     fn drop(&mut self) {
-        self.0.report(&Refusal::new(Cause::Abandoned, "the peer cancelled a call before its answer"));
+        self.0.report(&ServerRefusal::new(Cause::Abandoned, "the peer cancelled a call before its answer"));
     }
 }
 
@@ -92,7 +92,7 @@ impl Call<'_> {
         if let Some(unit) = hits.unknown_unit {
             // An error would have Envoy admit the request under no rule at all.
             let detail = format!("no rule has the unit {}, so its hits were left out", unit.escape_ascii());
-            self.report(&Refusal::new(Cause::Invalid, detail));
+            self.report(&ServerRefusal::new(Cause::Invalid, detail));
         }
         let costed = |cost| Question { request: question.request.cost(cost).costs(&hits.units), ..question };
 
@@ -134,7 +134,7 @@ impl Call<'_> {
         }
     }
 
-    fn report(&self, refusal: &Refusal) {
+    fn report(&self, refusal: &ServerRefusal) {
         self.server.telemetry.report(self.peer, refusal);
     }
 }

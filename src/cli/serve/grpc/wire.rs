@@ -16,7 +16,7 @@ use tonic::{Code, Status};
 
 use super::peer::{Memory, Unsent};
 use crate::serve::listener::STALL_LIMIT;
-use crate::serve::server::{Cause, HEAD_LIMIT, Refusal};
+use crate::serve::server::{Cause, HEAD_LIMIT, ServerRefusal};
 
 pub type Response = hyper::Response<Body>;
 
@@ -42,15 +42,20 @@ pub fn timeout(headers: &HeaderMap) -> Option<Duration> {
 }
 
 /// The one message of a call, which is to be a `name`.
-pub async fn read<M: Message + Default>(mut body: Incoming, name: &str, memory: &mut Memory) -> Result<M, Refusal> {
-    let malformed =
-        |why: &dyn ToString| Refusal::new(Cause::Malformed, format!("the call is not one {name}: {}", why.to_string()));
+pub async fn read<M: Message + Default>(
+    mut body: Incoming,
+    name: &str,
+    memory: &mut Memory,
+) -> Result<M, ServerRefusal> {
+    let malformed = |why: &dyn ToString| {
+        ServerRefusal::new(Cause::Malformed, format!("the call is not one {name}: {}", why.to_string()))
+    };
     let mut bytes = Vec::new();
     let receive = async {
         while let Some(frame) = body.frame().await {
             let Ok(data) = frame.map_err(|error| malformed(&error))?.into_data() else { break };
             if bytes.len() + data.len() > PREFIX + MESSAGE_LIMIT {
-                return Err(Refusal::new(Cause::TooLarge, format!("the message is over {MESSAGE_LIMIT} bytes")));
+                return Err(ServerRefusal::new(Cause::TooLarge, format!("the message is over {MESSAGE_LIMIT} bytes")));
             }
             // A vector takes up to twice its length.
             memory.grow(2 * data.len())?;
@@ -58,7 +63,7 @@ pub async fn read<M: Message + Default>(mut body: Incoming, name: &str, memory: 
         }
         Ok(())
     };
-    let stalled = |_| Refusal::new(Cause::Stalled, format!("the call did not arrive within {STALL_LIMIT:?}"));
+    let stalled = |_| ServerRefusal::new(Cause::Stalled, format!("the call did not arrive within {STALL_LIMIT:?}"));
     tokio::time::timeout(STALL_LIMIT, receive).await.map_err(stalled)??;
 
     match bytes.split_first_chunk::<PREFIX>() {
@@ -103,7 +108,7 @@ pub fn reply(messages: impl Stream<Item = Bytes> + Send + 'static) -> Response {
 }
 
 /// The answer of a call that fails.
-pub fn error(refusal: Refusal) -> Response {
+pub fn error(refusal: ServerRefusal) -> Response {
     let code = match refusal.cause {
         Cause::UntrustedPeer => Code::PermissionDenied,
         Cause::Stalled => Code::DeadlineExceeded,

@@ -5,17 +5,17 @@ use hyper::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderValue, ORIGIN, VARY};
 use prometheus_client::encoding::prometheus_text;
 
 use super::response::{Response, ok};
-use crate::serve::server::{Cause, Refusal, Server};
+use crate::serve::server::{Cause, Server, ServerRefusal};
 
 /// Keeps a web page in an operator's browser from reaching the admin address. A browser names the
 /// page's origin in every POST, and sends JSON to another origin only with that origin's consent.
-pub fn refuse_browsers(headers: &HeaderMap, has_body: bool) -> Result<(), Refusal> {
+pub fn refuse_browsers(headers: &HeaderMap, has_body: bool) -> Result<(), ServerRefusal> {
     if headers.contains_key(ORIGIN) {
-        return Err(Refusal::new(Cause::FromBrowser, "this route refuses any request with an Origin header"));
+        return Err(ServerRefusal::new(Cause::FromBrowser, "this route refuses any request with an Origin header"));
     }
     let content_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
     if has_body && !content_type.is_some_and(|name| name.trim().eq_ignore_ascii_case("application/json")) {
-        return Err(Refusal::new(Cause::NotJson, "this route requires Content-Type: application/json"));
+        return Err(ServerRefusal::new(Cause::NotJson, "this route requires Content-Type: application/json"));
     }
     Ok(())
 }

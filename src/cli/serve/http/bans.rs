@@ -8,7 +8,7 @@ use weirgate::policy::{Ban, BanTarget, parse_duration};
 
 use super::json::{parse, user_name};
 use super::response::{self, Response};
-use crate::serve::server::{Cause, Refusal, Server};
+use crate::serve::server::{Cause, Server, ServerRefusal};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = r#"an object such as {"ip": "203.0.113.0/24", "for": "1h"}"#)]
@@ -20,7 +20,7 @@ struct Body {
 }
 
 impl Body {
-    fn target(&self) -> Result<BanTarget, Refusal> {
+    fn target(&self) -> Result<BanTarget, ServerRefusal> {
         match (&self.ip, &self.user) {
             (Some(ip), None) => Ok(BanTarget::ip(ip)),
             (None, Some(user)) => user_name(user).map(BanTarget::User),
@@ -28,7 +28,7 @@ impl Body {
         }
     }
 
-    fn duration(&self) -> Result<Duration, Refusal> {
+    fn duration(&self) -> Result<Duration, ServerRefusal> {
         if let Some(Value::String(text)) = &self.duration {
             return parse_duration(text).map_err(invalid);
         }
@@ -37,16 +37,16 @@ impl Body {
     }
 }
 
-fn invalid(detail: impl ToString) -> Refusal {
-    Refusal::new(Cause::Invalid, detail)
+fn invalid(detail: impl ToString) -> ServerRefusal {
+    ServerRefusal::new(Cause::Invalid, detail)
 }
 
-pub async fn ban(server: &Server, body: &[u8]) -> Result<Response, Refusal> {
+pub async fn ban(server: &Server, body: &[u8]) -> Result<Response, ServerRefusal> {
     let body: Body = parse(body, "a ban")?;
     Ok(response::json(&described(server.limits.ban(&body.target()?, body.duration()?).await?)))
 }
 
-pub async fn unban(server: &Server, body: &[u8]) -> Result<Response, Refusal> {
+pub async fn unban(server: &Server, body: &[u8]) -> Result<Response, ServerRefusal> {
     let body: Body = parse(body, "a ban")?;
     if body.duration.is_some() {
         return Err(invalid("`for` belongs only in /v1/ban"));
@@ -54,7 +54,7 @@ pub async fn unban(server: &Server, body: &[u8]) -> Result<Response, Refusal> {
     Ok(response::json(&json!({"lifted": server.limits.unban(&body.target()?).await?})))
 }
 
-pub async fn list(server: &Server) -> Result<Response, Refusal> {
+pub async fn list(server: &Server) -> Result<Response, ServerRefusal> {
     Ok(response::json(&json!({"bans": Value::from_iter(server.limits.bans().await?.into_iter().map(described))})))
 }
 

@@ -10,7 +10,7 @@ use weirgate::policy::{Client, Verdict};
 
 use super::peer::Peer;
 use super::response::{self, Response, state_reason};
-use crate::serve::server::{Cause, Question, Refusal, Server, is_unavailable, require_trust, trusts};
+use crate::serve::server::{Cause, Question, Server, ServerRefusal, is_unavailable, require_trust, trusts};
 
 /// The seconds for which the proxy will wait. nginx passes a request for which it waited in vain.
 const MAX_DELAY: HeaderName = HeaderName::from_static("weirgate-max-delay");
@@ -30,7 +30,7 @@ pub async fn answer(
     peer: &Peer<'_>,
     headers: &HeaderMap,
     dialect: Dialect,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ServerRefusal> {
     let snapshot = server.snapshot();
     require_trust(snapshot.client(), peer.ip)?;
     let ip = address(snapshot.client(), headers)?;
@@ -48,7 +48,7 @@ pub async fn answer(
         // Boxed, so that the future of every other request stays small.
         if tokio::time::timeout(delay, Box::pin(peer.departure())).await.is_ok() {
             let detail = format!("the peer hung up on a request that was held for {delay:.1?}");
-            return Err(Refusal::new(Cause::Abandoned, detail));
+            return Err(ServerRefusal::new(Cause::Abandoned, detail));
         }
     }
 
@@ -60,16 +60,16 @@ pub async fn answer(
     Ok(response)
 }
 
-fn address(client: &Client, headers: &HeaderMap) -> Result<IpAddr, Refusal> {
+fn address(client: &Client, headers: &HeaderMap) -> Result<IpAddr, ServerRefusal> {
     let name = client.address_header();
     forwarded_address(headers, name, |hop| trusts(client, hop))
-        .map_err(|error| Refusal::new(Cause::NoAddress, format!("{name}: {error}")))
+        .map_err(|error| ServerRefusal::new(Cause::NoAddress, format!("{name}: {error}")))
 }
 
-fn max_delay(headers: &HeaderMap) -> Result<Duration, Refusal> {
+fn max_delay(headers: &HeaderMap) -> Result<Duration, ServerRefusal> {
     let Some(line) = headers.get(MAX_DELAY) else { return Ok(Duration::MAX) };
     let seconds = line.to_str().ok().and_then(|text| Duration::try_from_secs_f64(text.parse().ok()?).ok());
-    seconds.ok_or_else(|| Refusal::new(Cause::Malformed, format!("{MAX_DELAY} is not a number of seconds")))
+    seconds.ok_or_else(|| ServerRefusal::new(Cause::Malformed, format!("{MAX_DELAY} is not a number of seconds")))
 }
 
 fn question<'a>(client: &Client, headers: &'a HeaderMap, ip: IpAddr, max_delay: Duration) -> Question<'a> {
@@ -105,7 +105,7 @@ fn without_origin(url: &[u8]) -> &[u8] {
 /// Denies a request that has a turn in a leaky bucket, but no room to wait for it.
 fn cannot_hold(server: &Server, peer: IpAddr, delay: Duration, dialect: Dialect) -> Response {
     let detail = format!("the request's turn comes in {delay:.1?}, and too many requests are waiting");
-    let refusal = Refusal::new(Cause::CannotHold, detail);
+    let refusal = ServerRefusal::new(Cause::CannotHold, detail);
     server.telemetry.report(peer, &refusal);
 
     let mut response = response::refused(refusal);

@@ -16,7 +16,7 @@ use tracing::debug;
 use super::peer::{Peer, Socket};
 use super::routes::{self, Site};
 use crate::serve::listener::{Connections, Draining, STALL_LIMIT};
-use crate::serve::server::{Cause, HEAD_LIMIT, Refusal, Server};
+use crate::serve::server::{Cause, HEAD_LIMIT, Server, ServerRefusal};
 
 /// Serves the routes of `site` for as long as it is polled.
 pub async fn accept(listener: TcpListener, site: Site, server: &Arc<Server>, connections: &Connections) {
@@ -28,7 +28,7 @@ async fn serve(mut stream: TcpStream, ip: IpAddr, site: Site, server: Arc<Server
     let stalled = answer_requests(&mut stream, ip, site, &server, &mut draining).await;
     if stalled {
         let detail = format!("the request did not arrive within {STALL_LIMIT:?}");
-        server.telemetry.report(ip, &Refusal::new(Cause::Stalled, detail));
+        server.telemetry.report(ip, &ServerRefusal::new(Cause::Stalled, detail));
     }
     close(stream, stalled.then_some(Cause::Stalled));
 }
@@ -73,7 +73,7 @@ async fn answer_requests(
         // hyper has answered these itself.
         Err(error) if error.is_parse() => {
             let cause = if error.is_parse_too_large() { Cause::TooLarge } else { Cause::Malformed };
-            server.telemetry.report(ip, &Refusal::new(cause, error));
+            server.telemetry.report(ip, &ServerRefusal::new(cause, error));
         }
         Err(error) => debug!(peer = %ip, %error, "a connection broke"),
         Ok(()) => {}

@@ -5,7 +5,7 @@ use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue};
 use serde::Serialize;
 use weirgate::http::Problem;
 
-use crate::serve::server::Refusal;
+use crate::serve::server::ServerRefusal;
 use crate::text::write_json;
 
 pub type Response = hyper::Response<Bytes>;
@@ -25,7 +25,7 @@ pub fn json(body: &impl Serialize) -> Response {
     ok("application/json", text)
 }
 
-pub fn refused(refusal: Refusal) -> Response {
+pub fn refused(refusal: ServerRefusal) -> Response {
     let mut response = Problem::new(refusal.cause.status(), refusal.detail).into_response();
     state_reason(&mut response, refusal.cause.label());
     response

@@ -10,10 +10,10 @@ use weirgate::http::Problem;
 use super::admin;
 use super::bans;
 use super::check::{self, Dialect};
-use super::json::{self, Verb};
+use super::json::{self, JsonRoute};
 use super::peer::Peer;
 use super::response::{self, Response};
-use crate::serve::server::{BODY_LIMIT, Cause, Refusal, Server, require_trust};
+use crate::serve::server::{BODY_LIMIT, Cause, Server, ServerRefusal, require_trust};
 
 /// Which of the server's addresses a connection came to.
 #[derive(Clone, Copy)]
@@ -28,7 +28,7 @@ pub enum Site {
 #[derive(Clone, Copy)]
 enum Route {
     Proxy(Dialect),
-    Json(Verb),
+    Json(JsonRoute),
     Ban,
     Unban,
     Bans,
@@ -44,10 +44,10 @@ const ROUTES: [(&str, Route); 16] = [
     ("/check", Route::Proxy(Dialect::Forward)),
     ("/check/nginx", Route::Proxy(Dialect::Nginx { admitted: StatusCode::NO_CONTENT })),
     ("/check/ingress-nginx", Route::Proxy(Dialect::Nginx { admitted: StatusCode::OK })),
-    ("/v1/check", Route::Json(Verb::Check)),
-    ("/v1/peek", Route::Json(Verb::Peek)),
-    ("/v1/settle", Route::Json(Verb::Settle)),
-    ("/v1/reset", Route::Json(Verb::Reset)),
+    ("/v1/check", Route::Json(JsonRoute::Check)),
+    ("/v1/peek", Route::Json(JsonRoute::Peek)),
+    ("/v1/settle", Route::Json(JsonRoute::Settle)),
+    ("/v1/reset", Route::Json(JsonRoute::Reset)),
     ("/v1/ban", Route::Ban),
     ("/v1/unban", Route::Unban),
     ("/v1/bans", Route::Bans),
@@ -62,10 +62,12 @@ const ROUTES: [(&str, Route); 16] = [
 impl Route {
     fn is_on(self, site: Site) -> bool {
         match self {
-            Self::Proxy(_) | Self::Json(Verb::Check | Verb::Settle) => matches!(site, Site::Main { .. }),
-            Self::Json(Verb::Reset) | Self::Ban | Self::Unban | Self::Bans | Self::Top => matches!(site, Site::Admin),
+            Self::Proxy(_) | Self::Json(JsonRoute::Check | JsonRoute::Settle) => matches!(site, Site::Main { .. }),
+            Self::Json(JsonRoute::Reset) | Self::Ban | Self::Unban | Self::Bans | Self::Top => {
+                matches!(site, Site::Admin)
+            }
             Self::Denied => !matches!(site, Site::Main { has_admin: true }),
-            Self::Json(Verb::Peek) | Self::Metrics | Self::Health | Self::Ready | Self::Description => true,
+            Self::Json(JsonRoute::Peek) | Self::Metrics | Self::Health | Self::Ready | Self::Description => true,
         }
     }
 
@@ -102,7 +104,7 @@ async fn run(
     route: Route,
     peer: &Peer<'_>,
     mut request: Request<Incoming>,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ServerRefusal> {
     let trust = || match site {
         Site::Main { .. } => require_trust(server.snapshot().client(), peer.ip),
         Site::Admin => Ok(()),
@@ -112,14 +114,14 @@ async fn run(
             peer.end_request();
             check::answer(server, peer, request.headers(), dialect).await
         }
-        Route::Json(verb) => {
+        Route::Json(json_route) => {
             trust()?;
-            if verb == Verb::Reset {
+            if json_route == JsonRoute::Reset {
                 admin::refuse_browsers(request.headers(), true)?;
             }
             let body = read_body(peer, request.body_mut()).await?;
             // Boxed, so that a proxy's check does not move this larger future.
-            Box::pin(json::answer(server, verb, &body)).await
+            Box::pin(json::answer(server, json_route, &body)).await
         }
         Route::Ban | Route::Unban => {
             admin::refuse_browsers(request.headers(), true)?;
@@ -148,8 +150,8 @@ async fn run(
     }
 }
 
-async fn read_body(peer: &Peer<'_>, body: &mut Incoming) -> Result<Bytes, Refusal> {
-    let too_large = || Refusal::new(Cause::TooLarge, format!("the body is over {BODY_LIMIT} bytes"));
+async fn read_body(peer: &Peer<'_>, body: &mut Incoming) -> Result<Bytes, ServerRefusal> {
+    let too_large = || ServerRefusal::new(Cause::TooLarge, format!("the body is over {BODY_LIMIT} bytes"));
     if body.size_hint().lower() > BODY_LIMIT as u64 {
         return Err(too_large());
     }
@@ -160,7 +162,7 @@ async fn read_body(peer: &Peer<'_>, body: &mut Incoming) -> Result<Bytes, Refusa
     match body {
         Ok(body) => Ok(body.to_bytes()),
         Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
-        Err(error) => Err(Refusal::new(Cause::Malformed, error)),
+        Err(error) => Err(ServerRefusal::new(Cause::Malformed, error)),
     }
 }
 

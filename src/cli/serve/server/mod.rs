@@ -29,7 +29,7 @@ use weirgate::{Quota, Reason};
 use self::denials::Denials;
 use self::holds::Holds;
 pub use self::question::Question;
-pub use self::refusal::{Cause, Refusal};
+pub use self::refusal::{Cause, ServerRefusal};
 use self::senders::Senders;
 use self::telemetry::Telemetry;
 pub use self::trust::{require_trust, trusts};
@@ -94,7 +94,7 @@ impl Server {
     }
 
     /// Decides a request and charges for it.
-    pub async fn check(&self, snapshot: &Snapshot, question: &Question<'_>) -> Result<Decision, Refusal> {
+    pub async fn check(&self, snapshot: &Snapshot, question: &Question<'_>) -> Result<Decision, ServerRefusal> {
         let start = Instant::now();
         let decision = self.limits.try_check(&question.to_request()).await?;
         self.record(start, &decision.verdict(), decision.rules(), snapshot, question);
@@ -107,7 +107,7 @@ impl Server {
         snapshot: &Snapshot,
         peer: IpAddr,
         question: &Question<'_>,
-    ) -> Result<Verdict, Refusal> {
+    ) -> Result<Verdict, ServerRefusal> {
         if question.path.is_empty() && snapshot.needs_path() {
             self.telemetry.report_missing(peer, "path", snapshot.client().path_header());
         }
@@ -152,21 +152,21 @@ impl Server {
     }
 
     /// Changes and counts nothing.
-    pub async fn peek(&self, question: &Question<'_>) -> Result<Decision, Refusal> {
+    pub async fn peek(&self, question: &Question<'_>) -> Result<Decision, ServerRefusal> {
         Ok(self.limits.peek(&question.to_request()).await?)
     }
 
-    pub async fn settle(&self, question: &Question<'_>, settlement: &Settlement<'_>) -> Result<(), Refusal> {
+    pub async fn settle(&self, question: &Question<'_>, settlement: &Settlement<'_>) -> Result<(), ServerRefusal> {
         Ok(self.limits.settle(&question.to_request(), settlement).await?)
     }
 
     #[cfg(feature = "grpc")]
-    pub async fn refund(&self, question: &Question<'_>) -> Result<(), Refusal> {
+    pub async fn refund(&self, question: &Question<'_>) -> Result<(), ServerRefusal> {
         Ok(self.limits.refund(&question.to_request()).await?)
     }
 
     /// Clears the key's usage under `rules`, which are those that the question names, and logs it.
-    pub async fn reset(&self, question: &Question<'_>, rules: &[&str]) -> Result<(), Refusal> {
+    pub async fn reset(&self, question: &Question<'_>, rules: &[&str]) -> Result<(), ServerRefusal> {
         self.limits.reset(&question.to_request()).await?;
         let ([user, ..], ip) = (question.for_log(), question.ip.map(tracing::field::display));
         info!(rules = rules.join(", "), ip, user = &*user, "reset");

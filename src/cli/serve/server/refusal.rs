@@ -47,19 +47,19 @@ causes! {
     NotJson: "not_json", UNSUPPORTED_MEDIA_TYPE;
 }
 
-pub struct Refusal {
+pub struct ServerRefusal {
     pub cause: Cause,
     /// What went wrong and how to mend it. It may quote the client.
     pub detail: String,
 }
 
-impl Refusal {
+impl ServerRefusal {
     pub fn new(cause: Cause, detail: impl ToString) -> Self {
         Self { cause, detail: detail.to_string() }
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for ServerRefusal {
     fn from(error: Error) -> Self {
         Self::new(if error.kind().is_bad_request() { Cause::Invalid } else { Cause::Unavailable }, error)
     }

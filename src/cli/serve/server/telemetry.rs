@@ -14,7 +14,7 @@ use tracing::warn;
 use weirgate::{Limiter, Quota};
 
 use super::histogram::Histogram;
-use super::refusal::{Cause, Refusal};
+use super::refusal::{Cause, ServerRefusal};
 
 /// Log lines of one kind.
 const LOG_QUOTA: Quota = Quota::per_minute(6).burst(5);
@@ -101,7 +101,7 @@ impl Telemetry {
     }
 
     /// Counts a refusal, and logs it unless many of its kind were just logged.
-    pub fn report(&self, peer: IpAddr, refusal: &Refusal) {
+    pub fn report(&self, peer: IpAddr, refusal: &ServerRefusal) {
         let cause = refusal.cause.label();
         self.refused.get_or_create(&[("cause", cause)]).inc();
         if self.may_log(cause) {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use weirgate::policy::Client;
 
-use super::refusal::{Cause, Refusal};
+use super::refusal::{Cause, ServerRefusal};
 
 /// Whether this is one of the policy's trusted proxies, or loopback if it names none.
 pub fn trusts(client: &Client, ip: IpAddr) -> bool {
@@ -12,12 +12,12 @@ pub fn trusts(client: &Client, ip: IpAddr) -> bool {
 }
 
 /// Refuses a peer that is not trusted.
-pub fn require_trust(client: &Client, peer: IpAddr) -> Result<(), Refusal> {
+pub fn require_trust(client: &Client, peer: IpAddr) -> Result<(), ServerRefusal> {
     if trusts(client, peer) {
         return Ok(());
     }
     let detail = format!(
         "{peer} is not a trusted proxy; if it should be, add it to trusted_proxies under [client] in the policy"
     );
-    Err(Refusal::new(Cause::UntrustedPeer, detail))
+    Err(ServerRefusal::new(Cause::UntrustedPeer, detail))
 }

@@ -9,7 +9,7 @@ use crate::serve::http::response::{self, Response, state_reason};
 use crate::serve::server::is_unavailable;
 
 #[derive(Serialize)]
-struct Answer<'a> {
+struct DecisionJson<'a> {
     allowed: bool,
     remaining: Option<u64>,
     delay: f64,
@@ -64,7 +64,7 @@ impl<'a> Standing<'a> {
 pub fn decided(decision: &Decision) -> Response {
     let verdict = decision.verdict();
     let denied = verdict.denied();
-    let mut response = response::json(&Answer {
+    let mut response = response::json(&DecisionJson {
         allowed: verdict.is_allowed(),
         remaining: verdict.rule().and(verdict.answer()).map(|answer| match answer {
             Ok(allowed) => allowed.remaining(),

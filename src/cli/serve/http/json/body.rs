@@ -13,7 +13,7 @@ use weirgate::Quota;
 use weirgate::http::forwarded_client;
 use weirgate::policy::{Client, Permit};
 
-use crate::serve::server::{Cause, Refusal, trusts};
+use crate::serve::server::{Cause, ServerRefusal, trusts};
 
 /// An unknown field is an error, because a misspelt `user` would silently skip its rules.
 #[derive(Deserialize)]
@@ -40,19 +40,19 @@ pub struct Body {
 }
 
 /// Reads the JSON of `what`.
-pub fn parse<T: DeserializeOwned>(text: &[u8], what: &str) -> Result<T, Refusal> {
+pub fn parse<T: DeserializeOwned>(text: &[u8], what: &str) -> Result<T, ServerRefusal> {
     // .NET and PowerShell begin UTF-8 with a byte-order mark.
     let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
     serde_json::from_slice(text)
-        .map_err(|error| Refusal::new(Cause::Malformed, format!("the body is not the JSON of {what}: {error}")))
+        .map_err(|error| ServerRefusal::new(Cause::Malformed, format!("the body is not the JSON of {what}: {error}")))
 }
 
-pub fn user_name(user: &Value) -> Result<String, Refusal> {
+pub fn user_name(user: &Value) -> Result<String, ServerRefusal> {
     match user {
         Value::String(name) => Ok(name.clone()),
         id => Whole::<i128>::deserialize(id)
             .map(|id| id.0.to_string())
-            .map_err(|_| Refusal::new(Cause::Malformed, "`user` is neither a string nor a 64-bit integer")),
+            .map_err(|_| ServerRefusal::new(Cause::Malformed, "`user` is neither a string nor a 64-bit integer")),
     }
 }
 
@@ -65,13 +65,13 @@ impl Body {
     }
 
     /// Read as a forwarded address is, since frameworks give theirs with ports and brackets.
-    pub fn ip(&self, client: &Client) -> Result<Option<IpAddr>, Refusal> {
+    pub fn ip(&self, client: &Client) -> Result<Option<IpAddr>, ServerRefusal> {
         let text = self.ip.as_deref().filter(|text| !text.is_empty());
         let ip = text.map(|text| forwarded_client(text.trim(), |hop| trusts(client, hop)));
-        ip.transpose().map_err(|_| Refusal::new(Cause::NoAddress, "`ip` is not an IP address"))
+        ip.transpose().map_err(|_| ServerRefusal::new(Cause::NoAddress, "`ip` is not an IP address"))
     }
 
-    pub fn user(&self) -> Result<String, Refusal> {
+    pub fn user(&self) -> Result<String, ServerRefusal> {
         self.user.as_ref().map_or(Ok(String::new()), user_name)
     }
 
@@ -87,7 +87,7 @@ impl Body {
         members(&self.used).map(|(unit, used)| (unit, used.0)).collect()
     }
 
-    pub fn limits(&self) -> Result<Vec<(&str, Quota)>, Refusal> {
+    pub fn limits(&self) -> Result<Vec<(&str, Quota)>, ServerRefusal> {
         let quota = |limit: &Value| match (limit.as_str(), Whole::deserialize(limit)) {
             (Some(text), _) => text.parse().map_err(|error: weirgate::Error| error.to_string()),
             // The rule's own `hold` replaces this one.
@@ -96,7 +96,7 @@ impl Body {
         };
         let named = members(&self.limits).map(|(rule, limit)| match quota(limit) {
             Ok(quota) => Ok((rule, quota)),
-            Err(error) => Err(Refusal::new(Cause::Invalid, format!("the limit for rule {rule:?}: {error}"))),
+            Err(error) => Err(ServerRefusal::new(Cause::Invalid, format!("the limit for rule {rule:?}: {error}"))),
         });
         named.collect()
     }
@@ -105,14 +105,16 @@ impl Body {
         self.rules.as_ref().map(|rules| rules.iter().map(String::as_str).collect())
     }
 
-    pub fn status(&self) -> Result<Option<u16>, Refusal> {
+    pub fn status(&self) -> Result<Option<u16>, ServerRefusal> {
         match self.status {
             None | Some(100..=999) => Ok(self.status),
-            Some(other) => Err(Refusal::new(Cause::Invalid, format!("`status` is {other}, which is no HTTP status"))),
+            Some(other) => {
+                Err(ServerRefusal::new(Cause::Invalid, format!("`status` is {other}, which is no HTTP status")))
+            }
         }
     }
 
-    pub fn permit(&self) -> Result<Option<Permit>, Refusal> {
+    pub fn permit(&self) -> Result<Option<Permit>, ServerRefusal> {
         Ok(self.permit.as_deref().map(str::parse).transpose()?)
     }
 }

@@ -9,22 +9,22 @@ use self::answer::{decided, done};
 use self::body::Body;
 pub(super) use self::body::{parse, user_name};
 use super::response::Response;
-use crate::serve::server::{Cause, Question, Refusal, Server};
+use crate::serve::server::{Cause, Question, Server, ServerRefusal};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Verb {
+pub enum JsonRoute {
     Check,
     Peek,
     Settle,
     Reset,
 }
 
-pub async fn answer(server: &Server, verb: Verb, body: &[u8]) -> Result<Response, Refusal> {
+pub async fn answer(server: &Server, route: JsonRoute, body: &[u8]) -> Result<Response, ServerRefusal> {
     let body = parse::<Body>(body, "a check")?;
-    if verb != Verb::Settle
+    if route != JsonRoute::Settle
         && let Some(field) = body.settlement_field()
     {
-        return Err(Refusal::new(Cause::Malformed, format!("`{field}` belongs only in /v1/settle")));
+        return Err(ServerRefusal::new(Cause::Malformed, format!("`{field}` belongs only in /v1/settle")));
     }
 
     let snapshot = server.snapshot();
@@ -38,18 +38,18 @@ pub async fn answer(server: &Server, verb: Verb, body: &[u8]) -> Result<Response
 
     // A reset needs only its rules' keys, and names the one that is missing. A permit has its own.
     let permit = body.permit()?;
-    if verb != Verb::Reset
+    if route != JsonRoute::Reset
         && permit.as_ref().is_none_or(Permit::needs_request)
         && ip.is_none()
         && snapshot.lacks_address(&request)
     {
-        return Err(Refusal::new(Cause::NoAddress, "the policy needs the client's address in `ip`"));
+        return Err(ServerRefusal::new(Cause::NoAddress, "the policy needs the client's address in `ip`"));
     }
-    match verb {
-        Verb::Check => server.check(&snapshot, &question).await.map(|decision| decided(&decision)),
-        Verb::Peek => server.peek(&question).await.map(|decision| decided(&decision)),
-        Verb::Reset => server.reset(&question, rules.as_deref().unwrap_or_default()).await.map(|()| done()),
-        Verb::Settle => {
+    match route {
+        JsonRoute::Check => server.check(&snapshot, &question).await.map(|decision| decided(&decision)),
+        JsonRoute::Peek => server.peek(&question).await.map(|decision| decided(&decision)),
+        JsonRoute::Reset => server.reset(&question, rules.as_deref().unwrap_or_default()).await.map(|()| done()),
+        JsonRoute::Settle => {
             let used = body.used();
             let settlement = Settlement::new().used(&used);
             let settlement = body.status()?.map_or(settlement, |status| settlement.status(status));
