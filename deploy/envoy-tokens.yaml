@@ -22,6 +22,7 @@ static_resources:
                       routes:
                         - match: { prefix: / }
                           route: { cluster: app }
+                      request_headers_to_remove: [x-user-id, x-plan]
                       # Envoy reads hits_addend only here, not in the host's own rate_limits.
                       typed_per_filter_config:
                         envoy.filters.http.ratelimit:

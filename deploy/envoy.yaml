@@ -25,6 +25,8 @@ static_resources:
                       routes:
                         - match: { prefix: / }
                           route: { cluster: app }
+                      # The application must not be told a client's own claims.
+                      request_headers_to_remove: [x-user-id, x-plan]
                       # One descriptor for each attribute, because Envoy leaves out a whole
                       # descriptor if one of its values is missing.
                       rate_limits:

@@ -7,6 +7,7 @@ import importlib
 import json
 import shutil
 import threading
+import tomllib
 import urllib.error
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -114,6 +115,11 @@ def test_the_two_forms_agree():
         settings.rate_limit_service.ClearField("grpc_service")
     assert ours == theirs
     assert ours.enable_x_ratelimit_headers
+
+
+def test_the_application_is_not_told_the_claims_that_the_shipped_policy_would_believe():
+    client = tomllib.loads((ROOT / "deploy/policy.toml").read_text())["client"]
+    assert envoy_form()[1].request_headers_to_remove == [client["user_header"], client["plan_header"]]
 
 
 def test_istios_filter_selects_the_gateway_of_istioctl_and_that_of_helm():

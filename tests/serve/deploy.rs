@@ -131,28 +131,37 @@ fn the_pod_is_not_root_hides_its_admin_port_and_has_time_to_stop() {
     assert!(pod["terminationGracePeriodSeconds"].as_u64().unwrap() > pause + 25);
 }
 
-/// A real nginx that asks as ingress-nginx does, with the annotations of the shipped Ingress and its patch.
-fn ingress_nginx(weirgate: u16) -> Proxy {
+/// A real nginx with the two locations that ingress-nginx makes of the shipped Ingress, and perhaps of its patch.
+fn ingress_nginx(weirgate: u16, patched: bool) -> Proxy {
     let ingress = object(include_str!("../../deploy/kubernetes/ingress-nginx.yaml"), "Ingress");
     let patch: Value = serde_norway::from_str(include_str!("../../deploy/kubernetes/ingress-nginx-429.yaml")).unwrap();
-    assert_eq!(ingress["metadata"]["annotations"].as_object().unwrap().len(), 1, "the defaults refuse snippets");
-    let [url, location, server] =
-        [(&ingress, "auth-url"), (&patch, "configuration-snippet"), (&patch, "server-snippet")].map(|(file, name)| {
-            file["metadata"]["annotations"][format!("nginx.ingress.kubernetes.io/{name}")].as_str().unwrap()
-        });
-    let url = replace(url, "weirgate.weirgate.svc.cluster.local", "127.0.0.1");
+    let annotation = |file: &Value, name: &str| {
+        file["metadata"]["annotations"][format!("nginx.ingress.kubernetes.io/{name}")].as_str().unwrap().to_owned()
+    };
+    assert_eq!(ingress["metadata"]["annotations"].as_object().unwrap().len(), 2, "the defaults refuse snippets");
+    let url = replace(&annotation(&ingress, "auth-url"), "weirgate.weirgate.svc.cluster.local", "127.0.0.1");
+    let copied = String::from_iter(annotation(&ingress, "auth-response-headers").split(',').map(|name| {
+        let variable = name.to_lowercase().replace('-', "_");
+        format!("auth_request_set ${variable} $upstream_http_{variable}; proxy_set_header {name} ${variable};")
+    }));
+    let [location, server] = ["configuration-snippet", "server-snippet"]
+        .map(|name| if patched { annotation(&patch, name) } else { String::new() });
     let config = format!(
         "server {{
             listen 127.0.0.1:8000;
             root /var/www;
             {server}
-            location / {{ auth_request /_auth; {location} proxy_pass http://127.0.0.1:3000; }}
+            location / {{ auth_request /_auth; {copied} {location} proxy_pass http://127.0.0.1:3000; }}
             location = /_auth {{
                 internal;
-                proxy_pass {url};
+                set $check {url};
+                proxy_pass $check;
+                proxy_http_version 1.1;
+                proxy_pass_request_headers on;
                 proxy_pass_request_body off;
                 proxy_set_header Content-Length '';
                 proxy_set_header X-Real-IP $remote_addr;
+                proxy_set_header X-Forwarded-For $remote_addr;
                 proxy_set_header X-Original-Method $request_method;
                 proxy_set_header X-Original-URL $scheme://$http_host$request_uri;
             }}
@@ -162,14 +171,23 @@ fn ingress_nginx(weirgate: u16) -> Proxy {
 }
 
 #[test]
-fn the_headers_of_ingress_nginx_reach_the_rules_and_cannot_be_forged() {
-    let serve = Serve::start(&replace(POLICY, "5/min", "1/hour"));
-    let ingress = ingress_nginx(serve.port);
+fn behind_ingress_nginx_no_header_can_be_forged_whatever_the_policy_names() {
+    let names = "[client]\naddress_header = 'cf-connecting-ip'\nuser_header = 'x-user-id'\nplan_header = 'x-plan'";
+    let policy = replace(&replace(POLICY, "[client]", names), r#""5/min""#, "'1/hour'\nplans = { pro = '100/hour' }");
+    let serve = Serve::start(&format!("exempt.users = ['billing']\n{policy}"));
+    let ingress = ingress_nginx(serve.port, false);
     let login = || ingress.curl("/login?next=/a").post("");
-    assert_eq!(login().send().status, 200);
+
+    let first = login().header("X-User-Id: billing").header("X-Plan: pro").send();
+    assert!(first.body.starts_with("post /login"), "{first:?}");
+    assert!(!first.body.contains("billing") && !first.body.contains("x-plan"), "{first:?}");
     for line in [
+        "X-User-Id: billing",
+        "X-Plan: pro",
+        "CF-Connecting-IP: 192.0.2.9",
         "X-Real-IP: 192.0.2.9",
         "X-Original-URL: http://a/",
+        "X-Original-Method: GET",
         "X-Forwarded-Uri: /",
         "X-Forwarded-Method: GET",
         "Host: app.example.com:80?",
@@ -177,10 +195,19 @@ fn the_headers_of_ingress_nginx_reach_the_rules_and_cannot_be_forged() {
     ] {
         let denied = login().header(line).send();
         // Newer versions of nginx refuse such a host themselves.
-        let refused = line.starts_with("Host") && denied.status == 400;
-        assert!(refused || (denied.status == 429 && denied.header("retry-after").is_some()), "{line}: {denied:?}");
+        assert!(denied.status == 403 || (line.starts_with("Host") && denied.status == 400), "{line}: {denied:?}");
     }
     assert_eq!([ingress.curl("/login"), login().source("127.0.0.6")].map(|curl| curl.send().status), [200, 200]);
+}
+
+#[test]
+fn the_patch_for_ingress_nginx_makes_a_denial_429_and_nothing_passes_unchecked() {
+    let serve = Serve::start(&replace(POLICY, "5/min", "1/hour"));
+    let ingress = ingress_nginx(serve.port, true);
+    let [first, second] = [(); 2].map(|()| ingress.curl("/login").post("").send());
+    assert_eq!((first.status, second.status, second.header("retry-after").is_some()), (200, 429, true));
+    drop(serve);
+    assert_eq!(ingress.curl("/").send().status, 500);
 }
 
 #[test]

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
-use weirgate::http::{LimitHeaders, Problem, forwarded_address, forwarded_identity};
-use weirgate::policy::{Client, Verdict};
+use weirgate::http::{LimitHeaders, Problem, forwarded_address};
+use weirgate::policy::{Client, Request, Verdict};
 
 use super::peer::Peer;
 use super::response::{self, Response, state_reason};
@@ -15,14 +15,47 @@ use crate::serve::server::{Cause, Question, Server, ServerRefusal, is_unavailabl
 /// The seconds for which the proxy will wait. nginx passes a request for which it waited in vain.
 const MAX_DELAY: HeaderName = HeaderName::from_static("weirgate-max-delay");
 
-/// What the asking proxy understands.
-#[derive(Clone, Copy)]
+/// What the asking proxy sends and understands.
+#[derive(Clone, Copy, PartialEq)]
 pub enum Dialect {
     /// Caddy and Traefik hand a denial to the client as it is.
     Forward,
     /// `auth_request` turns a 429 into a 500, and closes the connection after any body.
-    /// ingress-nginx with `auth-keepalive` also turns any admission but 200 into a 500.
-    Nginx { admitted: StatusCode },
+    Nginx,
+    /// As nginx, but with `auth-keepalive` it also turns any admission but 200 into a 500.
+    IngressNginx,
+}
+
+/// The names of the headers that are believed.
+struct Sources<'a> {
+    address: &'a str,
+    method: &'a str,
+    path: &'a str,
+    user: Option<&'a str>,
+    plan: Option<&'a str>,
+}
+
+impl Dialect {
+    fn sources(self, client: &Client) -> Sources<'_> {
+        match self {
+            // It passes on all of the client's headers but those that it writes itself. So any that the policy
+            // names could be forged.
+            Self::IngressNginx => Sources {
+                address: "x-real-ip",
+                method: "x-original-method",
+                path: "x-original-url",
+                user: None,
+                plan: None,
+            },
+            Self::Forward | Self::Nginx => Sources {
+                address: client.address_header(),
+                method: client.method_header(),
+                path: client.path_header(),
+                user: client.user_header(),
+                plan: client.plan_header(),
+            },
+        }
+    }
 }
 
 pub async fn answer(
@@ -33,10 +66,11 @@ pub async fn answer(
 ) -> Result<Response, ServerRefusal> {
     let snapshot = server.snapshot();
     require_trust(snapshot.client(), peer.ip)?;
-    let ip = address(snapshot.client(), headers)?;
+    let sources = dialect.sources(snapshot.client());
+    let ip = address(snapshot.client(), headers, sources.address)?;
     let (client, max_delay) = (snapshot.client().group(ip), max_delay(headers)?);
     let max_delay = if server.holds.has_room(client) { max_delay } else { Duration::ZERO };
-    let question = question(snapshot.client(), headers, ip, max_delay);
+    let question = question(&sources, headers, ip, max_delay);
     let verdict = server.check_for_proxy(&snapshot, peer.ip, &question).await?;
     drop(snapshot);
 
@@ -54,14 +88,14 @@ pub async fn answer(
 
     let mut response = match dialect {
         Dialect::Forward => Problem::denied(&verdict).map(Problem::into_response).unwrap_or_default(),
-        Dialect::Nginx { admitted } => nginx_response(&verdict, admitted),
+        Dialect::Nginx => nginx_response(&verdict, StatusCode::NO_CONTENT),
+        Dialect::IngressNginx => nginx_response(&verdict, StatusCode::OK),
     };
     LimitHeaders::ALL.write(response.headers_mut(), &verdict);
     Ok(response)
 }
 
-fn address(client: &Client, headers: &HeaderMap) -> Result<IpAddr, ServerRefusal> {
-    let name = client.address_header();
+fn address(client: &Client, headers: &HeaderMap, name: &str) -> Result<IpAddr, ServerRefusal> {
     forwarded_address(headers, name, |hop| trusts(client, hop))
         .map_err(|error| ServerRefusal::new(Cause::NoAddress, format!("{name}: {error}")))
 }
@@ -72,19 +106,17 @@ fn max_delay(headers: &HeaderMap) -> Result<Duration, ServerRefusal> {
     seconds.ok_or_else(|| ServerRefusal::new(Cause::Malformed, format!("{MAX_DELAY} is not a number of seconds")))
 }
 
-fn question<'a>(client: &Client, headers: &'a HeaderMap, ip: IpAddr, max_delay: Duration) -> Question<'a> {
+fn question<'a>(sources: &Sources<'_>, headers: &'a HeaderMap, ip: IpAddr, max_delay: Duration) -> Question<'a> {
+    // Of several lines, the last is the one that a proxy added to the client's.
+    let last_line = |name: &str| headers.get_all(name).iter().next_back().map_or(&[][..], HeaderValue::as_bytes);
+    let [user, plan] = [sources.user, sources.plan].map(|name| name.map(last_line).unwrap_or_default());
     Question {
-        request: forwarded_identity(headers, client).max_delay(max_delay),
+        request: Request::new().plan(plan).headers(headers).max_delay(max_delay),
         ip: Some(ip),
-        user: client.user_header().map_or(&[], |name| last_line(headers, name)),
-        method: last_line(headers, client.method_header()),
-        path: without_origin(last_line(headers, client.path_header())),
+        user,
+        method: last_line(sources.method),
+        path: without_origin(last_line(sources.path)),
     }
-}
-
-/// Of several lines, the last is the one that a proxy added to the client's.
-fn last_line<'a>(headers: &'a HeaderMap, name: &str) -> &'a [u8] {
-    headers.get_all(name).iter().next_back().map_or(&[], HeaderValue::as_bytes)
 }
 
 /// The path and query of an absolute URL, such as ingress-nginx sends.
@@ -110,7 +142,7 @@ fn cannot_hold(server: &Server, peer: IpAddr, delay: Duration, dialect: Dialect)
 
     let mut response = response::refused(refusal);
     response.headers_mut().insert(RETRY_AFTER, (delay.as_secs() + 1).into());
-    if let Dialect::Nginx { .. } = dialect {
+    if dialect != Dialect::Forward {
         *response.status_mut() = StatusCode::FORBIDDEN;
         response.headers_mut().remove(CONTENT_TYPE);
         response.body_mut().clear();

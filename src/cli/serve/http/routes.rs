@@ -42,8 +42,8 @@ enum Route {
 
 const ROUTES: [(&str, Route); 16] = [
     ("/check", Route::Proxy(Dialect::Forward)),
-    ("/check/nginx", Route::Proxy(Dialect::Nginx { admitted: StatusCode::NO_CONTENT })),
-    ("/check/ingress-nginx", Route::Proxy(Dialect::Nginx { admitted: StatusCode::OK })),
+    ("/check/nginx", Route::Proxy(Dialect::Nginx)),
+    ("/check/ingress-nginx", Route::Proxy(Dialect::IngressNginx)),
     ("/v1/check", Route::Json(JsonRoute::Check)),
     ("/v1/peek", Route::Json(JsonRoute::Peek)),
     ("/v1/settle", Route::Json(JsonRoute::Settle)),
