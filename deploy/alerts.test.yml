@@ -46,6 +46,26 @@ tests:
               summary: Job gone has no server left
               description: A proxy may be passing requests unchecked.
 
+  - name: one request that Envoy passes unchecked fires, even its first, and then settles
+    interval: 1m
+    input_series:
+      - { series: 'envoy_cluster_ratelimit_failure_mode_allowed{instance="first"}', values: _x10 1+0x10 }
+      - { series: 'envoy_cluster_ratelimit_failure_mode_allowed{instance="again"}', values: 7+0x9 8+0x10 }
+      - { series: 'envoy_cluster_ratelimit_failure_mode_allowed{instance="long-ago"}', values: 7+0x20 }
+    alert_rule_test:
+      - eval_time: 11m
+        alertname: WeirgateUnchecked
+        exp_alerts:
+          - exp_labels: { instance: first, severity: critical }
+            exp_annotations:
+              summary: Envoy first has passed requests unchecked
+              description: weirgate is down, late or out of its reach, or refuses its calls.
+          - exp_labels: { instance: again, severity: critical }
+            exp_annotations:
+              summary: Envoy again has passed requests unchecked
+              description: weirgate is down, late or out of its reach, or refuses its calls.
+      - { eval_time: 17m, alertname: WeirgateUnchecked, exp_alerts: [] }
+
   - name: full connections or a full queue to Redis fire at once, and then settle
     interval: 1m
     input_series:

@@ -27,6 +27,21 @@ groups:
           summary: 'Job {{ $labels.job }} has no server left'
           description: A proxy may be passing requests unchecked.
 
+      # This is Envoy's own counter, so it also shows a weirgate that is up but cannot be reached.
+      # Envoy creates it at the first failure, which `increase` alone would miss.
+      - alert: WeirgateUnchecked
+        expr: |
+          group by (job, instance) (
+            increase(envoy_cluster_ratelimit_failure_mode_allowed[5m]) > 0
+            or (envoy_cluster_ratelimit_failure_mode_allowed > 0
+              unless envoy_cluster_ratelimit_failure_mode_allowed offset 5m)
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: 'Envoy {{ $labels.instance }} has passed requests unchecked'
+          description: weirgate is down, late or out of its reach, or refuses its calls.
+
       - alert: WeirgateOverloaded
         expr: |
           sum by (job, instance) (increase(weirgate_refused_total{cause="overloaded"}[5m])) > 0

@@ -2,6 +2,10 @@
 # The application gives their number in the header X-Used-Tokens, and rules with unit = "tokens"
 # are charged for them. It needs Envoy 1.33 or later. See docs/envoy.md.
 
+admin:
+  address:
+    socket_address: { address: 127.0.0.1, port_value: 9901 }
+
 static_resources:
   listeners:
     - name: public

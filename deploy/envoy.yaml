@@ -3,6 +3,12 @@
 #   weirgate serve --policy policy.toml --grpc-listen 127.0.0.1:8081
 #   envoy -c envoy.yaml
 
+# Have Prometheus scrape /stats/prometheus here: the alert WeirgateUnchecked needs it. Keep it on
+# loopback, since whoever can connect can also stop Envoy.
+admin:
+  address:
+    socket_address: { address: 127.0.0.1, port_value: 9901 }
+
 static_resources:
   listeners:
     - name: public

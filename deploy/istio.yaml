@@ -1,6 +1,7 @@
 # Makes Istio's ingress gateway ask weirgate about each request. See docs/envoy.md.
 #
 #   kubectl apply -f istio.yaml
+#   kubectl -n istio-system patch deployment istio-ingressgateway --patch-file istio-gateway.yaml
 #
 # It expects a Service named weirgate in the namespace weirgate, whose port 8081 is named grpc.
 #

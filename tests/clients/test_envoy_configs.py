@@ -132,6 +132,14 @@ def test_istios_filter_selects_the_gateway_of_istioctl_and_that_of_helm():
     assert ISTIO[0]["spec"]["configPatches"] == ISTIO[1]["spec"]["configPatches"]
 
 
+def test_the_counter_of_the_alert_on_unchecked_requests_can_be_scraped():
+    admin = parse(yaml.safe_load(ENVOY), Bootstrap).admin.address.socket_address
+    assert (admin.address, admin.port_value) == ("127.0.0.1", 9901)
+    patch = yaml.safe_load((ROOT / "deploy/istio-gateway.yaml").read_text())
+    (suffix,) = patch["spec"]["template"]["metadata"]["annotations"].values()
+    assert f"increase(envoy_cluster_{suffix.replace('.', '_')}[" in (ROOT / "deploy/alerts.yml").read_text()
+
+
 def entry(action, sent, claims):
     """The key and the value that an action takes from a request."""
     kind = action.WhichOneof("action_specifier")
@@ -239,6 +247,7 @@ def test_through_envoy(serve, run, tmp_path, request):
     keys.write_text(json.dumps({"keys": [{"kty": "oct", "alg": "HS256", "k": encode(secret)}]}))
     config.write_text(
         ENVOY.replace("0.0.0.0, port_value: 8000 ", f"127.0.0.1, port_value: {port} ")
+        .replace("port_value: 9901 ", f"port_value: {free_port()} ")
         .replace("port_value: 8081 ", f"port_value: {server.grpc_port} ")
         .replace("port_value: 3000 ", f"port_value: {application.server_port} ")
         .replace("/etc/envoy/jwks.json", str(keys))

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import urllib.error
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -19,7 +20,9 @@ from harness import (
     descriptor,
     eventually,
     field,
+    free_port,
     headers,
+    http,
     refund,
     rule,
 )
@@ -236,6 +239,30 @@ def test_deny_and_exempt(serve):
     assert (blocked.overall_code, headers(blocked)) == (OVER_LIMIT, {"weirgate-reason": "blocked"})
     assert server.outcome("blocked", rule="") == 1
     assert "".join(server.letter(**IP, user=user) for user in ["billing", "billing", "a", "a"]) == "AAAD"
+
+
+@pytest.mark.parametrize("target", [{"ip": "203.0.113.0/24"}, {"user": "mallory"}])
+def test_a_ban_reaches_every_server_until_it_is_lifted(serve, redis, target):
+    admin, store = free_port(), ["--redis", redis.url, "--redis-deadline", "30s"]
+    policy = rule("ip", "1000000/s")
+    servers = [serve(policy, *store, "--admin-listen", f"127.0.0.1:{admin}"), serve(policy, *store)]
+
+    def operator(route, **fields):
+        body, kind = json.dumps({**target, **fields}).encode(), {"Content-Type": "application/json"}
+        http.open(urllib.request.Request(f"http://127.0.0.1:{admin}{route}", body, kind), timeout=PATIENCE).close()
+
+    def letters():
+        return "".join(server.letter(**IP, user="mallory") for server in servers)
+
+    assert letters() == "AA"
+    operator("/v1/ban", **{"for": "1h"})
+    eventually("both deny", lambda: letters() == "DD")
+    for server in servers:
+        banned = server.ask(descriptor(**IP, user="mallory"))
+        assert headers(banned)["weirgate-reason"] == "blocked"
+        assert server.letter(remote_address="198.51.100.1", user="alice") == "A"
+    operator("/v1/unban")
+    eventually("both admit", lambda: letters() == "AA")
 
 
 def test_a_rule_that_has_to_be_settled_is_skipped_and_counted(serve):

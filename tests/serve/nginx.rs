@@ -97,16 +97,19 @@ fn a_403_of_nginx_itself_stays_one_and_the_check_is_hidden() {
 }
 
 #[test]
-fn without_weirgate_requests_pass_under_limit_req_alone() {
+fn without_weirgate_requests_pass_marked_and_under_limit_req_alone() {
     let mut serve = Serve::start(&rule("ip", "1/hour", ""));
     let nginx = start(serve.port);
-    assert_eq!([(); 2].map(|()| nginx.curl("/").send().status), [200, 429]);
+    let [checked, denied] = [(); 2].map(|()| nginx.curl("/").header("Weirgate-Unchecked: true").send());
+    assert_eq!((checked.status, checked.body.contains("unchecked"), denied.status), (200, false, 429));
 
     serve.process.signal("STOP");
-    assert_eq!(nginx.curl("/").send().status, 200);
+    let timed_out = nginx.curl("/").send();
     serve.process.kill();
-    let unchecked = nginx.curl("/").send();
-    assert_eq!((unchecked.status, unchecked.header("ratelimit")), (200, None));
+    for unchecked in [timed_out, nginx.curl("/").send()] {
+        assert_eq!((unchecked.status, unchecked.header("ratelimit")), (200, None));
+        assert!(unchecked.body.contains("\r\nweirgate-unchecked: true\r\n"), "{unchecked:?}");
+    }
     let logged = nginx.process.output();
     assert_eq!(logged.lines().filter(|line| line.contains(r#"subrequest: "/_weirgate""#)).count(), 2, "{logged}");
 
