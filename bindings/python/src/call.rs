@@ -13,6 +13,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use tokio::time::timeout;
 
+use crate::doorbell::{Doorbell, Tickets};
 use crate::log;
 use crate::process::{Message, Runtime};
 
@@ -129,9 +130,12 @@ impl Call {
 
 #[pymethods]
 impl Call {
-    /// The result in a tuple, or else `_calls.wake` gets `ticket` when there may be one.
-    fn poll(&self, py: Python<'_>, ticket: usize) -> PyResult<Option<(Py<PyAny>,)>> {
-        let waker = Waker::from(Arc::new(Ticket(ticket, self.runtime.messages.clone())));
+    /// The result in a tuple. Otherwise, when there may be one, `ticket` goes to `doorbell` or else to `_calls.wake`.
+    fn poll(&self, py: Python<'_>, ticket: usize, doorbell: Option<&Doorbell>) -> PyResult<Option<(Py<PyAny>,)>> {
+        let waker = Waker::from(Arc::new(match doorbell {
+            Some(doorbell) => Ticket::ForLoop(ticket, Arc::clone(&doorbell.0)),
+            None => Ticket::ForThread(ticket, self.runtime.messages.clone()),
+        }));
         let result = self.with_work(py, |work| self.step(work, &waker))?;
         if result.is_none() {
             self.runtime.driver().unpark();
@@ -171,10 +175,16 @@ impl Drop for Call {
     }
 }
 
-struct Ticket(usize, Sender<Message>);
+enum Ticket {
+    ForLoop(usize, Arc<Tickets>),
+    ForThread(usize, Sender<Message>),
+}
 
 impl Wake for Ticket {
     fn wake(self: Arc<Self>) {
-        _ = self.1.send(Message::Wake(self.0));
+        match &*self {
+            Self::ForLoop(ticket, tickets) => tickets.add(*ticket),
+            Self::ForThread(ticket, messages) => _ = messages.send(Message::Wake(*ticket)),
+        }
     }
 }

@@ -6,6 +6,7 @@ mod arguments;
 mod ban;
 mod call;
 mod clock;
+mod doorbell;
 mod error;
 mod fields;
 mod gate;
@@ -33,6 +34,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<answer::RuleAnswer>()?;
     module.add_class::<call::Call>()?;
     module.add_class::<clock::ManualClock>()?;
+    module.add_class::<doorbell::Doorbell>()?;
     module.add_class::<fields::Identity>()?;
     module.add_class::<gate::Admission>()?;
     module.add_class::<gate::Gate>()?;

@@ -140,6 +140,27 @@ def test_forked_children_and_their_parent_share_exactly_the_limit(redis):
     assert result_of(python(program, settings=redis.settings)) == 600
 
 
+@pytest.mark.parametrize("platform", ["linux", "win32"])
+def test_the_loops_of_several_threads_get_every_answer_and_leave_no_file_open(redis, platform):
+    program = """
+        import asyncio, gc, os, types, weirgate
+        from concurrent.futures import ThreadPoolExecutor
+        weirgate._calls.sys = types.SimpleNamespace(platform=platform)
+        limiter = weirgate.Limiter("5000/10years", name="n", cached_keys=0, **settings)
+
+        async def spend():
+            return sum(map(bool, await asyncio.gather(*(limiter.check_async("k") for _ in range(300)))))
+
+        gc.disable()
+        admitted, files = asyncio.run(spend()), len(os.listdir("/proc/self/fd"))
+        with ThreadPoolExecutor(3) as threads:
+            admitted += sum(threads.map(lambda _: asyncio.run(spend()), range(18)))
+        assert len(os.listdir("/proc/self/fd")) == files
+        print(admitted)
+    """
+    assert result_of(python(program, settings=redis.settings, platform=platform)) == 5000
+
+
 def test_a_silent_redis_blocks_neither_other_threads_nor_the_loop_nor_ctrl_c(redis):
     limiter, policy = Limiter("9/day", name="n", **redis.settings), Policy(text=RULES, **redis.settings)
     assert limiter.check("k") and policy.check(user="al")

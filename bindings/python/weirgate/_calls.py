@@ -4,27 +4,44 @@ A native method that may have to wait returns its result, or a `Call` if it has 
 """
 
 import asyncio
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
-from ._native import Call
+from ._native import Call, Doorbell
 
 P = ParamSpec("P")
 S = TypeVar("S")
 T = TypeVar("T")
 
-_wakers: dict[int, Callable[[], object]] = {}
+Wakers = dict[int, Callable[[], object]]
+
+_wakers: Wakers = {}
 
 
-def wake(tickets: list[int]) -> None:
+def wake(tickets: list[int], wakers: Wakers = _wakers) -> None:
     """The native module's own thread calls this for the calls that are worth polling again."""
     for ticket in tickets:
-        if waker := _wakers.pop(ticket, None):
+        if waker := wakers.pop(ticket, None):
             # The call's event loop may have been closed.
             with suppress(RuntimeError):
                 waker()
+
+
+class Listener:
+    """Wakes one event loop's calls on its own thread, which spares each a thread switch and a contest for the GIL."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.doorbell = Doorbell()
+        self.wakers: Wakers = {}
+        loop.add_reader(self.doorbell.fileno(), lambda: wake(self.doorbell.take(), self.wakers))
+
+
+_listeners: WeakValueDictionary[int, Listener] = WeakValueDictionary()
+"""By the `id` of their loop, which keeps each alive until it closes."""
 
 
 def block(call: "T | Call[T]") -> T:
@@ -40,7 +57,7 @@ def wait(call: "T | Call[T]") -> T:
         while True:
             woken = threading.Event()
             _wakers[id(call)] = woken.set
-            if done := call.poll(id(call)):
+            if done := call.poll(id(call), None):
                 return done[0]
             # Without a timeout, gevent takes a wait for another thread as a deadlock.
             woken.wait(1)
@@ -55,16 +72,21 @@ async def finish(call: "T | Call[T]") -> T:
 
 
 async def complete(call: Call[T]) -> T:
+    doorbell, wakers = None, _wakers
     try:
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        # Windows' event loop cannot watch a pipe.
+        if sys.platform != "win32":
+            listener = _listeners.get(id(loop)) or _listeners.setdefault(id(loop), Listener(loop))
+            doorbell, wakers = listener.doorbell, listener.wakers
         while True:
-            _wakers[id(call)] = lambda: loop.call_soon_threadsafe(woken.set)
-            if done := call.poll(id(call)):
+            wakers[id(call)] = woken.set if doorbell else lambda: loop.call_soon_threadsafe(woken.set)
+            if done := call.poll(id(call), doorbell):
                 return done[0]
             await woken.wait()
             woken.clear()
     finally:
-        _wakers.pop(id(call), None)
+        wakers.pop(id(call), None)
         call.cancel()
 
 
