@@ -1,5 +1,8 @@
 import logging
 import os
+import re
+import tempfile
+from types import SimpleNamespace
 
 import flask_login
 import pytest
@@ -202,20 +205,28 @@ def test_a_long_limit_in_the_default_directory_gets_a_warning(tmp_path, caplog):
     assert caplog.text.count("daily lasts a day or more") == 1
 
 
-@pytest.mark.parametrize("obstacle", ["open to all", "a link", "a file below"])
-def test_where_files_cannot_be_shared_it_counts_in_the_process_and_says_so_once(
-    own_temporary_directory, tmp_path, caplog, obstacle
-):
+@pytest.mark.parametrize("obstacle", ["open to all", "a link", "a file below", "no temporary directory"])
+def test_workers_that_cannot_share_files_do_not_count_apart(own_temporary_directory, tmp_path, monkeypatch, obstacle):
     parent = own_temporary_directory / f"weirgate-{os.geteuid()}"
     if obstacle == "a link":
         parent.symlink_to(tmp_path)
     elif obstacle == "open to all":
         parent.mkdir()
         parent.chmod(0o777)
-    else:
+    elif obstacle == "a file below":
         weirgate._directory.private_directory("shop").touch()
-    app, gate = shop()
-    app.add_url_rule("/other", "other", gate.limit("1/hour")(lambda: ""))
-    assert statuses(app, 4) + statuses(app, 2, "/other") == [200, 200, 200, 429, 200, 429]
+    else:
+        monkeypatch.setattr(tempfile, "tempdir", str(parent / "missing"))
+    with pytest.raises(weirgate.StorageError, match=re.escape(str(parent))) as raised:
+        app, _ = shop()
+        app.testing = True
+        statuses(app, 1)
+    assert raised.value.kind == "io"
+    assert not [path for path in parent.glob("*") if path.is_dir()]
+
+
+def test_outside_linux_it_counts_in_the_process_and_says_so_once(own_temporary_directory, monkeypatch, caplog):
+    monkeypatch.setattr(weirgate._site, "sys", SimpleNamespace(platform="darwin"))
+    assert statuses(shop()[0], 4) == [200, 200, 200, 429]
     assert caplog.text.count("each process counts for itself") == 1
-    assert not [path for path in parent.iterdir() if path.is_dir()]
+    assert not os.listdir(own_temporary_directory)

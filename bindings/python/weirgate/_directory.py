@@ -8,6 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from ._errors import StorageError
+
 
 def application(module: str) -> str:
     """The name of the application in `module`, which for a script is that of its file."""
@@ -20,16 +22,19 @@ def application(module: str) -> str:
 def private_directory(application: str) -> Path:
     """The same for every process of this user's application, wherever its code lies.
 
-    Raises `OSError` if another user could reach it.
+    There is no second choice: workers that chose differently would each admit the whole limit.
     """
-    if sys.platform == "win32":
-        raise OSError("this system has no directory that is known to be private")
-    parent = Path(tempfile.gettempdir(), f"weirgate-{os.geteuid()}")
-    parent.mkdir(mode=0o700, exist_ok=True)
-    # Another user may have made it first, or put a link in its place.
-    found = parent.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
-        raise PermissionError(f"{parent} is not a directory that only this user can reach")
+    try:
+        parent = Path(tempfile.gettempdir(), f"weirgate-{os.geteuid()}")
+        parent.mkdir(mode=0o700, exist_ok=True)
+        # Another user may have made it first, or put a link in its place.
+        found = parent.lstat()
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+            raise PermissionError(f"{parent} is not a directory that only this user can reach")
+    except OSError as cause:
+        error = StorageError(f"the workers have nowhere to share their limits, so name `state` or `redis`: {cause}")
+        error.kind = "io"
+        raise error from cause
     name = "\0".join(filter(None, [application, os.environ.get("WEIRGATE_APP")]))
     return parent / f"{re.sub('[^A-Za-z0-9_.]', '-', name)[-60:]}-{digest(name)}"
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Collection, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from . import testing
 from ._directory import digest, private_directory
-from ._errors import StorageError, bad_setting
+from ._errors import bad_setting
 from ._native import Call, Gate, Identity, Setup
 from ._policy import Policy, render_metrics
 from ._view import ViewLimit, user_key
@@ -90,16 +91,15 @@ class Home:
         self, setup: Setup, gate: dict[str, Any], *, policy: Policy | None = None, application: str | None = None
     ) -> None:
         self._setup, self._gate_settings = setup, gate
-        self._is_default = self._has_said = False
+        self._is_default = False
         self._views: dict[str, View] = {}
         self._without_user: tuple[Setup, list[str]] | None = None
-        if application is not None:
-            try:
-                directory = private_directory(application)
-                self._setup, self._is_default = setup.moved(state=directory), True
-                log.info("the workers of %s share their limits in %s", application, directory)
-            except OSError as error:
-                self._count_in_process(error)
+        if application is not None and sys.platform == "linux":
+            directory = private_directory(application)
+            self._setup, self._is_default = setup.moved(state=directory), True
+            log.info("the workers of %s share their limits in %s", application, directory)
+        elif application is not None:
+            log.warning("each process counts for itself, since sharing files needs Linux: name a `redis`")
         self.policy = policy or (self._open(self._setup) if setup.has_rules else None)
         self._gate = Gate(self.policy, **gate) if self.policy else None
         self._is_alone = policy is not None and setup.is_in_memory
@@ -109,19 +109,8 @@ class Home:
         """It follows the policy's reloads."""
         return self.policy._setup if self.policy else self._setup
 
-    def _count_in_process(self, error: OSError) -> None:
-        if not self._has_said:
-            log.warning("each process counts for itself, since files cannot be shared here: %s", error)
-        self._has_said = True
-
     def _open(self, setup: Setup) -> Policy:
-        try:
-            policy = Policy._of(setup)
-        except StorageError as error:
-            if not self._is_default:
-                raise
-            self._count_in_process(error)
-            return Policy._of(setup.moved())
+        policy = Policy._of(setup)
         if self._is_default and (lasting := [name for name, _, seconds in policy._rules() if seconds >= DAY]):
             log.warning(
                 "the limit of %s lasts a day or more, but is kept in a temporary directory, which a reboot or "
