@@ -201,6 +201,16 @@ fn behind_ingress_nginx_no_header_can_be_forged_whatever_the_policy_names() {
 }
 
 #[test]
+fn the_route_for_nginx_reads_the_headers_that_the_policy_names() {
+    let names = "methods = ['POST']\npaths = ['/login']\n\
+                 [client]\naddress_header = 'x-a'\npath_header = 'x-b'\nmethod_header = 'x-c'";
+    let serve = Serve::start(&rule("ip", "1/hour", names));
+    let login =
+        || serve.curl("/check/nginx").header("X-A: 192.0.2.1").header("X-B: https://a/login").header("X-C: POST");
+    assert_eq!([(); 2].map(|()| login().send().status), [204, 403]);
+}
+
+#[test]
 fn the_patch_for_ingress_nginx_makes_a_denial_429_and_nothing_passes_unchecked() {
     let serve = Serve::start(&replace(POLICY, "5/min", "1/hour"));
     let ingress = ingress_nginx(serve.port, true);
