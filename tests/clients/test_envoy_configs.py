@@ -5,9 +5,9 @@ import hashlib
 import hmac
 import importlib
 import json
+import re
 import shutil
 import threading
-import tomllib
 import urllib.error
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -118,8 +118,8 @@ def test_the_two_forms_agree():
 
 
 def test_the_application_is_not_told_the_claims_that_the_shipped_policy_would_believe():
-    client = tomllib.loads((ROOT / "deploy/policy.toml").read_text())["client"]
-    assert envoy_form()[1].request_headers_to_remove == [client["user_header"], client["plan_header"]]
+    user, plan = re.findall(r'_header = "(.*)"', (ROOT / "deploy/policy.toml").read_text())
+    assert envoy_form()[1].request_headers_to_remove == [user, plan]
 
 
 def test_istios_filter_selects_the_gateway_of_istioctl_and_that_of_helm():

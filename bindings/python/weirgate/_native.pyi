@@ -13,6 +13,7 @@ __all__ = [
     "Answer",
     "Call",
     "Decision",
+    "Doorbell",
     "Gate",
     "Identity",
     "Limiter",
