@@ -165,7 +165,7 @@ fn a_redis_that_may_evict_is_logged() {
         let mut serve = serve(&rule("4/day"), &server.url(), &[]);
         assert_eq!(serve.check(CLIENT).header("weirgate-outage"), None);
         serve.process.signal("TERM");
-        serve.process.wait();
+        serve.process.wait_for_exit();
         assert_eq!(serve.process.output().contains("set it to noeviction"), warns, "{limit} {policy}");
     }
 }
