@@ -148,16 +148,22 @@ impl Clock {
     /// and a [coarse](Self::is_coarse) clock is behind by up to a step.
     #[inline(always)]
     pub(crate) fn read(&self) -> u64 {
+        self.read_or_else(false, |file| file.read(false))
+    }
+
+    /// As [`read`](Self::read) or [`read_in_order`](Self::read_in_order), but the time of a file is left to `of_file`.
+    /// That costs the other clocks no further test.
+    #[inline(always)]
+    pub(crate) fn read_or_else(&self, in_order: bool, of_file: impl FnOnce(&dyn TimeSource) -> u64) -> u64 {
         #[cfg(target_arch = "x86_64")]
         if let Source::Tsc(tsc) = &self.0 {
-            return tsc.read();
+            return if in_order { tsc.read_in_order() } else { tsc.read() };
         }
         match &self.0 {
             #[cfg(target_arch = "aarch64")]
-            Source::Counter(clock) => counter::read(clock),
-            Source::Coarse => system::coarse(),
-            #[cfg(feature = "file")]
-            Source::File(source) => source.read(false),
+            Source::Counter(clock) if !in_order => counter::read(clock),
+            Source::Coarse if !in_order => system::coarse(),
+            Source::File(source) if cfg!(feature = "file") => of_file(&**source),
             _ => self.read_in_order(),
         }
     }

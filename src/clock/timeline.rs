@@ -39,12 +39,6 @@ impl Timeline {
         unix.apply(reading)
     }
 
-    /// The time, which the processor may read a little before earlier loads finish.
-    #[inline(always)]
-    pub(crate) fn roughly_now(&self) -> u64 {
-        self.at(self.clock.read())
-    }
-
     /// The time, read after earlier loads.
     pub(crate) fn now(&self) -> u64 {
         self.at(self.clock.read_in_order())

@@ -53,7 +53,7 @@ impl Engine {
                 table.prefetch(take.0);
                 (*place, len) = (take, len + 1);
             }
-            let time = *time.get_or_insert_with(|| self.timeline.now());
+            let time = *time.get_or_insert_with(|| self.now_after_upkeep());
             let mut each = |at, answer| each(done + at, answer);
             with_meter!(self.algorithm,
             M => self.take_run::<M>(&run[..len], time, limit, each),

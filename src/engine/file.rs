@@ -1,14 +1,13 @@
 //! An engine whose table lies in a file.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
 use super::{Blueprint, Engine, with_meter};
 use crate::{
     Algorithm, Clock, Error,
     algorithm::{Bucket, Fixed, Sliding},
-    clock::Timeline,
     store::{
-        file::{MeterCalls, Opening, clock_with_upkeep},
+        file::{MeterCalls, Opening, TableFile, Upkeep},
         log::Logs,
     },
 };
@@ -30,11 +29,14 @@ impl Engine {
         let other_clock =
             || Error::new("a table in a file has its own clock; leave the clock out, or give a ManualClock");
         let manual_clock = clock.map(|clock| clock.into_manual().ok_or_else(other_clock)).transpose()?;
-        let file =
-            Arc::new(Opening { path, quota, max_keys: blueprint.max_keys, manual_clock, meter, observes }.open()?);
-        // The file's time is already Unix time.
-        let timeline = Timeline::new(clock_with_upkeep(Arc::clone(&file)), false);
-        let (storage, began) = (file.storage(), timeline.now());
-        Ok(Self { file: Some(file), ..Self::from_parts(blueprint, timeline, began, storage, Logs::default()) })
+        let file = Opening { path, quota, max_keys: blueprint.max_keys, manual_clock, meter, observes }.open()?;
+        let (storage, timeline, upkeep) = (file.storage(), file.timeline(), Box::new(Upkeep::start(file)));
+        let began = timeline.now();
+        Ok(Self { upkeep: Some(upkeep), ..Self::from_parts(blueprint, timeline, began, storage, Logs::default()) })
+    }
+
+    /// The file that the table lies in, if any. It then holds the quota, and puts changes in order.
+    pub(crate) fn file(&self) -> Option<&TableFile> {
+        self.upkeep.as_ref().map(|upkeep| &upkeep.file)
     }
 }

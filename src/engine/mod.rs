@@ -6,6 +6,7 @@ mod fast;
 mod file;
 mod size;
 mod slow;
+mod time;
 
 use std::sync::Arc;
 
@@ -153,9 +154,9 @@ pub(crate) struct Engine {
     quota: Mutex<Quota>,
     /// Empty but for a sliding log.
     logs: Logs,
-    /// The file that `storage` lies in, if any. It then holds the quota, and puts changes in order.
+    /// The file that `storage` lies in, if any, with its upkeep.
     #[cfg(feature = "file")]
-    pub(crate) file: Option<Arc<crate::store::file::TableFile>>,
+    upkeep: Option<Box<crate::store::file::Upkeep>>,
 }
 
 impl Engine {
@@ -191,7 +192,7 @@ impl Engine {
             quota: Mutex::new(blueprint.quota),
             logs,
             #[cfg(feature = "file")]
-            file: None,
+            upkeep: None,
         }
     }
 
@@ -215,7 +216,7 @@ impl Engine {
 
     pub(crate) fn quota(&self) -> Quota {
         #[cfg(feature = "file")]
-        if let Some(file) = &self.file {
+        if let Some(file) = self.file() {
             return file.quota().for_limiter(false);
         }
         lock(&self.quota).for_limiter(false)
@@ -276,7 +277,7 @@ impl Engine {
         }
         let quota = quota.for_limiter(self.adjustable);
         #[cfg(feature = "file")]
-        if let Some(file) = &self.file {
+        if let Some(file) = self.file() {
             return file.set_quota(quota);
         }
         let mut in_force = lock(&self.quota);

@@ -198,17 +198,6 @@ impl Engine {
         Some((meter.under(limit).ready_for(time), time))
     }
 
-    /// To be called once the key's state has been read.
-    #[inline(always)]
-    pub(super) fn time<M: Meter>(&self, when: When) -> u64 {
-        match when {
-            When::At(time) | When::Since(time) => time,
-            When::Recent if M::IS_ALIGNED => self.timeline.roughly_now(),
-            When::Recent => self.timeline.clock.read(),
-            When::Now => self.timeline.now(),
-        }
-    }
-
     /// Whether a more exact reading of the clock than `time` would deny too.
     #[inline(always)]
     pub(super) fn denial_stands<M: Meter>(

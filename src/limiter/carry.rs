@@ -9,7 +9,7 @@ use crate::{
 impl Claim<'_> {
     /// The time on the limiter's timeline.
     pub(crate) fn time(&self) -> u64 {
-        self.engine.timeline.now()
+        self.engine.now_after_upkeep()
     }
 
     /// What the key has used at the Unix time `at` if that is given, and otherwise now.

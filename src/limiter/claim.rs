@@ -120,7 +120,7 @@ impl<'a> Claim<'a> {
 
     /// Charges the claim alone, if it fits.
     pub(super) fn check_with_receipt(mut self) -> Result<(Allowed, super::Receipt), Denied> {
-        self.now = self.engine.timeline.roughly_now();
+        self.now = self.engine.timeline.at(self.engine.keep_up_and_read());
         Ok((self.take()?, self.receipt()))
     }
 

@@ -80,7 +80,7 @@ pub(crate) fn check_rationed<'a, T: BorrowMut<Claim<'a>>>(claims: &mut [T], rati
             ration(shared, item);
         }
         let claim: &mut Claim<'a> = T::borrow_mut(item);
-        let now = reading.unwrap_or_else(|| claim.engine.timeline.clock.read_in_order());
+        let now = reading.unwrap_or_else(|| claim.engine.keep_up_and_read_in_order());
         if !if shared.is_some() { claim.prepare_share(now) } else { claim.prepare(now) } {
             (unready, early) = (unready + 1, index);
         }
@@ -239,10 +239,10 @@ pub fn reserve_all(claims: &mut [Claim<'_>], max_wait: Duration) -> Result<Reser
 /// Leaves a reading of its clock in each claim. It reads each clock once, however many of the limiters share it.
 fn read_clocks<'a>(claims: &mut [impl BorrowMut<Claim<'a>>]) {
     let Some(first) = claims.first().map(|claim| claim.borrow().engine) else { return };
-    let reading = first.timeline.clock.read();
+    let reading = first.keep_up_and_read();
     for claim in each(claims) {
-        let clock = &claim.engine.timeline.clock;
-        claim.now = if clock.agrees_with(&first.timeline.clock) { reading } else { clock.read_in_order() };
+        let agrees = claim.engine.timeline.clock.agrees_with(&first.timeline.clock);
+        claim.now = if agrees { reading } else { claim.engine.keep_up_and_read_in_order() };
     }
 }
 

@@ -307,14 +307,14 @@ impl<K: ?Sized, S> Limiter<K, S> {
     /// If the file has been removed or replaced, or can no longer be opened.
     #[cfg(feature = "file")]
     pub fn verify_file(&self) -> Result<(), Error> {
-        self.engine.file.as_ref().map_or(Ok(()), |file| file.ensure_at_path())
+        self.engine.file().map_or(Ok(()), |file| file.ensure_at_path())
     }
 
     /// A sentence for a log if opening the file made it forget all usage. That happens to the first process
     /// after a reboot, if a change of the quota was unfinished when the machine stopped.
     #[cfg(feature = "file")]
     pub fn state_warning(&self) -> Option<String> {
-        self.engine.file.as_ref()?.warning()
+        self.engine.file()?.warning()
     }
 
     /// What a policy needs of the table's size.
@@ -326,12 +326,12 @@ impl<K: ?Sized, S> Limiter<K, S> {
     /// The file of a limiter that has one.
     #[cfg(feature = "file")]
     pub(crate) fn file(&self) -> &crate::store::file::TableFile {
-        self.engine.file.as_ref().expect("the limiter was opened on a path")
+        self.engine.file().expect("the limiter was opened on a path")
     }
 
     /// The time on the limiter's clock since it was built.
     pub fn elapsed(&self) -> Duration {
-        Duration::from_nanos(self.engine.timeline.now().saturating_sub(self.engine.began))
+        Duration::from_nanos(self.engine.now_after_upkeep().saturating_sub(self.engine.began))
     }
 
     /// How often the limiter has run short of room.

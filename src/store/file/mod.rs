@@ -27,6 +27,6 @@ pub(crate) use open::ensure_not_url;
 #[cfg(feature = "policy")]
 pub(crate) use system::{Exclusive, create_directory, open as open_trusted, prepare};
 pub(crate) use table::TableFile;
-pub(crate) use upkeep::clock_with_upkeep;
+pub(crate) use upkeep::Upkeep;
 #[cfg(feature = "policy")]
 pub(crate) use users::{first_quota, has_users, remove_unused, users};

@@ -81,6 +81,16 @@ impl TableFile {
         Arc::clone(&self.storage)
     }
 
+    /// The file's time, which is Unix time.
+    pub(crate) fn timeline(&self) -> Timeline {
+        Timeline::new(self.timeline.clock.clone(), false)
+    }
+
+    /// Compares the file's time with the wall clock.
+    pub(super) fn compare_time(&self) {
+        self.header().time.compare(self.clock.moment(), &self.quota());
+    }
+
     /// The record of the quota after this many changes.
     pub(super) fn record(&self, changes: u64) -> &QuotaRecord {
         &self.header().quotas[changes as usize % 2]

@@ -1,12 +1,9 @@
 //! What a process does for a file once a second. It has no thread of its own, since none would survive a
-//! fork, so the work is done by whichever check first reads the clock after it has come due.
+//! fork, so the work is done by the first operation on a key after it has come due.
 
 use std::{
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
-    },
+    fmt, io,
+    sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
 use super::{
@@ -16,52 +13,45 @@ use super::{
     table::TableFile,
     time::SECOND,
 };
-use crate::{Clock, Quota, clock::TimeSource, sync::Ordering::SeqCst, table::Suspect};
+use crate::{Quota, clock::TimeSource, sync::Ordering::SeqCst, table::Suspect};
 
 /// How many slots are looked at each time, which takes a few microseconds.
 const SWEEP: usize = 1_024;
 
-/// The file's time, with the upkeep. The fields publish nothing, and the CAS of `due` elects one thread.
-struct Upkeep {
+/// An open file, and how far its upkeep has come. The atomics publish nothing, and the CAS of `due` elects one thread.
+pub(crate) struct Upkeep {
+    /// A copy of the file's, which spares each check a load.
     clock: FileClock,
     due: AtomicU64,
-    file: Arc<TableFile>,
+    pub(crate) file: TableFile,
     /// The slot at which the sweep goes on, and its digest if it seemed stuck.
     next_slot: AtomicUsize,
     digest: AtomicU64,
 }
 
-/// The clock for a limiter on `file`.
-pub(crate) fn clock_with_upkeep(file: Arc<TableFile>) -> Clock {
-    let (clock, due) = (file.clock.clone(), AtomicU64::new(0));
-    Clock::from_source(Arc::new(Upkeep { clock, due, file, next_slot: AtomicUsize::new(0), digest: AtomicU64::new(0) }))
-}
-
-impl TimeSource for Upkeep {
-    fn is_manual(&self) -> bool {
-        self.clock.is_manual()
+impl Upkeep {
+    /// Brings the file's time up to date. The rest is due in a second, when this process has put its quota in force.
+    pub(crate) fn start(file: TableFile) -> Self {
+        file.compare_time();
+        let clock = file.clock.clone();
+        Self { due: (clock.read(true) + SECOND).into(), clock, file, next_slot: 0.into(), digest: 0.into() }
     }
 
-    fn read(&self, in_order: bool) -> u64 {
+    /// Gives the time afterwards. Unless it is `in_order`, that may be read before earlier loads finish.
+    #[inline(always)]
+    pub(crate) fn run_if_due(&self, in_order: bool) -> u64 {
         let now = self.clock.read(in_order);
         if now < self.due.load(Relaxed) { now } else { self.run(now) }
     }
-}
 
-impl Upkeep {
-    /// Gives the time at its end.
     #[cold]
     #[inline(never)]
     fn run(&self, now: u64) -> u64 {
-        let due = self.due.fetch_update(Relaxed, Relaxed, |due| (due <= now).then_some(now + SECOND));
-        if let Ok(due) = due {
-            self.file.header().time.compare(self.clock.moment(), &self.file.quota());
-            // The first time is during the opening, when the process has yet to put its own quota in force.
-            if due != 0 {
-                self.sweep();
-                // If this fails, the quota in force stays, and it is tried again in a second.
-                let _ = self.tend_quota();
-            }
+        if self.due.fetch_update(Relaxed, Relaxed, |due| (due <= now).then_some(now + SECOND)).is_ok() {
+            self.file.compare_time();
+            self.sweep();
+            // If this fails, the quota in force stays, and it is tried again in a second.
+            let _ = self.tend_quota();
         }
         self.clock.read(true)
     }
@@ -88,5 +78,11 @@ impl Upkeep {
         let Some(turn) = Exclusive::try_take(file.reopen()?, TURN_LOCK)? else { return Ok(()) };
         let is_orphan = is_foreign(file.in_force()) && !system::is_locked(turn.file(), quota_lock(&file.quota()))?;
         if is_orphan { file.impose_wanted(&turn) } else { file.finish_change(&turn) }.map_err(io::Error::other)
+    }
+}
+
+impl fmt::Debug for Upkeep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.file.fmt(f)
     }
 }
