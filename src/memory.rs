@@ -83,6 +83,11 @@ impl Untouched {
         verdict
     }
 
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.load(SeqCst) == 0
+    }
+
     /// Counts up to `bytes` as touched, and gives how many are then left, unless there were none.
     pub(crate) fn take(&self, bytes: usize) -> Option<usize> {
         let before = self.0.fetch_update(SeqCst, SeqCst, |left| (left > 0).then(|| left.saturating_sub(bytes))).ok()?;

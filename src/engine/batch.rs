@@ -20,7 +20,7 @@ type Take = (u64, u64);
 
 /// What the keys of a run are decided by.
 #[derive(Clone, Copy)]
-struct Shared<M> {
+struct Basis<M> {
     meter: M,
     limit: KeyLimit,
     time: u64,
@@ -28,7 +28,7 @@ struct Shared<M> {
     drained: u64,
 }
 
-impl<M> Shared<M> {
+impl<M> Basis<M> {
     /// A key that shows more use than draining it could have left may have been charged for a later time, and all
     /// of that would count against it. So its denial does not stand.
     #[inline(always)]
@@ -69,13 +69,13 @@ impl Engine {
 
     #[inline(always)]
     fn take_run<M: Meter>(&self, run: &[Take], time: u64, limit: KeyLimit, mut each: impl FnMut(usize, Answer)) {
-        let shared = self.shared::<M>(time, limit);
-        let (table, floor, mut slots) = (*self.storage.table(), shared.meter.floor(shared.time), [None; RUN]);
+        let basis = self.basis::<M>(time, limit);
+        let (table, floor, mut slots) = (*self.storage.table(), basis.meter.floor(basis.time), [None; RUN]);
         slots.iter_mut().zip(run).for_each(|(slot, &(hash, _))| *slot = table.find_ahead(hash, floor));
         let take_elsewhere =
             if table.older.is_some() { Self::take_elsewhere::<M, true> } else { Self::take_elsewhere::<M, false> };
         // A copy that no call can reach stays in registers.
-        let own @ Shared { meter, time, .. } = shared;
+        let own @ Basis { meter, time, .. } = basis;
         for (at, (&(hash, cost), slot)) in run.iter().zip(&slots).enumerate() {
             if let Some(found) = slot.and_then(|slot| slot.confirm(hash))
                 && let Some(outcome) = self.apply_in_place(&meter, found, Verb::Take(cost), time, When::At(time))
@@ -83,39 +83,39 @@ impl Engine {
             {
                 each(at, answer);
             } else {
-                each(at, take_elsewhere(self, &table, &shared, (hash, cost)));
+                each(at, take_elsewhere(self, &table, &basis, (hash, cost)));
             }
         }
     }
 
     #[inline(always)]
-    fn shared<M: Meter>(&self, time: u64, limit: KeyLimit) -> Shared<M> {
+    fn basis<M: Meter>(&self, time: u64, limit: KeyLimit) -> Basis<M> {
         let meter = self.storage.settings().load::<M>(&self.timeline);
         let time = time.max(meter.origin());
         let words = meter.to_words();
         let meter = M::from_words_at(|at| words[at], time).unwrap_or(meter).under(limit).ready_for(time);
-        Shared { meter, limit, time, drained: meter.charge(0, time, meter.standing(0, 0, time).capacity()) }
+        Basis { meter, limit, time, drained: meter.charge(0, time, meter.standing(0, 0, time).capacity()) }
     }
 
     /// Takes from a key that is new, has overflowed or lies in an older part, or whose CAS was lost.
     #[inline(never)]
-    fn take_elsewhere<M: Meter, const GROWN: bool>(&self, table: &Table<'_>, shared: &Shared<M>, take: Take) -> Answer {
-        let moment = |not_before| (not_before <= shared.time).then_some((shared.meter, shared.time));
-        let when = When::At(shared.time);
+    fn take_elsewhere<M: Meter, const GROWN: bool>(&self, table: &Table<'_>, basis: &Basis<M>, take: Take) -> Answer {
+        let settings_and_time = |not_before| (not_before <= basis.time).then_some((basis.meter, basis.time));
+        let when = When::At(basis.time);
         if GROWN
-            && let Some(outcome) = self.attempt_take_in_older(table, take, when, moment)
-            && let Some(answer) = shared.if_it_stands(outcome)
+            && let Some(outcome) = self.attempt_take_in_older(table, take, when, settings_and_time)
+            && let Some(answer) = basis.if_it_stands(outcome)
         {
             return answer;
         }
-        let attempt = self.attempt_take::<M, GROWN>(table, take, when, shared.limit, moment);
-        attempt.and_then(|outcome| shared.if_it_stands(outcome)).unwrap_or_else(|| self.take_alone(shared, take))
+        let attempt = self.attempt_take::<M, GROWN>(table, take, when, basis.limit, settings_and_time);
+        attempt.and_then(|outcome| basis.if_it_stands(outcome)).unwrap_or_else(|| self.take_alone(basis, take))
     }
 
     #[cold]
     #[inline(never)]
-    fn take_alone<M>(&self, shared: &Shared<M>, (hash, cost): Take) -> Answer {
-        let take = |when| self.take(hash, cost, when, shared.limit);
-        shared.if_it_stands(take(When::At(shared.time))).unwrap_or_else(|| take(When::Now).0)
+    fn take_alone<M>(&self, basis: &Basis<M>, (hash, cost): Take) -> Answer {
+        let take = |when| self.take(hash, cost, when, basis.limit);
+        basis.if_it_stands(take(When::At(basis.time))).unwrap_or_else(|| take(When::Now).0)
     }
 }

@@ -221,8 +221,8 @@ impl Engine {
 
     #[inline(never)]
     fn take_in_grown<M: Meter>(&self, hash: u64, cost: u64, limit: KeyLimit) -> Answer {
-        let moment = |_| self.settings_and_time::<M>(Verb::Take(cost), When::Recent, 0, limit);
-        match self.attempt_take_in_older(self.storage.table(), (hash, cost), When::Recent, moment) {
+        let settings_and_time = |_| self.settings_and_time::<M>(Verb::Take(cost), When::Recent, 0, limit);
+        match self.attempt_take_in_older(self.storage.table(), (hash, cost), When::Recent, settings_and_time) {
             Some((answer, _)) => answer,
             None => self.take_slowly_in_grown::<M>(hash, cost, limit),
         }

@@ -11,7 +11,7 @@ mod time;
 use std::sync::Arc;
 
 pub(crate) use fast::Prepared;
-pub(crate) use size::{ENOUGH_KEYS, INITIAL_KEYS};
+pub(crate) use size::INITIAL_KEYS;
 use size::{Sizing, sizes_from};
 
 use crate::{
@@ -46,8 +46,8 @@ pub(crate) struct Blueprint {
     pub(crate) quota: Quota,
     /// The size that the table starts at.
     pub(crate) max_keys: usize,
-    /// It grows by itself until it has this size or more. Zero if it never does.
-    pub(crate) enough_keys: usize,
+    /// Whether it grows by itself from there.
+    pub(crate) grows: bool,
     pub(crate) when_full: Option<WhenFull>,
     pub(crate) log_budget: usize,
 }
@@ -113,7 +113,7 @@ impl Blueprint {
     /// The most bytes that the keys take at the first size, or once the table has `grown` all that it can by itself.
     pub(crate) fn memory(&self, grown: bool) -> Result<usize, Error> {
         self.settings(0)?;
-        let added = sizes_from(self.max_keys, if grown { self.enough_keys } else { 0 }).skip(1);
+        let added = sizes_from(self.max_keys, grown && self.grows).skip(1);
         Ok(match self.quota.algorithm() {
             Algorithm::SlidingLog => {
                 let most = if self.quota.adjustable { crate::quota::MAX_CAPACITY } else { self.quota.count() };
@@ -187,7 +187,7 @@ impl Engine {
             algorithm,
             adjustable,
             rest_of_check: Self::rest_of_check(algorithm, inline_clock.is_some()),
-            sizing: Sizing::new(blueprint.enough_keys, blueprint.when_full),
+            sizing: Sizing::new(blueprint.grows, blueprint.when_full),
             began,
             quota: Mutex::new(blueprint.quota),
             logs,
@@ -206,12 +206,12 @@ impl Engine {
 
     #[inline(never)]
     fn apply_in_log(&self, hash: u64, verb: Verb, when: When, limit: KeyLimit) -> (Answer, Receipt) {
-        let moment = || {
+        let settings_and_time = || {
             let now = if let When::At(time) = when { time } else { self.timeline.now() };
             (self.storage.settings().load::<Limit>(&self.timeline).under(limit), now)
         };
         let when_full = |size, now| (!self.make_room(|| size, now)).then(|| self.sizing.when_full(false));
-        self.logs.apply(hash, verb, when_full, moment, |event, now| self.count(event, now))
+        self.logs.apply(hash, verb, when_full, settings_and_time, |event, now| self.count(event, now))
     }
 
     pub(crate) fn quota(&self) -> Quota {

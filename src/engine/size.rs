@@ -1,6 +1,6 @@
 //! How large a limiter's table is, and what happens to a new key for which it has no room.
 
-use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::Engine;
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
 pub(crate) const INITIAL_KEYS: usize = 100_000;
 
 /// A table grows by itself until it has this size or more.
-pub(crate) const ENOUGH_KEYS: usize = 6_000_000;
+const ENOUGH_KEYS: usize = 6_000_000;
 
 /// Each part is this many times the last. So there are few parts to search, and they add a seventh to the memory.
 const FACTOR: usize = 8;
@@ -24,16 +24,16 @@ pub(super) const RETRY: u64 = 1_000_000_000;
 #[cfg(feature = "tracing")]
 const LOG_INTERVAL: u64 = 60_000_000_000;
 
-/// The sizes that a table of `max_keys` grows through by itself until it has `enough`, that one first.
-pub(super) fn sizes_from(max_keys: usize, enough: usize) -> impl Iterator<Item = usize> {
-    std::iter::successors(Some(max_keys), move |&keys| (keys < enough).then(|| keys * FACTOR))
+/// The sizes that a table of `max_keys` has, that one first. It has others only if it `grows` by itself.
+pub(super) fn sizes_from(max_keys: usize, grows: bool) -> impl Iterator<Item = usize> {
+    std::iter::successors(Some(max_keys), move |&keys| (grows && keys < ENOUGH_KEYS).then(|| keys * FACTOR))
 }
 
 /// One process's settings for a table. They publish nothing else, so all access to them is Relaxed.
 #[derive(Debug, Default)]
 pub(super) struct Sizing {
-    /// The table grows by itself until it has this size. Zero if it never does.
-    enough: AtomicUsize,
+    /// Whether the table grows by itself.
+    grows: AtomicBool,
     /// A place in [`WHEN_FULL`].
     when_full: AtomicU8,
     /// The size from which the last step failed, and the time before which it is not tried again.
@@ -50,19 +50,24 @@ const WHEN_FULL: [Option<WhenFull>; 3] = [None, Some(WhenFull::Evict), Some(When
 struct Log {
     /// What the lines call the table.
     name: std::sync::OnceLock<String>,
-    /// The times before which no further line is written: about a step that failed, and about a full table.
-    next_lines: [AtomicU64; 2],
+    cannot_grow: Line,
+    is_full: Line,
 }
 
+/// The time before which a line is not written again.
+#[cfg(feature = "tracing")]
+#[derive(Debug, Default)]
+struct Line(AtomicU64);
+
 impl Sizing {
-    pub(super) fn new(enough: usize, when_full: Option<WhenFull>) -> Self {
+    pub(super) fn new(grows: bool, when_full: Option<WhenFull>) -> Self {
         let sizing = Self::default();
-        sizing.set(enough, when_full);
+        sizing.set(grows, when_full);
         sizing
     }
 
-    fn set(&self, enough: usize, when_full: Option<WhenFull>) {
-        self.enough.store(enough, Relaxed);
+    fn set(&self, grows: bool, when_full: Option<WhenFull>) {
+        self.grows.store(grows, Relaxed);
         self.when_full.store(WHEN_FULL.iter().take_while(|known| **known != when_full).count() as u8, Relaxed);
     }
 
@@ -84,14 +89,14 @@ impl Engine {
     #[cfg(feature = "policy")]
     pub(crate) fn most_keys(&self) -> usize {
         let max_keys = self.max_keys();
-        let enough = if self.sizing.stuck_at.load(Relaxed) == max_keys { 0 } else { self.sizing.enough.load(Relaxed) };
-        sizes_from(max_keys, enough).last().unwrap_or(0)
+        let grows = self.sizing.grows.load(Relaxed) && self.sizing.stuck_at.load(Relaxed) != max_keys;
+        sizes_from(max_keys, grows).last().unwrap_or(0)
     }
 
     /// Changes what this process does when the table has no room.
     #[cfg(feature = "policy")]
     pub(crate) fn set_sizing(&self, grows: bool, when_full: Option<WhenFull>) {
-        self.sizing.set(if grows { ENOUGH_KEYS } else { 0 }, when_full);
+        self.sizing.set(grows, when_full);
     }
 
     /// Grows the table to `max_keys` if it is smaller, and ends its growing by itself.
@@ -101,7 +106,7 @@ impl Engine {
         {
             self.grow(from, max_keys, Step::Asked)?;
         }
-        self.sizing.enough.store(0, Relaxed);
+        self.sizing.grows.store(false, Relaxed);
         Ok(())
     }
 
@@ -115,13 +120,13 @@ impl Engine {
     /// Tries to grow a table in which a new key found no room at the size `from`. `false` means that it is full.
     #[inline(always)]
     pub(super) fn make_room(&self, from: impl FnOnce() -> usize, now: u64) -> bool {
-        self.sizing.enough.load(Relaxed) != 0 && self.take_a_step(from(), now)
+        self.sizing.grows.load(Relaxed) && self.take_a_step(from(), now)
     }
 
     #[cold]
     #[inline(never)]
     fn take_a_step(&self, from: usize, now: u64) -> bool {
-        let to = sizes_from(from, self.sizing.enough.load(Relaxed)).nth(1);
+        let to = sizes_from(from, self.sizing.grows.load(Relaxed)).nth(1);
         let Some(to) = to.filter(|_| now >= self.sizing.next_try.load(Relaxed)) else { return false };
         let Err(why) = self.grow(from, to, Step::Needed) else { return true };
         self.log_failure(&why, now);
@@ -135,7 +140,7 @@ impl Engine {
     pub(super) fn count(&self, event: Event, _now: u64) {
         self.storage.count(event);
         #[cfg(feature = "tracing")]
-        if !matches!(event, Event::LogMerged) && self.sizing.log.is_due(1, _now) {
+        if !matches!(event, Event::LogMerged) && self.sizing.log.is_full.is_due(_now) {
             self.log_shortage(event);
         }
     }
@@ -143,7 +148,7 @@ impl Engine {
     /// Logs why the table cannot grow, or cannot follow another process that has grown it.
     pub(super) fn log_failure(&self, _why: &Error, _now: u64) {
         #[cfg(feature = "tracing")]
-        if self.sizing.log.is_due(0, _now) {
+        if self.sizing.log.cannot_grow.is_due(_now) {
             tracing::warn!("{} cannot grow: {_why}", self.sizing.log.name());
         }
     }
@@ -173,11 +178,14 @@ impl Log {
     fn name(&self) -> &str {
         self.name.get().map_or("a rate limiter's table", String::as_str)
     }
+}
 
-    /// Elects one thread in each interval to write the line `which`.
+#[cfg(feature = "tracing")]
+impl Line {
+    /// Elects one thread in each interval to write it.
     #[inline(always)]
-    fn is_due(&self, which: usize, now: u64) -> bool {
+    fn is_due(&self, now: u64) -> bool {
         let later = |next| (now >= next).then(|| now.saturating_add(LOG_INTERVAL));
-        self.next_lines[which].fetch_update(Relaxed, Relaxed, later).is_ok()
+        self.0.fetch_update(Relaxed, Relaxed, later).is_ok()
     }
 }

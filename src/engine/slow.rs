@@ -19,9 +19,9 @@ type Attempt = Option<(Answer, Receipt)>;
 
 /// Gives the settings and the time to decide at, which is no earlier than its argument. It is called once the
 /// key's state has been read.
-pub(super) trait Moment<M>: FnOnce(u64) -> Option<(M, u64)> {}
+pub(super) trait SettingsAndTime<M>: FnOnce(u64) -> Option<(M, u64)> {}
 
-impl<M, F: FnOnce(u64) -> Option<(M, u64)>> Moment<M> for F {}
+impl<M, F: FnOnce(u64) -> Option<(M, u64)>> SettingsAndTime<M> for F {}
 
 impl Engine {
     #[inline(always)]
@@ -36,10 +36,10 @@ impl Engine {
         loop {
             // 1. Look the key up.
             let probe = self.storage.table().probe(hash);
-            let moment = |not_before| self.settings_and_time::<M>(verb, when, not_before, limit);
+            let settings_and_time = |not_before| self.settings_and_time::<M>(verb, when, not_before, limit);
             let attempt = match probe.lookup() {
-                Lookup::Live(live) => self.change_live(live, verb, when, moment),
-                Lookup::Absent(pending) => self.change_absent(&probe, pending, verb, when, limit, moment),
+                Lookup::Live(live) => self.change_live(live, verb, when, settings_and_time),
+                Lookup::Absent(pending) => self.change_absent(&probe, pending, verb, when, limit, settings_and_time),
             };
             match (attempt, when) {
                 (Some(outcome), _) => return outcome,
@@ -59,13 +59,13 @@ impl Engine {
         (hash, cost): (u64, u64),
         when: When,
         limit: KeyLimit,
-        moment: impl Moment<M>,
+        settings_and_time: impl SettingsAndTime<M>,
     ) -> Attempt {
         let mut probe = table.probe(hash);
         probe.older = table.older.filter(|_| GROWN);
         match probe.lookup() {
-            Lookup::Live(live) => self.change_live(live, Verb::Take(cost), when, moment),
-            Lookup::Absent(None) => self.change_absent(&probe, None, Verb::Take(cost), when, limit, moment),
+            Lookup::Live(live) => self.change_live(live, Verb::Take(cost), when, settings_and_time),
+            Lookup::Absent(None) => self.change_absent(&probe, None, Verb::Take(cost), when, limit, settings_and_time),
             Lookup::Absent(Some(_)) => None,
         }
     }
@@ -77,15 +77,21 @@ impl Engine {
         table: &Table<'_>,
         (hash, cost): (u64, u64),
         when: When,
-        moment: impl Moment<M>,
+        settings_and_time: impl SettingsAndTime<M>,
     ) -> Attempt {
-        self.change_live(table.older?.find_in_closed(hash)?, Verb::Take(cost), when, moment)
+        self.change_live(table.older?.find_in_closed_parts(hash)?, Verb::Take(cost), when, settings_and_time)
     }
 
     /// A live key needs one CAS at most.
     #[inline(always)]
-    fn change_live<M: Meter>(&self, live: Live<'_>, verb: Verb, when: When, moment: impl Moment<M>) -> Attempt {
-        let (meter, time) = moment(0)?;
+    fn change_live<M: Meter>(
+        &self,
+        live: Live<'_>,
+        verb: Verb,
+        when: When,
+        settings_and_time: impl SettingsAndTime<M>,
+    ) -> Attempt {
+        let (meter, time) = settings_and_time(0)?;
         let (answer, receipt) = step(&meter, verb, live.state, time);
         let change = Change { next: receipt.after, time, floor: meter.floor(time) };
         let stands = match &answer {
@@ -104,7 +110,7 @@ impl Engine {
         verb: Verb,
         when: When,
         limit: KeyLimit,
-        moment: impl Moment<M>,
+        settings_and_time: impl SettingsAndTime<M>,
     ) -> Attempt {
         // The key may lie in a part that this process has yet to follow.
         let table = probe.table;
@@ -114,7 +120,7 @@ impl Engine {
         }
 
         // 2. Decide as for a key with no debt, which it is from the watermark's time on.
-        let (meter, time) = moment(table.watermark.time())?;
+        let (meter, time) = settings_and_time(table.watermark.time())?;
         let (answer, receipt) = step(&meter, verb, 0, time);
         let change = Change { next: receipt.after, time, floor: meter.floor(time) };
         if change.next == 0 {
@@ -124,7 +130,7 @@ impl Engine {
 
         // 3 to 5. Insert it. The usual case is apart, so that it is compiled for a home slot.
         if probe.older.is_some() {
-            self.storage.touch_a_page();
+            self.storage.touch_a_page_if_any_is_left();
         }
         let victim = pending.unwrap_or_else(|| probe.lowest_at_home());
         if pending.is_some() || victim.is_free(change.floor) {
@@ -139,7 +145,7 @@ impl Engine {
                 let meter = self.storage.settings().load::<M>(&self.timeline);
                 match (lowest.state(), self.sizing.when_full(meter.is_monthly())) {
                     (Some(state), _) if state <= meter.floor(now) => return None,
-                    _ if self.make_room(|| self.storage.size_of(table), now) || !table.is_open() => return None,
+                    _ if self.make_room(|| table.max_keys, now) || !table.is_open() => return None,
                     (Some(_), WhenFull::Evict) if M::RANKS_BY_STATE => lowest,
                     (Some(_), WhenFull::Evict) => probe.lowest_ranked(|state| meter.rank(state, now)),
                     _ => {

@@ -9,7 +9,7 @@ use {
 use super::share::Curve;
 use crate::{
     Clock, Error, FairLimiter, HashKey, KeyHasher, Limiter, Quota, WhenFull,
-    engine::{Blueprint, ENOUGH_KEYS, Engine, INITIAL_KEYS},
+    engine::{Blueprint, Engine, INITIAL_KEYS},
 };
 
 /// Sets up a [`Limiter`]. Made by [`Limiter::builder`].
@@ -26,7 +26,7 @@ impl<K: Hash + ?Sized> Builder<K> {
         let blueprint = Blueprint {
             quota: quota.for_limiter(false),
             max_keys: INITIAL_KEYS,
-            enough_keys: ENOUGH_KEYS,
+            grows: true,
             when_full: None,
             log_budget: 64 << 20,
         };
@@ -41,14 +41,14 @@ impl<K: Hash + ?Sized, S: HashKey<K>> Builder<K, S> {
     /// A key is in debt until its whole capacity remains again. The table takes 36.8 bytes for
     /// each, all at once in [`build`](Self::build). A sliding log's store grows with use.
     pub fn max_keys(mut self, max_keys: usize) -> Self {
-        (self.blueprint.max_keys, self.blueprint.enough_keys) = (max_keys, 0);
+        (self.blueprint.max_keys, self.blueprint.grows) = (max_keys, false);
         self
     }
 
     /// Lets the table start at another size than 100,000 keys, and grow from there. It replaces an earlier
     /// [`max_keys`](Self::max_keys).
     pub fn initial_keys(mut self, keys: usize) -> Self {
-        (self.blueprint.max_keys, self.blueprint.enough_keys) = (keys, ENOUGH_KEYS);
+        (self.blueprint.max_keys, self.blueprint.grows) = (keys, true);
         self
     }
 
@@ -128,7 +128,7 @@ impl<K: Hash + ?Sized, S: HashKey<K>> Builder<K, S> {
     pub fn build_fair(self) -> Result<FairLimiter<K, S>, Error> {
         let (quota, clock) = (self.blueprint.quota.for_limiter(false), self.clock.unwrap_or_default());
         Curve::validate(&quota)?;
-        let shared = Engine::new(&Blueprint { quota, max_keys: 1, enough_keys: 0, ..self.blueprint }, clock.clone())?;
+        let shared = Engine::new(&Blueprint { quota, max_keys: 1, grows: false, ..self.blueprint }, clock.clone())?;
         let counts = Blueprint { quota: Curve::of_counts(&quota).for_limiter(true), ..self.blueprint };
         Ok(FairLimiter::from_parts(shared, Limiter::from_parts(Engine::new(&counts, clock)?, self.hasher)))
     }
@@ -149,9 +149,9 @@ impl<K: Hash + StableKey + ?Sized> Builder<K> {
     /// [`Storage`](crate::ErrorKind::Storage). If it cannot hold this quota, the kind is that of
     /// [`Limiter::set_quota`]. The file is then left as it was.
     pub fn open(self, path: impl AsRef<Path>) -> Result<Limiter<K, StableHasher>, Error> {
-        let (Blueprint { max_keys, enough_keys, .. }, limiter) = (self.blueprint, self.join(path.as_ref())?);
+        let (Blueprint { max_keys, grows, .. }, limiter) = (self.blueprint, self.join(path.as_ref())?);
         let name = format!("the table file {:?}", limiter.file().path);
-        if enough_keys == 0 {
+        if !grows {
             limiter.set_max_keys(max_keys)?;
             if limiter.max_keys() > max_keys {
                 tracing::warn!("{name} keeps its size of {} keys, though max_keys is {max_keys}", limiter.max_keys());

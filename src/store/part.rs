@@ -113,7 +113,6 @@ impl Words {
 pub(super) struct Part {
     /// A view that is made once. It is lent out only for as long as `self` lives.
     table: Table<'static>,
-    pub(super) max_keys: usize,
     /// Null, or a `Box` that this part owns.
     next: AtomicPtr<Part>,
     /// The first part lies in the region.
@@ -121,8 +120,8 @@ pub(super) struct Part {
 }
 
 impl Part {
-    pub(super) fn first(table: Table<'static>, max_keys: usize) -> Self {
-        Self { table, max_keys, next: AtomicPtr::new(ptr::null_mut()), words: None }
+    pub(super) fn first(table: Table<'static>) -> Self {
+        Self { table, next: AtomicPtr::new(ptr::null_mut()), words: None }
     }
 
     #[inline(always)]
@@ -144,8 +143,8 @@ impl Part {
         // SAFETY: the new part owns `words`, whose memory does not move with it, and is owned by `self`.
         let (all, common, older) =
             unsafe { (&*ptr::from_ref(words.all()), &*ptr::from_ref(common), &*ptr::from_ref(&self.table)) };
-        let (table, max_keys) = (Table::new(&Layout::new(words.max_keys), all, common, Some(older)), words.max_keys);
-        let part = Box::new(Self { table, max_keys, next: AtomicPtr::new(ptr::null_mut()), words: Some(words) });
+        let table = Table::new(&Layout::new(words.max_keys), all, common, Some(older));
+        let part = Box::new(Self { table, next: AtomicPtr::new(ptr::null_mut()), words: Some(words) });
         let part = Box::into_raw(part);
         match self.next.compare_exchange(ptr::null_mut(), part, SeqCst, SeqCst) {
             // SAFETY: `self` now owns the box.

@@ -34,7 +34,6 @@ pub(crate) enum Event {
 /// Where things lie in a region's words. It follows from `max_keys` alone.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {
-    pub(super) max_keys: usize,
     table: Layout,
     first_counter: usize,
     /// A power of two.
@@ -46,7 +45,7 @@ impl Shape {
         let table = Layout::new(max_keys);
         // A small limiter has few stripes, to stay near its stated bytes a key.
         let stripes = 1 << (max_keys / 1_024).clamp(1, 64).ilog2();
-        Self { max_keys, table, first_counter: table.words().div_ceil(STRIPE).saturating_mul(STRIPE), stripes }
+        Self { table, first_counter: table.words().div_ceil(STRIPE).saturating_mul(STRIPE), stripes }
     }
 
     pub(super) fn words(&self) -> usize {

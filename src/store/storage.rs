@@ -87,7 +87,7 @@ impl Storage {
     unsafe fn new(region: *mut Region, shape: Shape, memory: Memory) -> Self {
         // SAFETY: the caller vouches for it.
         let (table, region) = unsafe { ((*region).table(&shape), NonNull::new_unchecked(region)) };
-        let first = Arc::new(Part::first(table, shape.max_keys));
+        let first = Arc::new(Part::first(table));
         let newest = AtomicPtr::new(Arc::as_ptr(&first).cast_mut());
         Self { region, newest, first, untouched: Untouched::default(), shape, memory }
     }
@@ -116,16 +116,10 @@ impl Storage {
         self.newest().table()
     }
 
-    /// The size of the part that `table` views.
-    pub(crate) fn size_of(&self, table: &Table<'_>) -> usize {
-        let mut parts = std::iter::successors(Some(&*self.first), |part| part.next());
-        parts.nth(table.parts().count() - 1).map_or(0, |part| part.max_keys)
-    }
-
     /// The size of the newest part, which this follows first if it can.
     pub(crate) fn max_keys(&self) -> usize {
         let _ = self.follow();
-        self.newest().max_keys
+        self.table().max_keys
     }
 
     /// Makes [`table`](Self::table) start from the open part. It fails if a part of a file cannot be mapped.
@@ -152,7 +146,7 @@ impl Storage {
     /// each that comes here prepares a part, and one CAS picks the one that counts.
     pub(crate) fn grow(&self, from: usize, max_keys: usize, step: Step) -> Result<(), Error> {
         let part = self.newest();
-        if part.max_keys == from && part.table().is_open() {
+        if part.table().max_keys == from && part.table().is_open() {
             match self.prepare(part, max_keys, step) {
                 Ok(max_keys) => part.table().close(max_keys as u64),
                 // The room may have gone to the part that another thread has added.
@@ -175,18 +169,19 @@ impl Storage {
             (Memory::File(file), _) => {
                 file.allocate(&self.sizes_with(part, max_keys as u64), step, &self.untouched).map(|()| max_keys)
             }
-            (Memory::Heap(_), Some(next)) => Ok(next.max_keys),
+            (Memory::Heap(_), Some(next)) => Ok(next.table().max_keys),
             (Memory::Heap(_), None) => {
                 let words = Words::on_heap(max_keys, step, &self.untouched)?;
                 // SAFETY: the region outlives its parts.
-                Ok(unsafe { part.attach(words, &self.region().common) }.max_keys)
+                Ok(unsafe { part.attach(words, &self.region().common) }.table().max_keys)
             }
         }
     }
 
     /// The sizes of the added parts up to `last`, and then `next`.
     fn sizes_with(&self, last: &Part, next: u64) -> Vec<u64> {
-        let added = std::iter::successors(self.first.next(), |part| part.next()).map(|part| part.max_keys as u64);
+        let added =
+            std::iter::successors(self.first.next(), |part| part.next()).map(|part| part.table().max_keys as u64);
         added.take(last.table().parts().count() - 1).chain([next]).collect()
     }
 
@@ -197,8 +192,15 @@ impl Storage {
     }
 
     /// Touches one more page of a part that was left to be faulted in, so that it soon counts in the memory in use.
+    #[inline(always)]
+    pub(crate) fn touch_a_page_if_any_is_left(&self) {
+        if !self.untouched.is_empty() {
+            self.touch_a_page();
+        }
+    }
+
     #[cold]
-    pub(crate) fn touch_a_page(&self) {
+    fn touch_a_page(&self) {
         if let Some(offset) = self.untouched.take(PAGE) {
             self.newest().touch(offset);
         }

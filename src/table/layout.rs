@@ -33,6 +33,7 @@ const SPARE_PAIRS: usize = 6;
 /// How many of each part a table has.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layout {
+    max_keys: usize,
     lines: usize,
     groups: usize,
 }
@@ -41,7 +42,7 @@ impl Layout {
     /// The layout for `max_keys` keys in debt.
     pub(crate) fn new(max_keys: usize) -> Self {
         let pairs = max_keys / KEYS_A_GROUP_PAIR + (1 + max_keys / 8).min(SPARE_PAIRS);
-        Self { lines: max_keys.div_ceil(KEYS_A_LINE).max(1), groups: 2 * pairs }
+        Self { max_keys, lines: max_keys.div_ceil(KEYS_A_LINE).max(1), groups: 2 * pairs }
     }
 
     /// The words of the home lines, rounded up so that each group starts on a multiple of its size.
@@ -66,6 +67,8 @@ pub(crate) struct Table<'a> {
     pub(crate) watermark: &'a Watermark,
     pub(super) next_size: &'a AtomicU64,
     pub(crate) older: Option<&'a Table<'a>>,
+    /// How many keys in debt this part is for.
+    pub(crate) max_keys: usize,
 }
 
 impl<'a> Table<'a> {
@@ -76,7 +79,7 @@ impl<'a> Table<'a> {
         let lines = &lines.as_chunks().0.as_chunks().0[..layout.lines];
         let (groups, tags) = (groups.as_chunks().0.as_chunks().0, &tags[..layout.groups]);
         let next_size = &common.next_sizes[older.map_or(0, |older| older.parts().count())];
-        Self { lines, groups, tags, watermark: &common.watermark, next_size, older }
+        Self { lines, groups, tags, watermark: &common.watermark, next_size, older, max_keys: layout.max_keys }
     }
 
     /// The line is chosen by the top bits of a product, so that it is independent of the fingerprint,

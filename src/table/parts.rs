@@ -71,7 +71,7 @@ impl<'a> Table<'a> {
 
     /// The key's live slot, if it is in a home line of this closed part or of an older one.
     #[inline(always)]
-    pub(crate) fn find_in_closed(&self, hash: u64) -> Option<Live<'a>> {
+    pub(crate) fn find_in_closed_parts(&self, hash: u64) -> Option<Live<'a>> {
         let mut part = self;
         loop {
             if let Some((slot, state)) = part.find(hash) {
@@ -83,7 +83,7 @@ impl<'a> Table<'a> {
 
     /// Finds the key's live slot in this closed part or an older one, and withdraws its pending slots there.
     #[inline(never)]
-    pub(super) fn lookup_in_closed(&self, hash: u64) -> Option<Live<'a>> {
-        self.parts().find_map(|part| part.probe(hash).lookup_in_closed())
+    pub(super) fn lookup_in_closed_parts(&self, hash: u64) -> Option<Live<'a>> {
+        self.parts().find_map(|part| part.probe(hash).find_live_or_withdraw())
     }
 }

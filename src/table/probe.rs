@@ -146,7 +146,7 @@ impl<'a> Probe<'_, 'a> {
         if let Some(live) = self.search(&mut first) {
             return Lookup::Live(live);
         }
-        match self.older.and_then(|older| older.lookup_in_closed(self.hash)) {
+        match self.older.and_then(|older| older.lookup_in_closed_parts(self.hash)) {
             Some(live) => Lookup::Live(live),
             None => Lookup::Absent(first.map(|position| Victim { position, value: PENDING })),
         }
@@ -154,7 +154,7 @@ impl<'a> Probe<'_, 'a> {
 
     /// Finds the key's live slot in a closed part, and withdraws all its pending slots there.
     #[inline(always)]
-    pub(super) fn lookup_in_closed(&self) -> Option<Live<'a>> {
+    pub(super) fn find_live_or_withdraw(&self) -> Option<Live<'a>> {
         // With a first pending slot already noted, the search withdraws each one that it meets.
         self.search(&mut Some(Position(0))).map(|live| Live { is_away: true, ..live })
     }

@@ -173,7 +173,7 @@ impl Logs {
         Ok(())
     }
 
-    /// Applies `verb` at the `moment` that is read under the key's lock.
+    /// Applies `verb` with the `settings_and_time` that are read under the key's lock.
     ///
     /// `when_full` is given the store's size and the time when a new key has no room. `None` means that it has grown.
     pub(crate) fn apply(
@@ -181,11 +181,11 @@ impl Logs {
         hash: u64,
         verb: Verb,
         when_full: impl Fn(usize, u64) -> Option<WhenFull>,
-        moment: impl FnOnce() -> (Limit, u64),
+        settings_and_time: impl FnOnce() -> (Limit, u64),
         count: impl Fn(Event, u64),
     ) -> (Answer, Receipt) {
         let stripe = &mut *lock(&self.stripes[mul_high(hash.wrapping_mul(MIX), self.stripes.len() as u64) as usize]);
-        let (limit, now) = moment();
+        let (limit, now) = settings_and_time();
         let now = now.max(stripe.latest).max(limit.origin);
         stripe.latest = now;
 
