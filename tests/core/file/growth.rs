@@ -179,3 +179,19 @@ fn a_memory_cap_ends_the_growth_and_not_the_process() {
         assert!((20_000..=60_000).contains(&admitted), "{admitted}");
     }
 }
+
+#[test]
+fn a_table_that_is_dropped_goes_back_to_the_system() {
+    for max_keys in [20_000, 100_000] {
+        let mut worker = Worker::start(&[], Path::new(ON_HEAP));
+        let mut resident_with = |max_keys: u64| {
+            assert_eq!(worker.ask(&format!("open 1/day token-bucket {max_keys}")), "ok");
+            worker.ask("resident").parse::<u64>().unwrap()
+        };
+        let before = resident_with(1);
+        let table = resident_with(max_keys) - before;
+        (0..16).for_each(|_| _ = resident_with(max_keys));
+        let kept = resident_with(1).saturating_sub(before);
+        assert!(kept < table / 2, "{kept} KiB are kept, and one table has {table}");
+    }
+}

@@ -56,6 +56,12 @@ impl Drop for Worker {
     }
 }
 
+/// One of this process's figures of memory.
+fn kib_of(name: &str) -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    status.split_once(name).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+}
+
 #[test]
 #[ignore = "the program of a worker, which other tests start"]
 fn worker() {
@@ -83,11 +89,10 @@ fn worker() {
             // The milliseconds until the key "0" has its whole capacity.
             ["reset"] => limiter.as_ref().unwrap().peek("0", 0).unwrap().reset_after().as_millis().to_string(),
             ["size"] => limiter.as_ref().unwrap().max_keys().to_string(),
+            ["resident"] => kib_of("RssAnon:").to_string(),
             // Leaves the process this many more KiB of address space.
             ["cap", kib] => {
-                let status = std::fs::read_to_string("/proc/self/status").unwrap();
-                let used = status.split_once("VmSize:").unwrap().1.split_whitespace().next().unwrap();
-                let limit = format!("--as={}:", (used.parse::<u64>().unwrap() + kib.parse::<u64>().unwrap()) << 10);
+                let limit = format!("--as={}:", (kib_of("VmSize:") + kib.parse::<u64>().unwrap()) << 10);
                 let pid = format!("--pid={}", std::process::id());
                 Command::new("prlimit").args([pid, limit]).status().unwrap().success().to_string()
             }
