@@ -86,3 +86,19 @@ fn racing_changes_leave_the_quota_that_is_reported() {
         assert_eq!(standing(&rig), (capacity - 1, capacity));
     });
 }
+
+/// The key is idle from its overdraft of 7 until the next window, where the change has to rewrite its state.
+#[test]
+fn an_overdraft_outlasts_a_further_change_and_a_charge_that_races_with_it() {
+    fn fixed(count: u64) -> Quota {
+        Quota::per_second(count).with_algorithm(Algorithm::FixedWindow)
+    }
+    model(1, || {
+        let rig = Rig::new(fixed(20));
+        rig.set_quota(fixed(2)).unwrap();
+        rig.charge(&1, 9).unwrap();
+        rig.set_time(1);
+        race(&rig, [|rig| rig.set_quota(fixed(10)).unwrap(), |rig| assert!(rig.charge(&1, 1).is_ok())]);
+        assert_eq!(standing(&rig), (2, 10));
+    });
+}

@@ -271,6 +271,11 @@ impl Meter for Fixed {
         (!Height::may_be_record(state)).then_some(Self { is_plain: true, ..*self })
     }
 
+    /// A record is read by the settings of its window 0, which only a change in that window passes on.
+    fn has_expired_records(&self, now: u64) -> bool {
+        self.step == self.count && self.window(now) > 0
+    }
+
     #[inline(always)]
     fn restated(&self, state: u64, now: u64) -> u64 {
         match Height::may_be_record(state).then(|| self.height(state, now)) {

@@ -174,6 +174,11 @@ pub(crate) trait Meter: Settings {
         Some(*self)
     }
 
+    /// Whether there can be records that the next settings would misread, if they took over at `now`.
+    fn has_expired_records(&self, _now: u64) -> bool {
+        false
+    }
+
     /// A state that means the same from `now` on, and that the floor will overtake if it can.
     fn restated(&self, state: u64, _now: u64) -> u64 {
         state

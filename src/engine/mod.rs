@@ -283,7 +283,10 @@ impl Engine {
         let mut in_force = lock(&self.quota);
         if *in_force != quota {
             with_meter!(self.algorithm,
-                M => self.storage.settings().change::<M>(quota, &self.timeline),
+                M => {
+                    self.storage.restate::<M>(self.timeline.now())?;
+                    self.storage.settings().change::<M>(quota, &self.timeline)
+                },
                 log => self.storage.settings().change::<Limit>(quota, &self.timeline))?;
             *in_force = quota;
         }

@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     Error,
+    algorithm::Meter,
     memory::{HUGE_PAGE, PAGE, Untouched, advise_huge_pages, ensure_available, too_large},
     sync::{AtomicPtr, AtomicU64, Ordering::SeqCst, seq_cst_for_loom},
     table::{Common, MOST_PARTS, Table},
@@ -197,6 +198,16 @@ impl Storage {
                 Ok(unsafe { part.attach(words, &self.region().common) }.table().max_keys)
             }
         }
+    }
+
+    /// Readies the states for a change of the quota at `now` or later, and tells whether any had to be rewritten.
+    /// It may read the whole table. The caller keeps other changes out.
+    pub(crate) fn restate<M: Meter>(&self, now: u64) -> Result<bool, Error> {
+        let Some(meter) = self.settings().try_load::<M>().filter(|meter| meter.has_expired_records(now)) else {
+            return Ok(false);
+        };
+        self.follow()?;
+        Ok(self.table().restate(|state| meter.restated(state, now)))
     }
 
     /// The sizes of the added parts up to `last`, and then `next`.

@@ -126,6 +126,19 @@ impl<'a> Table<'a> {
         }
     }
 
+    /// Replaces every live state by one that means the same. Returns whether any has changed.
+    pub(crate) fn restate(&self, same: impl Fn(u64) -> u64) -> bool {
+        let restate = |slot: Slot<'_>| loop {
+            // A slot that is changing owners has lost the state that it had.
+            let slot = slot.load()?;
+            let next = slot.state().map(&same).filter(|next| *next != slot.value())?;
+            if slot.set(next) {
+                return Some(());
+            }
+        };
+        self.parts().flat_map(Table::slots).filter_map(restate).count() > 0
+    }
+
     /// Every live state. Reads every slot.
     pub(crate) fn states(&self) -> impl Iterator<Item = u64> {
         self.parts().flat_map(Table::slots).filter_map(|slot| slot.load()?.state())

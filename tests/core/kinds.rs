@@ -149,6 +149,20 @@ fn an_overdraft_counts_from_a_lowered_count() {
 }
 
 #[test]
+fn an_idle_key_keeps_its_overdraft_through_further_changes() {
+    for (count, overdrawn) in [(20, 15), (5, 30), (30, 5)] {
+        let clock = ManualClock::new();
+        let limiter = Limiter::builder(Quota::per_month(50)).initial_keys(1).clock(clock.clone()).build().unwrap();
+        limiter.set_quota(Quota::per_month(10)).unwrap();
+        // They lie in several parts of the table.
+        (0..200).for_each(|key| assert_eq!(limiter.charge(&key, 45).unwrap().overdrawn(), 35));
+        clock.set(40 * 24 * HOUR);
+        limiter.set_quota(Quota::per_month(count)).unwrap();
+        (0..200).for_each(|key| assert_eq!(limiter.peek(&key, 0).unwrap().overdrawn(), overdrawn, "under {count}"));
+    }
+}
+
+#[test]
 fn the_slots_of_paid_overdrafts_are_used_again() {
     let clock = ManualClock::new();
     let builder = Limiter::<u64>::builder(Quota::per_month(50)).max_keys(1).when_full(weirgate::WhenFull::Deny);

@@ -245,10 +245,6 @@ impl Run {
     }
 
     fn change(&mut self, quota: Quota) {
-        // An overdraft from a lowered count outlasts a change in a later window only if its key has been written to.
-        if quota.algorithm() == Algorithm::FixedWindow {
-            (0..KEYS).for_each(|key| self.refund(key, 0));
-        }
         // Only a sliding window's counters are narrow enough to refuse one of these.
         if self.limiter.set_quota(quota).is_ok() {
             self.ledgers.iter_mut().for_each(|ledger| ledger.leave(&self.quota, self.now));

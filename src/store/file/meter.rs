@@ -4,7 +4,7 @@ use crate::{
     Error, Quota,
     algorithm::{Meter, WORDS},
     clock::Timeline,
-    store::settings::SettingsCell,
+    store::{Storage, settings::SettingsCell},
 };
 
 #[derive(Clone, Copy)]
@@ -14,6 +14,7 @@ pub(crate) struct MeterCalls {
     /// Whether a table that began with the first quota can change to the second.
     pub(super) can_change: fn(&Quota, &Quota) -> Result<(), Error>,
     pub(super) is_sound: fn(&SettingsCell, &Quota, Option<Quota>) -> bool,
+    pub(super) restate: fn(&Storage, u64) -> Result<bool, Error>,
     pub(super) change: fn(&SettingsCell, Quota, &Timeline) -> Result<(), Error>,
     pub(super) finish_change: fn(&SettingsCell, &Timeline),
 }
@@ -24,6 +25,7 @@ impl MeterCalls {
             first_settings: |quota, now| Ok(M::new(quota, now)?.to_words()),
             can_change: |first, quota| M::new(first, 0)?.changed(quota).map(drop),
             is_sound: SettingsCell::is_sound::<M>,
+            restate: Storage::restate::<M>,
             change: SettingsCell::change::<M>,
             finish_change: SettingsCell::finish_change::<M>,
         }

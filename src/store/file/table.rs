@@ -175,10 +175,19 @@ impl TableFile {
         }
         self.header().changing.store(1, SeqCst);
         self.flush()?;
+        self.restate(turn, self.timeline.now())?;
         self.record(changes + 1).store(&quota, stays);
         (self.meter.change)(self.storage.settings(), quota, &self.timeline)?;
         // The quota is in force. If the disk fails now, `changing` stays set, which is safe.
         let _ = self.finish_change(turn);
+        Ok(())
+    }
+
+    /// Readies the states for a change at `now`. The disk has them before the settings differ.
+    fn restate(&self, turn: &Exclusive, now: u64) -> Result<(), Error> {
+        if (self.meter.restate)(&self.storage, now)? {
+            turn.file().sync_data().map_err(|why| self.unusable(why))?;
+        }
         Ok(())
     }
 

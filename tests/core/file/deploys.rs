@@ -106,3 +106,12 @@ fn adjustable_windows_refuse_another_period_so_that_a_limit_for_one_key_keeps_it
         assert!(kept.check("alice").is_err(), "{kind:?}");
     }
 }
+
+#[test]
+fn an_idle_key_keeps_its_overdraft_through_a_later_deploy() {
+    let place = Place::new();
+    place.open("50/month");
+    assert_eq!(place.open("10/month").charge("alice", 45).unwrap().overdrawn(), 35);
+    place.clock.advance(40 * DAY);
+    assert_eq!(place.open("20/month").peek("alice", 0).unwrap().overdrawn(), 15);
+}
