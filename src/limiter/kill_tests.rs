@@ -225,6 +225,7 @@ fn a_process_that_is_killed_while_it_opens_with_another_quota_leaves_none_of_it_
 /// Offsets in the file.
 const BOOT: u64 = 256;
 const CHANGING: u64 = 288;
+const FIRST_SLOT: usize = 896;
 
 fn word(path: &Path, offset: u64) -> u64 {
     let mut bytes = [0; 8];
@@ -233,27 +234,45 @@ fn word(path: &Path, offset: u64) -> u64 {
 }
 
 #[test]
-fn a_power_cut_in_a_quota_change_makes_up_no_debt() {
-    let cleared = Cell::new(0);
-    at_every_step(40, |step| {
-        let machine = Machine::new(Algorithm::TokenBucket);
-        let limiter = machine.open("a", CAPACITY);
-        kill_at(step, || limiter.set_quota(machine.quota(100 * CAPACITY)).unwrap())?;
-        // The disk gets the header as it is now, and the slots as they are after an hour.
-        let header = fs::read(machine.path("a")).unwrap()[..896].to_vec();
-        machine.clock.advance(Duration::from_secs(3_600));
-        limiter.check(&KEY).unwrap();
-        let mut disk = fs::read(machine.path("a")).unwrap();
-        disk[..896].copy_from_slice(&header);
-        disk[BOOT as usize] ^= 1;
-        fs::write(machine.path("b"), disk).unwrap();
+fn a_power_cut_in_a_quota_change_keeps_the_usage_and_makes_up_no_debt() {
+    const SECTOR: usize = 512;
+    let changes = [(CAPACITY, 100 * CAPACITY), (100 * CAPACITY, CAPACITY)];
+    for (algorithm, (old, new)) in ALGORITHMS.into_iter().flat_map(|it| changes.map(|change| (it, change))) {
+        let cuts = Cell::new(0);
+        at_every_step(40, |step| {
+            let machine = Machine::new(algorithm);
+            let limiter = machine.open("a", old);
+            limiter.charge(&1, 50).unwrap();
+            kill_at(step, || limiter.set_quota(machine.quota(new)).unwrap())?;
+            if word(&machine.path("a"), CHANGING) == 0 {
+                return Some(());
+            }
+            // The disk gets the header as it is now, and the slots as they are after an hour at the faster rate.
+            let early = fs::read(machine.path("a")).unwrap();
+            if new > old {
+                limiter.set_quota(machine.quota(new)).unwrap();
+            }
+            machine.clock.advance(Duration::from_secs(3_600));
+            limiter.check_n(&KEY, 2).unwrap();
+            limiter.set_quota(machine.quota(new)).unwrap();
 
-        let used = CAPACITY - drain(&machine.open("b", CAPACITY));
-        assert!(used <= 1, "step {step}: {used}");
-        cleared.set(cleared.get() + 1 - used);
-        Some(())
-    });
-    assert!(cleared.get() > 0);
+            // The settings have a sector of their own, which may be early or late.
+            for early_bytes in [SECTOR, FIRST_SLOT] {
+                let (name, mut disk) = (early_bytes.to_string(), fs::read(machine.path("a")).unwrap());
+                disk[..early_bytes].copy_from_slice(&early[..early_bytes]);
+                disk[BOOT as usize] ^= 1;
+                fs::write(machine.path(&name), disk).unwrap();
+                let standing = |it: &Subject| {
+                    [KEY, 1].map(|key| it.peek(&key, 0).map(|it| (it.remaining(), it.overdrawn())).unwrap())
+                };
+                let context = format!("{algorithm} from {old} to {new}, step {step}, {early_bytes} early bytes");
+                assert_eq!(standing(&machine.open(&name, new)), standing(&limiter), "{context}");
+            }
+            cuts.set(cuts.get() + 1);
+            Some(())
+        });
+        assert!(cuts.get() >= 20, "{algorithm}: {}", cuts.get());
+    }
 }
 
 #[test]

@@ -311,7 +311,7 @@ impl<K: ?Sized, S> Limiter<K, S> {
     }
 
     /// A sentence for a log if opening the file made it forget all usage. That happens to the first process
-    /// after a reboot, if a change of the quota was unfinished when the machine stopped.
+    /// after a reboot, if the machine stopped during a change of the quota and the disk did not write a sector whole.
     #[cfg(feature = "file")]
     pub fn state_warning(&self) -> Option<String> {
         self.engine.file()?.warning()

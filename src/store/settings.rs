@@ -140,6 +140,18 @@ impl SettingsCell {
         self.version.load(Ordering::Acquire).div_ceil(2)
     }
 
+    /// The number of the change that is under way, or else of the next.
+    pub(crate) fn next_to_finish(&self) -> u64 {
+        // Only a writer asks, and it keeps the others out.
+        self.version.load(Ordering::Relaxed) / 2 + 1
+    }
+
+    /// The floor at `now`, if that change is to `quota` and takes over at `switch`. `None` if it cannot be made.
+    pub(crate) fn floor_after<M: Meter>(&self, quota: &Quota, switch: u64, now: u64) -> Option<u64> {
+        let before: M = self.try_load().unwrap_or_else(|| self.before.load());
+        Some(before.changed(quota).ok()?.continuing(&before, switch).floor(now))
+    }
+
     /// Whether the words, which may be anything, are settings for `quota`, or a change to it from `earlier`.
     /// The caller keeps writers out.
     pub(crate) fn is_sound<M: Meter>(&self, quota: &Quota, earlier: Option<Quota>) -> bool {

@@ -160,6 +160,10 @@ pub(super) struct Header {
     pub(super) changing: AtomicU64,
     /// The quota after `n` changes is in the record `n % 2`.
     pub(super) quotas: [QuotaRecord; 2],
+    /// The number of the change that is under way, or zero. Release 0.1.1 neither writes nor reads it.
+    pub(super) begun: AtomicU64,
+    /// The file's time when that change began, which is before any check could follow it.
+    pub(super) begun_at: AtomicU64,
 }
 
 const _: () = assert!(DESCRIPTION_BYTES + size_of::<Header>() <= REGION_OFFSET);

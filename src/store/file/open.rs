@@ -148,18 +148,19 @@ impl Opening<'_> {
         let has_users = system::is_locked_from(turn.file(), QUOTA_LOCKS).map_err(|why| self.unusable(why))?;
         let boot = system::boot();
         let has_rebooted = !has_users && header.time.has_rebooted(boot, clock.moment());
-        // The power may have failed during a change, leaving states of one quota and the settings of another.
-        let is_torn = has_rebooted && header.changing.load(SeqCst) == 1;
         if !header.time.is_sound(has_rebooted, || clock.moment().machine) {
             return Err(table.refusal(damaged("time")));
         }
-        if !is_torn && !has_sound_settings(&table) {
+        // Unsound settings are damage, unless the power failed while the disk was writing them.
+        let is_torn = !has_sound_settings(&table);
+        if is_torn && !(has_rebooted && header.changing.load(SeqCst) == 1) {
             return Err(table.refusal(damaged("settings")));
         }
         table.ensure_same_windows(&self.quota)?;
         let end = if is_torn { clock.mapping.len() } else { self.end_of_parts(&table, turn.file())? };
 
         if is_torn {
+            header.begun.store(0, SeqCst);
             clock.mapping.clear_region();
             write_first_settings(&table, header.time.seen.load(SeqCst))?;
             clock.mapping.flush().map_err(|why| self.unusable(why))?;
@@ -176,6 +177,9 @@ impl Opening<'_> {
         } else if !has_users && let Some(boot) = boot {
             // The last user may not have known it.
             header.time.boot.store(boot, SeqCst);
+        }
+        if !has_users {
+            table.redo_change(&turn)?;
         }
         table.finish_change(&turn)?;
         table.observes = self.observes;

@@ -5,11 +5,13 @@
 //!
 //! 1. The record that the settings' version selects holds the quota in force. A change writes the other record first.
 //! 2. While the version is odd, every check works out the new settings by itself.
-//! 3. `changing` is on the disk before the settings differ, and is cleared only when they are on it too.
+//! 3. `changing`, the new quota and the time are on the disk before the settings differ. `changing` is cleared only
+//!    when the settings are on it too.
 //!
-//! So whoever has the next turn and finds `changing` set only has to finish what readers already compute.
+//! So whoever has the next turn and finds `changing` set only has to finish what readers already compute. After a power
+//! cut the states can be newer than the settings, and the change is [made again](TableFile::redo_change).
 
-use std::{fmt, fs::File, io, path::PathBuf, sync::Arc};
+use std::{fmt, fs::File, io, path::PathBuf, sync::Arc, time::Duration};
 
 use super::{
     clock::FileClock,
@@ -18,7 +20,7 @@ use super::{
     meter::MeterCalls,
     system::{self, Exclusive},
 };
-use crate::{Clock, Error, ErrorKind, Quota, clock::Timeline, store::Storage, sync::Ordering::SeqCst};
+use crate::{Clock, Error, ErrorKind, ManualClock, Quota, clock::Timeline, store::Storage, sync::Ordering::SeqCst};
 
 pub(crate) struct TableFile {
     /// Absolute, since the process may change its directory.
@@ -137,7 +139,7 @@ impl TableFile {
 
     /// Says so if this opening had to forget all usage.
     pub(crate) fn warning(&self) -> Option<String> {
-        let why = "a change of its limit was unfinished when the machine stopped";
+        let why = "its limit was half written when the machine stopped";
         self.was_cleared.then(|| format!("the table file {:?} has forgotten all usage: {why}", self.path))
     }
 
@@ -173,13 +175,43 @@ impl TableFile {
             self.record(changes).store(&quota, stays);
             return Ok(());
         }
-        self.header().changing.store(1, SeqCst);
+        let header = self.header();
+        self.record(changes + 1).store(&quota, stays);
+        header.begun_at.store(self.timeline.now(), SeqCst);
+        header.begun.store(changes + 1, SeqCst);
+        header.changing.store(1, SeqCst);
         self.flush()?;
         self.restate(turn, self.timeline.now())?;
-        self.record(changes + 1).store(&quota, stays);
         (self.meter.change)(self.storage.settings(), quota, &self.timeline)?;
         // The quota is in force. If the disk fails now, `changing` stays set, which is safe.
         let _ = self.finish_change(turn);
+        Ok(())
+    }
+
+    /// Makes the settings follow a change that was begun, in a file that has sound settings and no user.
+    ///
+    /// Checks may have followed it from any time since it began, or never. States of a faster token clock would show
+    /// debt that nobody made under a slower one. So it takes over at whichever end of that span leaves the higher floor.
+    pub(super) fn redo_change(&self, turn: &Exclusive) -> Result<(), Error> {
+        let (header, settings, now) = (self.header(), self.storage.settings(), self.timeline.now());
+        let number = settings.next_to_finish();
+        let is_begun = header.changing.load(SeqCst) != 0 && header.begun.load(SeqCst) == number;
+        let Some(quota) = self.record(number).quota(&self.description.first_quota).filter(|_| is_begun) else {
+            return Ok(());
+        };
+        let begun_at = header.begun_at.load(SeqCst).min(now);
+        let [Some(if_early), Some(if_late)] =
+            [begun_at, now].map(|at| (self.meter.floor_after)(settings, &quota, at, now))
+        else {
+            return Ok(());
+        };
+        let switch = if if_early >= if_late { begun_at } else { now };
+        self.restate(turn, switch)?;
+        let at_switch = Timeline::new(ManualClock::at(Duration::from_nanos(switch)).into(), false);
+        if settings.changes() < number {
+            return (self.meter.change)(settings, quota, &at_switch);
+        }
+        (self.meter.finish_change)(settings, &at_switch);
         Ok(())
     }
 
@@ -199,6 +231,7 @@ impl TableFile {
         (self.meter.finish_change)(self.storage.settings(), &self.timeline);
         self.flush()?;
         self.header().changing.store(0, SeqCst);
+        self.header().begun.store(0, SeqCst);
         self.flush()
     }
 

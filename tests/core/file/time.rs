@@ -153,11 +153,23 @@ fn a_crowd_that_opens_after_a_reboot_does_not_hide_it() {
     }
 }
 
+/// Release 0.1.1 marks a change with this word alone.
 #[test]
-fn usage_that_is_forgotten_after_an_unfinished_change_and_a_reboot_is_reported() {
+fn an_unfinished_change_and_a_reboot_keep_the_usage() {
     let place = Place::new();
     place.open("10/day").check("alice").unwrap();
     change_word(&place.path, CHANGING, |_| 1);
+    reboot(&place.path, Duration::ZERO);
+    let limiter = place.open("10/day");
+    assert_eq!((remaining(&limiter, "alice"), limiter.state_warning()), (9, None));
+}
+
+#[test]
+fn usage_that_is_forgotten_with_half_written_settings_is_reported() {
+    let place = Place::new();
+    place.open("10/day").check("alice").unwrap();
+    change_word(&place.path, CHANGING, |_| 1);
+    change_word(&place.path, REGION + 24, |rate| !rate);
     reboot(&place.path, Duration::ZERO);
     let limiter = place.open("10/day");
     assert!(limiter.state_warning().unwrap().contains("has forgotten all usage"));
