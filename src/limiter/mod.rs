@@ -300,8 +300,8 @@ impl<K: ?Sized, S> Limiter<K, S> {
         self.engine.set_max_keys(max_keys)
     }
 
-    /// Makes sure that a process which opened this limiter's path now would share its table. A check cannot
-    /// notice that the file has gone, so call this from a health check. It does nothing for a table in memory.
+    /// Makes sure that a process which opened this limiter's path now would share its table. Checks only
+    /// log that the file has gone, so call this from a health check. It does nothing for a table in memory.
     ///
     /// # Errors
     /// If the file has been removed or replaced, or can no longer be opened.

@@ -25,7 +25,7 @@ use crate::{Clock, Error, ErrorKind, ManualClock, Quota, clock::Timeline, store:
 pub(crate) struct TableFile {
     /// Absolute, since the process may change its directory.
     pub(crate) path: PathBuf,
-    inode: Option<(u64, u64)>,
+    pub(super) inode: Option<(u64, u64)>,
     pub(crate) description: Description,
     pub(super) clock: FileClock,
     /// Reads `clock`.
@@ -230,8 +230,8 @@ impl TableFile {
         }
         (self.meter.finish_change)(self.storage.settings(), &self.timeline);
         self.flush()?;
-        self.header().changing.store(0, SeqCst);
-        self.header().begun.store(0, SeqCst);
+        let Header { changing, begun, begun_at, .. } = self.header();
+        [changing, begun, begun_at].into_iter().for_each(|word| word.store(0, SeqCst));
         self.flush()
     }
 

@@ -2,8 +2,9 @@
 //! fork, so the work is done by the first operation on a key after it has come due.
 
 use std::{
-    fmt, io,
-    sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    fmt,
+    io::{self, Write},
+    sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
 use super::{
@@ -27,14 +28,16 @@ pub(crate) struct Upkeep {
     /// The slot at which the sweep goes on, and its digest if it seemed stuck.
     next_slot: AtomicUsize,
     digest: AtomicU64,
+    /// Whether the file was gone from its path at the last look.
+    is_lost: AtomicBool,
 }
 
 impl Upkeep {
     /// Brings the file's time up to date. The rest is due in a second, when this process has put its quota in force.
     pub(crate) fn start(file: TableFile) -> Self {
         file.compare_time();
-        let clock = file.clock.clone();
-        Self { due: (clock.read(true) + SECOND).into(), clock, file, next_slot: 0.into(), digest: 0.into() }
+        let (clock, due) = (file.clock.clone(), (file.clock.read(true) + SECOND).into());
+        Self { clock, due, file, next_slot: 0.into(), digest: 0.into(), is_lost: false.into() }
     }
 
     /// Gives the time afterwards. Unless it is `in_order`, that may be read before earlier loads finish.
@@ -50,6 +53,7 @@ impl Upkeep {
         if self.due.fetch_update(Relaxed, Relaxed, |due| (due <= now).then_some(now + SECOND)).is_ok() {
             self.file.compare_time();
             self.sweep();
+            self.report_if_lost();
             // If this fails, the quota in force stays, and it is tried again in a second.
             let _ = self.tend_quota();
         }
@@ -64,6 +68,20 @@ impl Upkeep {
         let next = table.suspects(index..end).next().unwrap_or(Suspect { index: end % table.slot_count(), digest: 0 });
         self.next_slot.store(next.index, Relaxed);
         self.digest.store(next.digest, Relaxed);
+    }
+
+    /// Says once that the limit is split, on standard error if the program keeps no log.
+    fn report_if_lost(&self) {
+        let Ok(is_lost) = system::is_lost(&self.file.path, self.file.inode) else { return };
+        if self.is_lost.swap(is_lost, Relaxed) || !is_lost {
+            return;
+        }
+        let line = self.file.refusal(format_args!("is lost: {}; restart the processes that use it", system::LOST));
+        if tracing::enabled!(tracing::Level::ERROR) {
+            tracing::error!("{line}");
+        } else {
+            let _ = writeln!(io::stderr(), "weirgate: {line}");
+        }
     }
 
     /// Finishes the change of a killed process, and replaces a quota whose last process has gone.

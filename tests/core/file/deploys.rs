@@ -78,6 +78,37 @@ fn a_file_that_was_removed_or_replaced_is_reported() {
 }
 
 #[test]
+fn checks_alone_log_once_that_their_file_was_removed_or_replaced() {
+    for is_replaced in [false, true] {
+        let (place, log) = (Place::new(), tempfile::NamedTempFile::new().unwrap());
+        let (limiter, subscriber) =
+            (place.open("10/day"), tracing_subscriber::fmt().with_writer(log.reopen().unwrap()));
+        let lines_after_a_while = || {
+            (0..3).for_each(|_| place.run_on(&limiter));
+            fs::read_to_string(&log).unwrap().matches("removed or replaced").count()
+        };
+        tracing::subscriber::with_default(subscriber.finish(), || {
+            assert_eq!(lines_after_a_while(), 0);
+            fs::remove_file(&place.path).unwrap();
+            let _newcomer = is_replaced.then(|| place.open("10/day"));
+            assert_eq!(lines_after_a_while(), 1);
+        });
+    }
+}
+
+#[test]
+fn a_process_with_no_log_says_on_standard_error_that_its_file_was_removed() {
+    let place = Place::new();
+    let errors = place.directory.path().join("errors");
+    let mut worker = Worker::start(&["sh", "-c", "exec \"$@\" 2>\"$0\"", errors.to_str().unwrap()], &place.path);
+    assert_eq!(worker.ask("open 10/day token-bucket 100"), "ok");
+    fs::remove_file(&place.path).unwrap();
+    std::thread::sleep(Duration::from_millis(1_010));
+    assert_eq!(worker.ask("take 1 1"), "1");
+    assert!(fs::read_to_string(errors).unwrap().contains("removed or replaced"));
+}
+
+#[test]
 fn an_opening_with_the_quota_that_was_set_makes_it_go_with_its_last_worker() {
     let place = Place::new();
     let survivor = builder(Quota::per_day(100)).open(&place.path).unwrap();

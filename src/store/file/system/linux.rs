@@ -76,6 +76,14 @@ pub(crate) fn inode(file: &File) -> io::Result<Option<(u64, u64)>> {
     Ok((file.nlink() > 0).then(|| (file.dev(), file.ino())))
 }
 
+/// Whether `path` no longer leads to the file that has `id` as its [`inode`]. It needs no descriptor.
+pub(crate) fn is_lost(path: &Path, id: Option<(u64, u64)>) -> io::Result<bool> {
+    match fs::metadata(path) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(true),
+        found => found.map(|file| Some((file.dev(), file.ino())) != id),
+    }
+}
+
 pub(crate) fn create_directory(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }

@@ -18,6 +18,9 @@ pub(crate) use calls::*;
 /// How long to wait for a lock. Its holder needs milliseconds, unless it is stopped or its disk hangs.
 const PATIENCE: Duration = Duration::from_secs(30);
 
+/// What to say of a file that [is lost](is_lost).
+pub(super) const LOST: &str = "it has been removed or replaced, so new processes do not share this limit";
+
 /// Calls `attempt` until it succeeds, or until `patience` has run out.
 pub(super) fn keep_trying(patience: Duration, attempt: impl Fn() -> io::Result<bool>) -> io::Result<()> {
     let start = Instant::now();
@@ -36,7 +39,7 @@ pub(super) fn reopen(path: &Path, id: Option<(u64, u64)>) -> io::Result<File> {
     match open(path) {
         Ok(file) if inode(&file)? == id => Ok(file),
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-        _ => Err(io::Error::other("it has been removed or replaced, so new processes do not share this limit")),
+        _ => Err(io::Error::other(LOST)),
     }
 }
 

@@ -13,6 +13,7 @@ macro_rules! unsupported {
 unsupported! {
     open(&Path) -> File;
     inode(&File) -> Option<(u64, u64)>;
+    is_lost(&Path, Option<(u64, u64)>) -> bool;
     create_directory(&Path) -> ();
     prepare(&File, &Path) -> ();
     allocate(&File, Range<u64>) -> ();
