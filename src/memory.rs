@@ -113,6 +113,11 @@ pub(crate) fn advise_huge_pages(_start: *mut u8, _bytes: usize) {
     }
 }
 
+/// Has the compiler lay out the code, and share out the registers, in favour of the caller's other branches.
+#[cold]
+#[inline(always)]
+pub(crate) fn cold_path() {}
+
 /// Starts to load the cache line of `_value`, on processors where stable Rust can.
 #[inline(always)]
 pub(crate) fn prefetch<T>(_value: &T) {

@@ -158,6 +158,9 @@ impl Clock {
         #[cfg(target_arch = "x86_64")]
         if let Source::Tsc(tsc) = &self.0 {
             return if in_order { tsc.read_in_order() } else { tsc.read() };
+        } else {
+            // Otherwise the compiler merges the two tests, and puts another clock first.
+            crate::memory::cold_path();
         }
         match &self.0 {
             #[cfg(target_arch = "aarch64")]

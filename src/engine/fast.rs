@@ -8,6 +8,7 @@ use crate::{
     Algorithm, Allowed,
     algorithm::{Bucket, Fading, Fixed, KeyLimit, Meter, Receipt, Settings, Sliding},
     clock::{InlineClock, coarse},
+    memory::cold_path,
     operation::{Answer, Verb, When, step},
     table::{Home, Lookup, SlotSnapshot, Table},
 };
@@ -23,11 +24,6 @@ impl Prepared<'_> {
         self.0.set(receipt.after)
     }
 }
-
-/// Has the compiler lay out the code, and share out the registers, in favour of the caller's other branches.
-#[cold]
-#[inline(always)]
-fn cold_path() {}
 
 impl Engine {
     /// Takes `cost` now. A token bucket's fast path is inlined into the caller, for the TSC and the coarse clock.
