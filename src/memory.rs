@@ -13,6 +13,10 @@ pub(crate) const PAGE: usize = 4 << 10;
 /// Below this many bytes, neither the machine's free memory nor huge pages are worth a system call.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
+/// A smaller block is left to the allocator, which soon has another use for it.
+#[cfg(target_os = "linux")]
+const LARGE_BLOCK: usize = 128 << 10;
+
 pub(crate) fn too_large(bytes: usize, why: &str) -> Error {
     Error::of(
         crate::ErrorKind::OutOfMemory,
@@ -110,6 +114,23 @@ pub(crate) fn advise_huge_pages(_start: *mut u8, _bytes: usize) {
         // SAFETY: the range lies inside the caller's allocation, and this advice changes neither
         // its contents nor its protection.
         unsafe { libc::madvise(_start.cast(), _bytes - _bytes % HUGE_PAGE, libc::MADV_HUGEPAGE) };
+    }
+}
+
+/// Gives the pages of a block that is about to be freed back to the system. Once glibc has freed one large block, it
+/// takes the next ones from heaps that it keeps.
+///
+/// # Safety
+/// The caller owns the bytes, and has no more use for what they hold.
+pub(crate) unsafe fn give_back(_start: *mut u8, _bytes: usize) {
+    #[cfg(target_os = "linux")]
+    if _bytes >= LARGE_BLOCK {
+        // SAFETY: it takes no pointer.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let skipped = _start.addr().next_multiple_of(page) - _start.addr();
+        let length = _bytes.saturating_sub(skipped) / page * page;
+        // SAFETY: these are whole pages inside the block. They stay mapped, and read as zeroes from now on.
+        unsafe { libc::madvise(_start.wrapping_add(skipped).cast(), length, libc::MADV_DONTNEED) };
     }
 }
 

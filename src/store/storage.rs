@@ -8,8 +8,6 @@ use std::{
     sync::Arc,
 };
 
-use memmap2::{MmapMut, MmapRaw};
-
 use super::{
     part::{Extents, Part, Step, Words},
     region::{Event, PADDING, Region, Shape},
@@ -18,13 +16,10 @@ use super::{
 use crate::{
     Error,
     algorithm::Meter,
-    memory::{HUGE_PAGE, PAGE, Untouched, advise_huge_pages, ensure_available, too_large},
+    memory::{HUGE_PAGE, PAGE, Untouched, advise_huge_pages, ensure_available, give_back, too_large},
     sync::{AtomicPtr, AtomicU64, Ordering::SeqCst, seq_cst_for_loom},
     table::{Common, MOST_PARTS, Table},
 };
-
-/// From this size on, glibc maps a block at first. But once one is freed, it takes the next from heaps that it keeps.
-const LARGE: usize = 128 << 10;
 
 pub(crate) struct Storage {
     region: NonNull<Region>,
@@ -38,33 +33,10 @@ pub(crate) struct Storage {
 }
 
 enum Memory {
-    Allocated(Layout),
-    /// A large region, which goes back to the system as soon as this is dropped.
-    Mapped {
-        _map: MmapRaw,
-    },
+    Heap(Layout),
     /// The file, which keeps its mapping alive.
     #[cfg_attr(not(feature = "file"), allow(dead_code))]
     File(Box<dyn Extents>),
-}
-
-impl Memory {
-    /// Room for a region of `bytes`, which are above zero, and its start.
-    fn on_heap(bytes: usize) -> Option<(Self, NonNull<u8>)> {
-        let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { PADDING };
-        // What lies before the aligned start and after the region is never touched.
-        if bytes >= LARGE
-            && let Ok(map) = MmapMut::map_anon(bytes + alignment).map(MmapRaw::from)
-        {
-            let start = NonNull::new(map.as_mut_ptr().map_addr(|start| start.next_multiple_of(alignment)))?;
-            advise_huge_pages(start.as_ptr(), bytes);
-            return Some((Self::Mapped { _map: map }, start));
-        }
-        let layout = Layout::from_size_align(bytes, PADDING).ok()?;
-        // SAFETY: the size is above zero. `black_box` keeps the compiler from turning this and the
-        // caller's writes into a request for lazily zeroed pages.
-        Some((Self::Allocated(layout), NonNull::new(std::hint::black_box(unsafe { alloc(layout) }))?))
-    }
 }
 
 // SAFETY: this owns its region as a `Box` would, and a region holds only atomics.
@@ -79,16 +51,23 @@ impl Storage {
     pub(crate) fn on_heap(shape: Shape) -> Result<Self, Error> {
         let bytes = shape.bytes();
         ensure_available(bytes)?;
-        let (memory, start) = Memory::on_heap(bytes).ok_or_else(|| too_large(bytes, "which the system refused"))?;
+        let refused = || too_large(bytes, "which the system refused");
+        let alignment = if bytes >= HUGE_PAGE { HUGE_PAGE } else { PADDING };
+        let allocation = Layout::from_size_align(bytes, alignment).map_err(|_| refused())?;
+        // SAFETY: the size is above zero. `black_box` keeps the compiler from turning this and the
+        // writes below into a request for lazily zeroed pages.
+        let start = NonNull::new(std::hint::black_box(unsafe { alloc(allocation) })).ok_or_else(refused)?;
+        advise_huge_pages(start.as_ptr(), bytes);
+
         let region = slice_from_raw_parts_mut(start.as_ptr().cast::<AtomicU64>(), shape.words()) as *mut Region;
-        // SAFETY: `Shape::bytes` is the size of a region of this many words, the memory is aligned
+        // SAFETY: `Shape::bytes` is the size of a region of this many words, the allocation is aligned
         // for it, and each field is written before anything refers to it.
         unsafe {
             (&raw mut (*region).settings).write(SettingsCell::default());
             (&raw mut (*region).common).write(Common::default());
             let words = (&raw mut (*region).words).cast::<AtomicU64>();
             (0..shape.words()).for_each(|at| words.add(at).write(AtomicU64::new(0)));
-            Ok(Self::new(region, shape, memory))
+            Ok(Self::new(region, shape, Memory::Heap(allocation)))
         }
     }
 
@@ -156,7 +135,7 @@ impl Storage {
                     // SAFETY: the region outlives its parts.
                     unsafe { part.attach(words, &self.region().common) }
                 }
-                (None, _) => unreachable!("on the heap, a part is attached before the last is closed"),
+                (None, Memory::Heap(_)) => unreachable!("on the heap, a part is attached before the last is closed"),
             };
             seq_cst_for_loom();
             let [part, next] = [part, next].map(|part| ptr::from_ref(part).cast_mut());
@@ -191,8 +170,8 @@ impl Storage {
             (Memory::File(file), _) => {
                 file.allocate(&self.sizes_with(part, max_keys as u64), step, &self.untouched).map(|()| max_keys)
             }
-            (_, Some(next)) => Ok(next.table().max_keys),
-            (_, None) => {
+            (Memory::Heap(_), Some(next)) => Ok(next.table().max_keys),
+            (Memory::Heap(_), None) => {
                 let words = Words::on_heap(max_keys, step, &self.untouched)?;
                 // SAFETY: the region outlives its parts.
                 Ok(unsafe { part.attach(words, &self.region().common) }.table().max_keys)
@@ -250,9 +229,13 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        if let Memory::Allocated(layout) = self.memory {
-            // SAFETY: `on_heap` allocated it so, and atomics need no drop.
-            unsafe { dealloc(self.region.as_ptr().cast(), layout) }
+        match self.memory {
+            // SAFETY: `on_heap` allocated it so, nothing reads it again, and atomics need no drop.
+            Memory::Heap(allocation) => unsafe {
+                give_back(self.region.as_ptr().cast(), allocation.size());
+                dealloc(self.region.as_ptr().cast(), allocation);
+            },
+            Memory::File(_) => {}
         }
     }
 }
