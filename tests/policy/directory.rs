@@ -270,13 +270,13 @@ fn adjustable_windows_with_another_period_get_a_file_of_their_own() {
 }
 
 #[test]
-fn usage_that_is_forgotten_after_an_unfinished_change_and_a_reboot_is_reported() {
+fn usage_that_is_forgotten_with_half_written_settings_is_reported() {
     let machine = Machine::new();
     assert!(machine.open(&stable()).check(&user("al")).is_allowed());
     let path = file_of_r(&machine);
     let mut bytes = fs::read(&path).unwrap();
-    // The words `boot` and `changing`.
-    (bytes[256], bytes[288]) = (!bytes[256], 1);
+    // The words `boot` and `changing`, and the rate.
+    (bytes[256], bytes[288], bytes[536]) = (!bytes[256], 1, !bytes[536]);
     fs::remove_file(&path).and_then(|()| fs::write(&path, bytes)).unwrap();
     let policy = machine.open(&stable());
     assert!(matches!(&policy.state_warnings()[..], [warning] if warning.contains("has forgotten all usage")));

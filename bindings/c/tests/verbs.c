@@ -109,9 +109,10 @@ static void a_file_that_forgot_its_usage_says_so(void) {
     assert(weirgate_open("1/day", &(weirgate_options){.path = "torn", .max_keys = 10}, &limiter) == WEIRGATE_OK);
     assert(weirgate_verify_usage(limiter) == WEIRGATE_OK);
     weirgate_close(limiter);
-    // Another boot, and a change of the limit that is unfinished.
+    // Another boot, and a change of the limit that is half written.
     FILE *file = fopen("torn", "r+b");
     assert(file && fseek(file, 256, SEEK_SET) == 0 && fputs("reboot", file) >= 0);
+    assert(fseek(file, 536, SEEK_SET) == 0 && fputs("rate", file) >= 0);
     assert(fseek(file, 288, SEEK_SET) == 0 && fputc(1, file) == 1 && fclose(file) == 0);
     assert(weirgate_open("1/day", &(weirgate_options){.path = "torn", .max_keys = 10}, &limiter) == WEIRGATE_OK);
     FAILS(weirgate_verify_usage(limiter), WEIRGATE_ERROR_STORAGE, "forgotten all usage");

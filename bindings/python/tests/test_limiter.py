@@ -233,9 +233,9 @@ def test_a_full_table_says_so(make, caplog):
 def test_a_file_that_forgot_its_usage_says_so(tmp_path, caplog):
     path = tmp_path / "limits"
     assert Limiter("1/day", path=path).state_warnings() == []
-    # Another boot, and a change of the limit that was never finished.
+    # Another boot, and a change of the limit that was left half written.
     content = bytearray(path.read_bytes())
-    content[256], content[288] = content[256] ^ 1, 1
+    content[256], content[288], content[536] = content[256] ^ 1, 1, content[536] ^ 1
     path.write_bytes(content)
     [warning] = Limiter("1/day", path=path).state_warnings()
     assert warning in caplog.text

@@ -41,7 +41,6 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 const ADMIN_CONNECTIONS: usize = 64;
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    resources::return_freed_tables();
     let log = Log::start(args.log, args.log_format)?;
 
     let mut runtime = tokio::runtime::Builder::new_multi_thread();

@@ -1,4 +1,4 @@
-//! Watching the files of `--state`. No check notices that one has been removed.
+//! Watching the files of `--state`. An idle server would not notice that one has been removed.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! File descriptors and memory.
+//! File descriptors.
 
 use tracing::warn;
 
@@ -24,14 +24,4 @@ pub fn afford_connections(wanted: usize) -> usize {
         );
     }
     wanted.min(affordable)
-}
-
-/// Once glibc has freed one large block, it takes the next ones from its heaps, and keeps them.
-/// Reloads that replace a table would leave ten tables' worth resident. A fixed threshold ends that.
-pub fn return_freed_tables() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: it takes no pointer, and it is called before any other thread has started.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 * 1024);
-    }
 }
