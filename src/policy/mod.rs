@@ -210,7 +210,7 @@ impl Policy {
     /// As for [`new`](Self::new). The old rules then stay in force, untouched.
     pub fn reload(&self, config: Config) -> Result<Reload, Error> {
         let Shared { rules, reloading, .. } = &*self.shared;
-        let _turn = reloading.lock();
+        let _lock = reloading.lock();
         let old = rules.load_full();
         let (next, report) = reload::build(&config, &old.factory, Some(&old))?;
         let next = Arc::new(next);

@@ -1,4 +1,4 @@
-//! The journal of a policy's directory. Writers take the control file's turn, and readers need none.
+//! The journal of a policy's directory. Writers take the control file's header lock, and readers need none.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -93,7 +93,7 @@ impl Journal {
 
     /// Returns whether `edit` changed anything.
     pub(super) fn write(&self, bans: &Bans, edit: &Edit) -> Result<bool, Error> {
-        let _turn = self.control.file().take_turn().map_err(|why| ErrorKind::Io.error(why))?;
+        let _lock = self.control.file().lock_header().map_err(|why| ErrorKind::Io.error(why))?;
         let _held = bans.following.lock();
         self.follow(bans).map_err(|why| self.unusable(why))?;
         let Some(line) = bans.line_for(edit)? else {

@@ -43,7 +43,7 @@ pub(crate) struct Visit<'a> {
     numbers: BTreeMap<String, Vec<u64>>,
     /// Removed again when the visit ends, unless they are [kept](Self::keep).
     created: Vec<PathBuf>,
-    _turn: Exclusive,
+    _lock: Exclusive,
 }
 
 /// The stem and the number of a table's file, which is named `LABEL.HASH.NUMBER.table`.
@@ -118,8 +118,8 @@ impl Directory {
             Err(error) if self.path.join(CONTROL_FILE).exists() => return Err(error),
             _ => return Err(self.unusable(lost)),
         };
-        let turn = control.file().take_turn()?;
-        Ok(Visit { directory: self, control, numbers: self.numbers()?, created: Vec::new(), _turn: turn })
+        let lock = control.file().lock_header()?;
+        Ok(Visit { directory: self, control, numbers: self.numbers()?, created: Vec::new(), _lock: lock })
     }
 
     fn numbers(&self) -> Result<BTreeMap<String, Vec<u64>>, Error> {

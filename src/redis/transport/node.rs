@@ -155,12 +155,13 @@ impl Link {
     /// Serves whenever the connection answers a probe in time. Returns the cause once it is of no more use.
     async fn attend(&self, mut connection: Connection, queue: &mut Queue, pause: &mut Duration) -> String {
         let (breaker, connector) = (&self.breaker, &self.breaker.connector);
-        let mut probe = self.probe(true);
-        // A proxy in front of shards may hang up on INFO.
-        let mut asks_memory = !matches!(connector.target.layout, Layout::Sharded);
+        // A proxy in front of shards may hang up on INFO. It goes first, since a server that wants a password hangs up
+        // on the script.
+        let (mut probe, mut asks_memory) = (redis::pipe(), !matches!(connector.target.layout, Layout::Sharded));
         if asks_memory {
             probe.cmd("INFO").arg("memory");
         }
+        probe = self.probe(probe, true);
         loop {
             let (mut replies, timely) = self
                 .failing_calls(queue, async {
@@ -172,12 +173,12 @@ impl Link {
                 })
                 .await;
             if let (true, Ok(replies)) = (std::mem::take(&mut asks_memory), &mut replies) {
-                replies.pop().inspect(|memory| connector.report_eviction(&breaker.address, memory));
+                connector.report_eviction(&breaker.address, &replies.remove(0));
             }
             if let Err(cause) = replies.map_err(|error| error.to_string()).and_then(|replies| self.judge(replies)) {
                 return cause;
             }
-            probe = self.probe(false);
+            probe = self.probe(redis::pipe(), false);
             if !timely && breaker.is_open() {
                 breaker.report(&breaker.too_slow());
                 self.failing_calls(queue, sleep(FIRST_PAUSE)).await;
@@ -191,11 +192,10 @@ impl Link {
         }
     }
 
-    /// The commands that show whether checks can be decided. The `first` on a connection also
+    /// Adds the commands that show whether checks can be decided. The `first` on a connection also
     /// leaves the script in the server's cache.
-    fn probe(&self, first: bool) -> Pipeline {
+    fn probe(&self, mut probe: Pipeline, first: bool) -> Pipeline {
         let Connector { target, script, .. } = &*self.breaker.connector;
-        let mut probe = redis::pipe();
         if let Layout::Sentinel { .. } = target.layout {
             probe.cmd("ROLE");
         }

@@ -44,8 +44,8 @@ pub(super) const BAN_SIGNAL_OFFSET: usize = 504;
 /// Where the region starts.
 pub(super) const REGION_OFFSET: usize = 512;
 
-/// The byte that a process locks exclusively for its turn to change the header and the settings.
-pub(super) const TURN_LOCK: u64 = 0;
+/// The byte that a process locks exclusively to change the header and the settings.
+pub(super) const HEADER_LOCK: u64 = 0;
 
 /// The byte on which each user of the file holds a shared lock.
 pub(super) const USE_LOCK: u64 = 1;

@@ -16,7 +16,7 @@ use super::{
     clock::FileClock,
     draft::Draft,
     extents::extent,
-    format::{DESCRIPTION_BYTES, Description, QUOTA_LOCKS, START_AFRESH, TURN_LOCK, USE_LOCK, damaged, quota_lock},
+    format::{DESCRIPTION_BYTES, Description, HEADER_LOCK, QUOTA_LOCKS, START_AFRESH, USE_LOCK, damaged, quota_lock},
     mapping::Mapping,
     meter::MeterCalls,
     system::{self, Exclusive},
@@ -141,11 +141,11 @@ impl Opening<'_> {
 
     fn join(&self, file: File, description: Description) -> Result<TableFile, Error> {
         let mut table = self.map(&file, description)?;
-        let turn = Exclusive::wait_for(file, TURN_LOCK).map_err(|why| self.unusable(why))?;
+        let lock = Exclusive::wait_for(file, HEADER_LOCK).map_err(|why| self.unusable(why))?;
         let (header, clock) = (table.header(), &table.clock);
         // Some containers have a boot id of their own, so a file with a live user is in the boot that it records.
-        // `USE_LOCK` would not tell: after a reboot, other openers hold it while they wait for their turn.
-        let has_users = system::is_locked_from(turn.file(), QUOTA_LOCKS).map_err(|why| self.unusable(why))?;
+        // `USE_LOCK` would not tell: after a reboot, other openers hold it while they wait for the header lock.
+        let has_users = system::is_locked_from(lock.file(), QUOTA_LOCKS).map_err(|why| self.unusable(why))?;
         let boot = system::boot();
         let has_rebooted = !has_users && header.time.has_rebooted(boot, clock.moment());
         if !header.time.is_sound(has_rebooted, || clock.moment().machine) {
@@ -157,7 +157,7 @@ impl Opening<'_> {
             return Err(table.refusal(damaged("settings")));
         }
         table.ensure_same_windows(&self.quota)?;
-        let end = if is_torn { clock.mapping.len() } else { self.end_of_parts(&table, turn.file())? };
+        let end = if is_torn { clock.mapping.len() } else { self.end_of_parts(&table, lock.file())? };
 
         if is_torn {
             header.begun.store(0, SeqCst);
@@ -166,11 +166,11 @@ impl Opening<'_> {
             clock.mapping.flush().map_err(|why| self.unusable(why))?;
         }
         // A power cut, or a copy of a growing file, can leave a part that is not recorded. The next must start empty.
-        if !has_users && turn.file().metadata().is_ok_and(|file| file.len() > end) {
+        if !has_users && lock.file().metadata().is_ok_and(|file| file.len() > end) {
             tracing::warn!("the table file {:?} ends in a part that it does not record, which is dropped", self.path);
-            turn.file().set_len(end).map_err(|why| self.unusable(why))?;
+            lock.file().set_len(end).map_err(|why| self.unusable(why))?;
         }
-        self.allocate(turn.file(), end)?;
+        self.allocate(lock.file(), end)?;
         table.storage.follow()?;
         if has_rebooted {
             header.time.resume(boot, clock.moment(), &table.quota());
@@ -179,14 +179,14 @@ impl Opening<'_> {
             header.time.boot.store(boot, SeqCst);
         }
         if !has_users {
-            table.redo_change(&turn)?;
+            table.redo_change(&lock)?;
         }
-        table.finish_change(&turn)?;
+        table.finish_change(&lock)?;
         table.observes = self.observes;
         table.wanted.store(&self.quota, false);
         let byte = if self.observes { QUOTA_LOCKS } else { quota_lock(&self.quota) };
-        system::lock_shared(turn.file(), byte).map_err(|why| self.unusable(why))?;
-        drop(turn);
+        system::lock_shared(lock.file(), byte).map_err(|why| self.unusable(why))?;
+        drop(lock);
         table.was_cleared = is_torn;
         table.storage.table().recover(|| thread::sleep(SECOND_LOOK));
         Ok(table)

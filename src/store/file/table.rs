@@ -1,6 +1,6 @@
 //! An open table file, and the protocol by which processes change its quota.
 //!
-//! Checks take no lock. A process that changes the header or the settings first takes its *turn*, which is a
+//! Checks take no lock. A process that changes the header or the settings first takes the *header lock*, a
 //! lock that the kernel releases if it dies. These hold at every step, so it can die at any:
 //!
 //! 1. The record that the settings' version selects holds the quota in force. A change writes the other record first.
@@ -8,7 +8,7 @@
 //! 3. `changing`, the new quota and the time are on the disk before the settings differ. `changing` is cleared only
 //!    when the settings are on it too.
 //!
-//! So whoever has the next turn and finds `changing` set only has to finish what readers already compute. After a power
+//! So whoever next has the lock and finds `changing` set only has to finish what readers already compute. After a power
 //! cut the states can be newer than the settings, and the change is [made again](TableFile::redo_change).
 
 use std::{fmt, fs::File, io, path::PathBuf, sync::Arc, time::Duration};
@@ -16,7 +16,7 @@ use std::{fmt, fs::File, io, path::PathBuf, sync::Arc, time::Duration};
 use super::{
     clock::FileClock,
     extents::FileExtents,
-    format::{Description, Header, QuotaRecord, TURN_LOCK},
+    format::{Description, HEADER_LOCK, Header, QuotaRecord},
     meter::MeterCalls,
     system::{self, Exclusive},
 };
@@ -32,7 +32,7 @@ pub(crate) struct TableFile {
     pub(super) timeline: Timeline,
     pub(super) storage: Arc<Storage>,
     pub(super) meter: MeterCalls,
-    /// The quota that this process opened the file with, or has set since. Written only in a turn.
+    /// The quota that this process opened the file with, or has set since. Written only under the header lock.
     pub(super) wanted: QuotaRecord,
     /// Whether this opening had to forget all usage.
     pub(super) was_cleared: bool,
@@ -118,8 +118,8 @@ impl TableFile {
     /// Puts `quota` in force for every process, until one of them sets or opens the file with another.
     pub(crate) fn set_quota(&self, quota: Quota) -> Result<(), Error> {
         self.ensure_same_windows(&quota)?;
-        let turn = self.take_turn()?;
-        self.change(&turn, quota, true)?;
+        let lock = self.lock_header()?;
+        self.change(&lock, quota, true)?;
         self.wanted.store(&quota, true);
         Ok(())
     }
@@ -145,17 +145,17 @@ impl TableFile {
 
     /// Puts the quota that the file was opened with in force, while a process lives that did so.
     pub(crate) fn impose_quota(&self) -> Result<(), Error> {
-        self.impose_wanted(&self.take_turn()?)
+        self.impose_wanted(&self.lock_header()?)
     }
 
-    pub(super) fn impose_wanted(&self, turn: &Exclusive) -> Result<(), Error> {
+    pub(super) fn impose_wanted(&self, lock: &Exclusive) -> Result<(), Error> {
         let wanted = self.wanted.quota(&self.description.first_quota);
-        wanted.map_or(Ok(()), |quota| self.change(turn, quota, self.wanted.stays()))
+        wanted.map_or(Ok(()), |quota| self.change(lock, quota, self.wanted.stays()))
     }
 
-    /// Waits until no other thread or process has its turn.
-    pub(crate) fn take_turn(&self) -> Result<Exclusive, Error> {
-        self.reopen().and_then(|file| Exclusive::wait_for(file, TURN_LOCK)).map_err(|why| self.unusable(why))
+    /// Waits until no other thread or process has the header lock.
+    pub(crate) fn lock_header(&self) -> Result<Exclusive, Error> {
+        self.reopen().and_then(|file| Exclusive::wait_for(file, HEADER_LOCK)).map_err(|why| self.unusable(why))
     }
 
     /// Fails if a process that opened the path now would not get this file.
@@ -167,9 +167,9 @@ impl TableFile {
         system::reopen(&self.path, self.inode)
     }
 
-    fn change(&self, turn: &Exclusive, quota: Quota, stays: bool) -> Result<(), Error> {
+    fn change(&self, lock: &Exclusive, quota: Quota, stays: bool) -> Result<(), Error> {
         (self.meter.can_change)(&self.description.first_quota, &quota)?;
-        self.finish_change(turn)?;
+        self.finish_change(lock)?;
         let changes = self.storage.settings().changes();
         if self.quota() == quota {
             self.record(changes).store(&quota, stays);
@@ -181,10 +181,10 @@ impl TableFile {
         header.begun.store(changes + 1, SeqCst);
         header.changing.store(1, SeqCst);
         self.flush()?;
-        self.restate(turn, self.timeline.now())?;
+        self.restate(lock, self.timeline.now())?;
         (self.meter.change)(self.storage.settings(), quota, &self.timeline)?;
         // The quota is in force. If the disk fails now, `changing` stays set, which is safe.
-        let _ = self.finish_change(turn);
+        let _ = self.finish_change(lock);
         Ok(())
     }
 
@@ -192,7 +192,7 @@ impl TableFile {
     ///
     /// Checks may have followed it from any time since it began, or never. States of a faster token clock would show
     /// debt that nobody made under a slower one. So it takes over at whichever end of that span leaves the higher floor.
-    pub(super) fn redo_change(&self, turn: &Exclusive) -> Result<(), Error> {
+    pub(super) fn redo_change(&self, lock: &Exclusive) -> Result<(), Error> {
         let (header, settings, now) = (self.header(), self.storage.settings(), self.timeline.now());
         let number = settings.next_to_finish();
         let is_begun = header.changing.load(SeqCst) != 0 && header.begun.load(SeqCst) == number;
@@ -206,7 +206,7 @@ impl TableFile {
             return Ok(());
         };
         let switch = if if_early >= if_late { begun_at } else { now };
-        self.restate(turn, switch)?;
+        self.restate(lock, switch)?;
         let at_switch = Timeline::new(ManualClock::at(Duration::from_nanos(switch)).into(), false);
         if settings.changes() < number {
             return (self.meter.change)(settings, quota, &at_switch);
@@ -216,15 +216,15 @@ impl TableFile {
     }
 
     /// Readies the states for a change at `now`. The disk has them before the settings differ.
-    fn restate(&self, turn: &Exclusive, now: u64) -> Result<(), Error> {
+    fn restate(&self, lock: &Exclusive, now: u64) -> Result<(), Error> {
         if (self.meter.restate)(&self.storage, now)? {
-            turn.file().sync_data().map_err(|why| self.unusable(why))?;
+            lock.file().sync_data().map_err(|why| self.unusable(why))?;
         }
         Ok(())
     }
 
     /// Completes the last change, whichever process began it.
-    pub(super) fn finish_change(&self, _turn: &Exclusive) -> Result<(), Error> {
+    pub(super) fn finish_change(&self, _lock: &Exclusive) -> Result<(), Error> {
         if self.header().changing.load(SeqCst) == 0 {
             return Ok(());
         }

@@ -9,7 +9,7 @@ use std::{
 
 use super::{
     clock::FileClock,
-    format::{TURN_LOCK, quota_lock},
+    format::{HEADER_LOCK, quota_lock},
     system::{self, Exclusive},
     table::TableFile,
     time::SECOND,
@@ -93,9 +93,9 @@ impl Upkeep {
         if !is_unfinished && !is_foreign(file.in_force()) {
             return Ok(());
         }
-        let Some(turn) = Exclusive::try_take(file.reopen()?, TURN_LOCK)? else { return Ok(()) };
-        let is_orphan = is_foreign(file.in_force()) && !system::is_locked(turn.file(), quota_lock(&file.quota()))?;
-        if is_orphan { file.impose_wanted(&turn) } else { file.finish_change(&turn) }.map_err(io::Error::other)
+        let Some(lock) = Exclusive::try_take(file.reopen()?, HEADER_LOCK)? else { return Ok(()) };
+        let is_orphan = is_foreign(file.in_force()) && !system::is_locked(lock.file(), quota_lock(&file.quota()))?;
+        if is_orphan { file.impose_wanted(&lock) } else { file.finish_change(&lock) }.map_err(io::Error::other)
     }
 }
 
