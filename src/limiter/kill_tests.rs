@@ -234,6 +234,27 @@ fn word(path: &Path, offset: u64) -> u64 {
 }
 
 #[test]
+fn a_change_that_no_check_could_follow_refills_nothing_after_a_rollback() {
+    const VERSION: u64 = 512;
+    let cuts = Cell::new(0);
+    at_every_step(40, |step| {
+        let machine = Machine::new(Algorithm::TokenBucket);
+        let limiter = machine.open("a", CAPACITY);
+        drain(&limiter);
+        kill_at(step, || limiter.set_quota(machine.quota(1_000 * CAPACITY)).unwrap())?;
+        if [CHANGING, VERSION].map(|offset| word(&machine.path("a"), offset)) == [1, 0] {
+            // A copy has no user.
+            fs::copy(machine.path("a"), machine.path("b")).unwrap();
+            machine.clock.advance(Duration::from_secs(50));
+            assert_eq!(drain(&machine.open("b", CAPACITY)), 0, "step {step}");
+            cuts.set(cuts.get() + 1);
+        }
+        Some(())
+    });
+    assert!(cuts.get() > 0);
+}
+
+#[test]
 fn a_power_cut_in_a_quota_change_keeps_the_usage_and_makes_up_no_debt() {
     const SECTOR: usize = 512;
     let changes = [(CAPACITY, 100 * CAPACITY), (100 * CAPACITY, CAPACITY)];

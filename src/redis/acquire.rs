@@ -63,8 +63,9 @@ impl Marks for SharedMarks {
     }
 
     async fn times_left(&self, marks: Vec<&Mark>) -> Vec<Duration> {
-        // At a claim's cost, so that a peek which finds a mark free drops this server's denial of it.
-        let answers = join_all(marks.into_iter().map(|mark| self.limiter.peek(mark, QUOTA.capacity()))).await;
+        // At a claim's cost, so that a peek which finds a mark free drops this server's denial of it. A pause
+        // that is seen here holds in an outage.
+        let answers = join_all(marks.into_iter().map(|mark| self.limiter.look(mark, QUOTA.capacity(), true))).await;
         answers.iter().map(|answer| answer.result().err().map_or(Duration::ZERO, |it| it.reset_after())).collect()
     }
 

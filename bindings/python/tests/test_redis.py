@@ -140,6 +140,22 @@ def test_forked_children_and_their_parent_share_exactly_the_limit(redis):
     assert result_of(python(program, settings=redis.settings)) == 600
 
 
+def test_a_forked_child_can_go_on_with_its_parents_event_loop(redis):
+    program = """
+        import asyncio, os, sys, weirgate
+        limiter, loop = weirgate.Limiter("30/10years", name="n", **settings), asyncio.new_event_loop()
+
+        def spend():
+            return sum(bool(loop.run_until_complete(limiter.check_async("k"))) for _ in range(10))
+
+        admitted = spend()
+        if not (child := os.fork()):
+            os._exit(spend())
+        print(admitted + os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) + spend() + spend())
+    """
+    assert result_of(python(program, settings=redis.settings)) == 30
+
+
 @pytest.mark.parametrize("platform", ["linux", "win32"])
 def test_the_loops_of_several_threads_get_every_answer_and_leave_no_file_open(redis, platform):
     program = """

@@ -4,6 +4,7 @@ A native method that may have to wait returns its result, or a `Call` if it has 
 """
 
 import asyncio
+import os
 import sys
 import threading
 from collections.abc import Callable, Coroutine
@@ -35,9 +36,13 @@ class Listener:
     """Wakes one event loop's calls on its own thread, which spares each a thread switch and a contest for the GIL."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.doorbell = Doorbell()
+        self.pid, self.doorbell = os.getpid(), Doorbell()
         self.wakers: Wakers = {}
-        loop.add_reader(self.doorbell.fileno(), lambda: wake(self.doorbell.take(), self.wakers))
+        loop.add_reader(self.doorbell.fileno(), self.answer)
+
+    def answer(self) -> None:
+        if self.pid == os.getpid():
+            wake(self.doorbell.take(), self.wakers)
 
 
 _listeners: WeakValueDictionary[int, Listener] = WeakValueDictionary()
@@ -78,7 +83,9 @@ async def complete(call: Call[T]) -> T:
         # Windows' event loop cannot watch a pipe.
         if sys.platform != "win32":
             listener = _listeners.get(id(loop)) or _listeners.setdefault(id(loop), Listener(loop))
-            doorbell, wakers = listener.doorbell, listener.wakers
+            # A forked child that goes on with its parent's loop would share the pipe.
+            if listener.pid == os.getpid():
+                doorbell, wakers = listener.doorbell, listener.wakers
         while True:
             wakers[id(call)] = woken.set if doorbell else lambda: loop.call_soon_threadsafe(woken.set)
             if done := call.poll(id(call), doorbell):

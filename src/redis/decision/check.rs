@@ -10,7 +10,6 @@ use super::call::{Owner, PartReply, Sending, run};
 use super::earmarks::Earmarks;
 use super::part::{Paid, Part, pay_locally};
 use super::unclaimed::Unclaimed;
-use crate::Allowed;
 use crate::algorithm::Figures;
 use crate::counter::Counters;
 use crate::policy::OnOutage;
@@ -24,6 +23,7 @@ use crate::redis::script::runner::Runner;
 use crate::redis::script::state::KeyState;
 use crate::redis::script::wire::{Finding, ScriptOp};
 use crate::redis::transport::call::Failure;
+use crate::{Allowed, Claim};
 
 /// The places of a [`Decider`]'s counters.
 pub(in crate::redis) const REDIS_CHECKS: usize = 0;
@@ -238,19 +238,20 @@ impl Decider {
             Finding::TooLate(state) => (Err(too_late(&state.peeked(limit, cost), part.max_delay)), state),
             Finding::Foreign | Finding::Repeat(_) => return self.runner.report_foreign(key),
         };
-        if is_peek && result.is_ok() {
+        let is_current = !self.cache.was_cleared(key, asked);
+        match (finding, &result) {
             // So that a check which follows a peek agrees with it.
-            self.cache.forget_denial(key, cost);
-        }
-        if !self.cache.was_cleared(key, asked) {
-            if let (Finding::Refused(_), Err(denied), false) = (finding, &result, is_peek) {
+            (_, Ok(_)) if is_peek => self.cache.forget_denial(key, cost),
+            _ if is_peek || !is_current => {}
+            (Finding::Refused(_), Err(denied)) => {
                 let of_share = part.curve.as_ref().map(|share| share.0.at_the_earliest(denied, cost));
                 self.cache.keep_denial(key, cost, state, of_share.as_ref().unwrap_or(denied), asked);
-            } else if let Some(fallback) =
-                part.fallback().filter(|_| !is_peek && self.cache.was_relieved(key, cost, asked))
-            {
-                fallback.reset();
             }
+            _ => {
+                part.fallback().filter(|_| self.cache.was_relieved(key, cost, asked)).into_iter().for_each(Claim::reset)
+            }
+        }
+        if is_current && (!is_peek || part.follows_peek) {
             part.follow(state);
         }
         part.peeked &= result.is_ok();

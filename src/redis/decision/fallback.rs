@@ -65,8 +65,11 @@ impl<'a> Part<'a> {
             if excess > 0 && local.costing(excess).check().is_err_and(|denied| denied.reason() == Reason::TooFast) {
                 continue;
             }
-            if overdrawn > 0 {
-                let _ = local.costing(share(overdrawn).saturating_sub(here.overdrawn())).charge();
+            // A charge always succeeds, so what another thread has added meanwhile goes back.
+            if let missing @ 1.. = share(overdrawn).saturating_sub(here.overdrawn())
+                && let Ok(after) = local.costing(missing).charge()
+            {
+                let _ = local.costing(after.overdrawn().saturating_sub(share(overdrawn)).min(missing)).refund(None);
             }
             return;
         }

@@ -40,6 +40,8 @@ pub(in crate::redis) struct Part<'a> {
     pub guard: u64,
     /// Whether a reset is noted even with no ticket in the record, since a correction may follow a settlement.
     pub marks_always: bool,
+    /// Whether the table for outages follows a peek too. Only a check could show it that the key has been reset.
+    pub follows_peek: bool,
     /// The ticket's age in nanoseconds, if it had been handed in before.
     pub repeat: Option<u64>,
     /// The keys in the rule's other shape that a change also goes to, and whether it goes only to those.
@@ -92,6 +94,7 @@ impl<'a> Part<'a> {
             ticket: None,
             guard: 0,
             marks_always: false,
+            follows_peek: false,
             repeat: None,
             relatives: Vec::new(),
             spares_own: false,

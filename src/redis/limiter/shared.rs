@@ -106,7 +106,13 @@ impl SharedLimiter {
 
     /// Asks Redis whether `cost` fits, and charges nothing. Leased tokens count as used.
     pub async fn peek(&self, key: impl AsRef<[u8]>, cost: u64) -> Answer {
-        let mut part = self.part(self.key(key.as_ref()), Op::Probe, cost);
+        self.look(key.as_ref(), cost, false).await
+    }
+
+    /// A peek, which the table for outages `follows` or not.
+    pub(in crate::redis) async fn look(&self, key: &[u8], cost: u64, follows: bool) -> Answer {
+        let mut part = self.part(self.key(key), Op::Probe, cost);
+        part.follows_peek = follows;
         self.inner.store.decider.peek(std::slice::from_mut(&mut part)).await;
         part.answer.expect(ANSWERED)
     }

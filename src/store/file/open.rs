@@ -174,12 +174,10 @@ impl Opening<'_> {
         table.storage.follow()?;
         if has_rebooted {
             header.time.resume(boot, clock.moment(), &table.quota());
+            table.redo_change(&lock)?;
         } else if !has_users && let Some(boot) = boot {
             // The last user may not have known it.
             header.time.boot.store(boot, SeqCst);
-        }
-        if !has_users {
-            table.redo_change(&lock)?;
         }
         table.finish_change(&lock)?;
         table.observes = self.observes;

@@ -176,23 +176,26 @@ impl TableFile {
             return Ok(());
         }
         let header = self.header();
+        // A redo could not tell the states that need this from those of the new settings, so it comes first.
+        self.restate(lock)?;
         self.record(changes + 1).store(&quota, stays);
         header.begun_at.store(self.timeline.now(), SeqCst);
         header.begun.store(changes + 1, SeqCst);
         header.changing.store(1, SeqCst);
-        self.flush()?;
-        self.restate(lock, self.timeline.now())?;
-        (self.meter.change)(self.storage.settings(), quota, &self.timeline)?;
+        // A window may end during the flush.
+        let flushed = self.flush().and_then(|()| self.restate(lock));
+        let changed = flushed.and_then(|()| (self.meter.change)(self.storage.settings(), quota, &self.timeline));
+        changed.inspect_err(|_| header.begun.store(0, SeqCst))?;
         // The quota is in force. If the disk fails now, `changing` stays set, which is safe.
         let _ = self.finish_change(lock);
         Ok(())
     }
 
-    /// Makes the settings follow a change that was begun, in a file that has sound settings and no user.
+    /// Makes the settings follow a change that was begun before a reboot, in a file that has sound settings.
     ///
     /// Checks may have followed it from any time since it began, or never. States of a faster token clock would show
     /// debt that nobody made under a slower one. So it takes over at whichever end of that span leaves the higher floor.
-    pub(super) fn redo_change(&self, lock: &Exclusive) -> Result<(), Error> {
+    pub(super) fn redo_change(&self, _lock: &Exclusive) -> Result<(), Error> {
         let (header, settings, now) = (self.header(), self.storage.settings(), self.timeline.now());
         let number = settings.next_to_finish();
         let is_begun = header.changing.load(SeqCst) != 0 && header.begun.load(SeqCst) == number;
@@ -206,7 +209,6 @@ impl TableFile {
             return Ok(());
         };
         let switch = if if_early >= if_late { begun_at } else { now };
-        self.restate(lock, switch)?;
         let at_switch = Timeline::new(ManualClock::at(Duration::from_nanos(switch)).into(), false);
         if settings.changes() < number {
             return (self.meter.change)(settings, quota, &at_switch);
@@ -215,9 +217,9 @@ impl TableFile {
         Ok(())
     }
 
-    /// Readies the states for a change at `now`. The disk has them before the settings differ.
-    fn restate(&self, lock: &Exclusive, now: u64) -> Result<(), Error> {
-        if (self.meter.restate)(&self.storage, now)? {
+    /// Readies the states for a change. The disk has them before the settings differ.
+    fn restate(&self, lock: &Exclusive) -> Result<(), Error> {
+        if (self.meter.restate)(&self.storage, self.timeline.now())? {
             lock.file().sync_data().map_err(|why| self.unusable(why))?;
         }
         Ok(())
