@@ -106,7 +106,7 @@ impl Curve {
     #[inline(always)]
     fn limit(&self, fullness: f64, handicap: f32, cost: u64) -> KeyLimit {
         let on_slope = ((fullness - self.low) * self.slope - f64::from(handicap)).max(0.0);
-        let bits = if fullness > self.high { UNLIMITED } else { on_slope };
+        let bits = if fullness > self.high || cost == 0 { UNLIMITED } else { on_slope };
         match self.half_life {
             0 => KeyLimit::count((bits.exp2() as u64).max(cost)),
             half_life => KeyLimit::fading(half_life, bits),

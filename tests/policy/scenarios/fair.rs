@@ -29,6 +29,17 @@ pub async fn a_flooder_is_cut_where_a_bare_limiter_cuts_it_and_then_charges_noth
     }
 }
 
+pub async fn a_request_that_costs_nothing_is_never_cut<S: Subject>() {
+    let rig = Rig::<S>::new(&[FAIR, "name = 'queue', by = [], limit = '1000/s queue 500'"]).await;
+    rig.admitted(&user("a"), 100).await;
+    rig.admitted(&user("b"), 100).await;
+    assert_eq!(rig.denial(&user("a")).await.0, Reason::OverShare);
+    for free in [user("a").cost(0), user("a").cost(0).max_delay(MINUTE)] {
+        assert!(rig.policy.peek(&free).await.unwrap().verdict().is_allowed());
+        assert_eq!(rig.admitted(&free, 1).await, 1);
+    }
+}
+
 pub async fn weights_and_costs_give_the_shares_of_a_bare_limiter<S: Subject>() {
     let rig = Rig::<S>::new(&["name = 'all', by = [], limit = '600/s', fair_by = ['user'], weights.pro = 4"]).await;
     let clients = [("pro", 8), ("small", 2), ("large", 12)];
