@@ -58,7 +58,11 @@ impl Fair {
         let hash = match bucket.digests {
             #[cfg(feature = "redis")]
             Some(_) => self.name_in_shared_store(bucket, key, seed),
-            _ => self.client(key, seed) ^ (bucket.hash ^ bucket.plan.table.id).wrapping_mul(MIX),
+            // A table holds a count as the time that it takes to fade, which another half-life would misread.
+            _ => {
+                let scope = bucket.hash ^ bucket.plan.table.id ^ self.curve(bucket).half_life.rotate_left(32);
+                self.client(key, seed) ^ scope.wrapping_mul(MIX)
+            }
         };
         let of_plan = self.has_weights().then(|| self.handicaps.get(key.source.request.plan)).flatten();
         Sharer { hash, handicap: of_plan.map_or(self.default_handicap, |handicap| *handicap) }

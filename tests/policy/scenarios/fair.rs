@@ -40,6 +40,13 @@ pub async fn a_request_that_costs_nothing_is_never_cut<S: Subject>() {
     }
 }
 
+pub async fn a_faster_limit_makes_no_light_client_heavy<S: Subject>() {
+    let rig = Rig::<S>::new(&[FAIR]).await;
+    assert_eq!(rig.admitted(&user("a"), 1).await, 1);
+    rig.reload(&["name = 'all', by = [], limit = '100/s', fair_by = ['user']"]);
+    assert_eq!(rig.admitted(&user("a"), 10).await, 10);
+}
+
 pub async fn weights_and_costs_give_the_shares_of_a_bare_limiter<S: Subject>() {
     let rig = Rig::<S>::new(&["name = 'all', by = [], limit = '600/s', fair_by = ['user'], weights.pro = 4"]).await;
     let clients = [("pro", 8), ("small", 2), ("large", 12)];

@@ -91,6 +91,7 @@ macro_rules! test_scenarios {
             concurrency::plans_have_their_own_places
             fair::a_flooder_is_cut_where_a_bare_limiter_cuts_it_and_then_charges_nothing
             fair::a_request_that_costs_nothing_is_never_cut
+            fair::a_faster_limit_makes_no_light_client_heavy
             fair::weights_and_costs_give_the_shares_of_a_bare_limiter
             fair::a_client_is_its_key_or_its_address_within_one_bucket
             fair::places_are_shared_and_come_back_once
