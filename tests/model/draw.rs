@@ -12,8 +12,10 @@ const NAMES: [Name; 4] = ["r0", "r1", "r2", "r3"];
 pub const POLICY_ROWS: usize = 1 + NAMES.len();
 const MOST_STEPS: usize = 120;
 
-/// The first byte of a step is its verb, of 32. Those below this describe a request.
-pub const VERBS_WITH_A_REQUEST: u8 = 18;
+/// The first byte of a step is its verb, of this many.
+pub const VERBS: u8 = 37;
+/// Those below this describe a request.
+pub const VERBS_WITH_A_REQUEST: u8 = 21;
 
 pub type Row = [u8; ROW];
 
@@ -59,8 +61,9 @@ fn limit(kind: Kind, period: u64, adjustable: bool, byte: u8) -> Limit {
     }
 }
 
-/// The bytes of a rule's row that an edit changes most: whether it exists, its limit and what makes it adjustable.
-const OFTEN_EDITED: [usize; 7] = [1, 1, 4, 0, 2, 3, 4];
+/// The bytes of a rule's row that an edit changes most: whether it exists, its limit, its period and what makes it
+/// adjustable.
+const OFTEN_EDITED: [usize; 9] = [1, 1, 4, 0, 2, 3, 4, 6, 6];
 
 fn rule(name: Name, row: &Row, has_logs: bool) -> Option<Rule> {
     use Kind::*;
@@ -93,17 +96,26 @@ fn rule(name: Name, row: &Row, has_logs: bool) -> Option<Rule> {
         shadow: dice.one_in(6),
         local: dice.one_in(6),
         lease: dice.one_in(8),
+        fair_by: dice.pick(&[&[][..], &[], &[], &[], &["user"], &["user"], &["ip"], &["header:x-key", "user"]]),
+        sheds: dice.one_in(3),
         inert: vec![dice.pick(&["max_keys = 100", "max_keys = 100", "max_keys = 300"])],
     };
     rule.inert.extend(dice.pick(&[None, None, Some("when_full = 'deny'"), Some("when_full = 'evict'")]));
     rule.inert.extend(dice.pick(&[None, None, Some("log_budget_mib = 1")]).filter(|_| kind == SlidingLog));
     let on_outage = dice.pick(&[None, None, Some("on_outage = 'deny'"), Some("on_outage = 'allow'")]);
-    rule.inert.extend(dice.pick(&[None, None, Some("status = 503")]));
+    let weights = dice.pick(&[None, Some("weights = { pro = 4 }")]);
 
     // The keys that contradict each other.
     rule.inert.extend(on_outage.filter(|_| !rule.local));
     if kind == Concurrent {
         rule = Rule { cost: 1, unit: None, count_status: &[], reset_status: &[], lockout: None, ..rule };
+    }
+    if !matches!(kind, TokenBucket | Concurrent) || rule.fair_by.iter().all(|word| rule.by.contains(word)) {
+        rule.fair_by = &[];
+    }
+    if !rule.fair_by.is_empty() {
+        rule = Rule { count_status: &[], reset_status: &[], lockout: None, lease: false, ..rule };
+        rule.inert.extend(weights);
     }
     rule.lease &=
         !(rule.local || kind == LeakyBucket || rule.is_adjustable() || rule.needs_settling() || rule.lockout.is_some());
@@ -199,7 +211,7 @@ fn edit(dice: &mut Dice<'_>, versions: &[Vec<Row>]) -> Vec<Row> {
     let in_force = (1..POLICY_ROWS).filter(|&row| rule(NAMES[row - 1], &rows[row], true).is_some());
     let choices: Vec<_> = in_force.flat_map(|row| [row; 8]).chain(0..POLICY_ROWS).collect();
     let (row, often, any) = (dice.pick(&choices), dice.pick(&OFTEN_EDITED), dice.byte());
-    let place = if any % 3 == 2 { usize::from(any / 3) % 24 } else { often };
+    let place = if any % 3 == 2 { usize::from(any / 3) % 27 } else { often };
     rows[row][place] ^= if back == 0 { dice.byte() } else { 0 };
     rows
 }
@@ -224,24 +236,31 @@ pub fn script(rows: &[Row], has_logs: bool) -> Script {
         2 * HOUR,
         29 * DAY,
     ];
+    const TARGETS: [Name; 8] =
+        ["bob", "192.0.2.2", "192.0.2.0/24", "::ffff:192.0.2.2", "2001:db8:0:1::2", EXEMPT.1, EXEMPT.2, "192.0.0.0/7"];
+    const BANS: [u64; 8] = [SECOND, SECOND, 12 * SECOND, 30 * SECOND, MINUTE, HOUR, 0, 367 * DAY];
     let mut versions = vec![rows[..POLICY_ROWS].to_vec()];
     let mut current = policy(&versions[0], has_logs);
     let mut script = Script { policy: current.clone(), steps: Vec::new() };
     for row in &rows[POLICY_ROWS..] {
         let dice = &mut Dice(row.iter());
-        let (verb, server) = (dice.byte() % 32, dice.pick(&[0, 0, 1]));
+        let (verb, server) = (dice.byte() % VERBS, dice.pick(&[0, 0, 1]));
         let verb = match verb {
             0..10 => Verb::TryCheck(request(dice, &current, false)),
             10..14 => Verb::Check(request(dice, &current, false)),
             14..16 => Verb::Peek(request(dice, &current, false)),
             16 => Verb::Reset(request(dice, &current, true)),
             17 => Verb::Refund(request(dice, &current, false)),
-            VERBS_WITH_A_REQUEST..24 => Verb::Settle(settlement(dice, &current)),
-            24..28 => Verb::Wait(dice.pick(&WAITS)),
+            18..20 => Verb::Acquire(request(dice, &current, false), verb == 19),
+            20 => Verb::Pause(request(dice, &current, false), dice.pick(&WAITS)),
+            VERBS_WITH_A_REQUEST..27 => Verb::Settle(settlement(dice, &current)),
+            27..31 => Verb::Wait(dice.pick(&WAITS)),
+            31 => Verb::Ban(dice.pick(&TARGETS), dice.pick(&BANS)),
+            32 => Verb::Unban(dice.pick(&TARGETS)),
             _ => {
                 versions.push(edit(dice, &versions));
                 current = policy(&versions[versions.len() - 1], has_logs);
-                if verb == 31 { Verb::Restart(current.clone()) } else { Verb::Reload(current.clone()) }
+                if verb == VERBS - 1 { Verb::Restart(current.clone()) } else { Verb::Reload(current.clone()) }
             }
         };
         script.steps.push((server, verb));
@@ -260,7 +279,8 @@ pub fn shrink(mut rows: Vec<Row>, mut fails: impl FnMut(&[Row]) -> bool) -> Vec<
                 *rows = simpler;
             }
         };
-        for width in [16, 4, 1] {
+        (0..POLICY_ROWS).for_each(|row| attempt(&mut rows, &|rows| rows[row] = [0; ROW]));
+        for width in [32, 16, 8, 4, 2, 1] {
             for from in (POLICY_ROWS..rows.len()).step_by(width).rev() {
                 attempt(&mut rows, &|rows| drop(rows.drain(from..rows.len().min(from + width))));
             }

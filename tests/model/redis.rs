@@ -3,29 +3,25 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use tokio::runtime::Runtime;
 use weirgate::redis::{self, SharedPolicy};
 
-use crate::compare::Server;
 use crate::model::Store;
 use crate::servers::{self, Cluster};
 use crate::support::PATIENCE;
 
-struct Shared<'a>(SharedPolicy, &'a Runtime);
-
-server!(Shared<'_>, |server| server.0, |future| server.1.block_on(future));
+server!(SharedPolicy, .await);
 
 fn play(url: &str, seeds: std::ops::Range<u64>) {
     let runtime = &tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let _inside = runtime.enter();
     let stores = Cell::new(0);
-    crate::play(Store::Redis, seeds, || {
+    crate::play(Store::Redis, runtime, seeds, || {
         let prefix = stores.replace(stores.get() + 1).to_string();
         Box::new(move |config, clock| {
             let builder = redis::Store::builder(url).prefix(&prefix).clock(clock.clone());
             let store = builder.deadline(Duration::from_secs(30)).cached_keys(256).build().unwrap();
             runtime.block_on(store.connected(PATIENCE)).unwrap();
-            Box::new(Shared(SharedPolicy::new(&store, config).unwrap(), runtime))
+            Box::new(SharedPolicy::new(&store, config).unwrap())
         })
     });
 }
