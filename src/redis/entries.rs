@@ -141,7 +141,7 @@ fn part_of<'a>(decider: &Decider, entry: &Entry<'a>, max_delay: u64) -> Part<'a>
     let mut part = Part::new(shared, Some(entry.claim.again()), quota, op, on_outage);
     (part.role, part.shadow, part.max_delay) = (role, rule.shadow, max_delay);
     part.curve = share.map(|(curve, sharer)| Box::new((curve, sharer.handicap)));
-    part.may_lock_out = role == Role::Count && rule.locks_out_on_denial() && !rule.shadow;
+    part.may_lock_out = role == Role::Count && rule.locks_out_on_denial();
     if role == Role::Count && rule.settles && rule.is_shared {
         (part.ticket, part.guard) = (entry.ticket, rule.guard());
         part.marks_always = rule.unit.is_some() && matches!(entry.op, Op::Reset);

@@ -275,6 +275,16 @@ async fn a_reset_without_the_limit_overrides_a_denial_that_was_cached_under_it()
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_cached_denial_starts_no_lockout_after_a_reset_elsewhere() {
+    let server = Server::redis();
+    let list = ["name = 'r', by = ['user'], limit = '1/h', lockout = '2h', shadow = true"];
+    let [one, other] = fleet(&server.url(), &ManualClock::new(), &list).await;
+    assert!(!one.check(&alice()).await.shadow_denied() && one.check(&alice()).await.shadow_denied());
+    other.reset(&alice().rules(&["r"])).await.unwrap();
+    assert!(!one.check(&alice()).await.shadow_denied());
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_reload_to_a_slower_limit_says_what_redis_will_forget() {
     let server = Server::redis();
     let limit = |limit: &str| rules(&[&format!("name = 'r', by = [], limit = '{limit}'")]);

@@ -57,7 +57,8 @@ fn refused(parts: &[Part<'_>]) -> bool {
 /// Whether an answer is missing that could change the verdict, or start a lockout.
 fn is_open(parts: &[Part<'_>]) -> bool {
     let refused = refused(parts);
-    parts.iter().any(|part| part.answer.is_none() && (!refused || part.may_lock_out && !part.barred))
+    let outlasts_refusal = |part: &Part<'_>| part.may_lock_out && !part.shadow && !part.barred;
+    parts.iter().any(|part| part.answer.is_none() && (!refused || outlasts_refusal(part)))
 }
 
 /// The shared queue to charge next. The fullest goes first, as the likeliest to refuse after all.
