@@ -39,7 +39,7 @@ pub(super) async fn check(decider: &Decider, entries: &mut SharedEntries<'_>, re
         Box::pin(check_with_relatives(decider, rules, request, list, &mut parts)).await;
     }
     if !families.is_empty() && !judge::is_refused(list) {
-        families.iter().zip(&*list).for_each(|(family, entry)| family.mirror(entry, false));
+        Family::mirror(&families, list, false);
     }
     if locks_out && list.iter().any(|entry| entry.denied().is_some()) {
         Box::pin(start_lockouts(decider, list)).await;

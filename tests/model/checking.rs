@@ -152,11 +152,11 @@ impl Model {
 
     pub fn check(&mut self, request: &Request, server: usize) -> Result<Expected, Mistakes> {
         let expected = self.peek(request, server)?;
-        Ok(self.decide(expected, request, server))
+        Ok(self.decide(expected, request, server, true))
     }
 
-    /// Does what a check does beyond its peek.
-    fn decide(&mut self, mut expected: Expected, request: &Request, server: usize) -> Expected {
+    /// Does what a check does beyond its peek. That of a waiter locks nobody out.
+    fn decide(&mut self, mut expected: Expected, request: &Request, server: usize, locks_out: bool) -> Expected {
         expected.counts.iter().for_each(|(rule, counter)| self.count(rule, counter));
         for ruling in &mut expected.rules {
             let cached = self.denials.get(&(ruling.claim.id.owner.clone(), server));
@@ -172,7 +172,7 @@ impl Model {
         let mut charges = Vec::new();
         for Ruling { claim, answer, exceeds, .. } in &mut expected.rules {
             let (now, rule) = (self.now, &claim.rule);
-            let may_lock_out = *exceeds && rule.count_status.is_empty() && (is_admitted || !rule.shadow);
+            let may_lock_out = locks_out && *exceeds && rule.count_status.is_empty() && (is_admitted || !rule.shadow);
             if let Some(duration) = rule.lockout.filter(|_| may_lock_out) {
                 let end = *self.lockouts.entry(claim.id.owner.clone()).or_insert(now + duration);
                 *answer = answer.after(end - now);
@@ -251,7 +251,7 @@ impl Model {
         let expected = self.peek(request, server)?;
         let paused_for = self.paused_for(request);
         let goes = expected.is_allowed() && paused_for == 0;
-        Ok((if goes { self.decide(expected, request, server) } else { expected }, paused_for))
+        Ok((if goes { self.decide(expected, request, server, false) } else { expected }, paused_for))
     }
 }
 

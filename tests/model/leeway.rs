@@ -3,7 +3,7 @@
 //! Of the other differences that the manual states, scripts meet none. They have no outage and fill no table, and their
 //! limits are at most 10, so that a lease ("the request's cost plus a tenth of what the bucket has left") is exact.
 //!
-//! Redis differs in three more ways, which the manual does not state:
+//! Redis differs in three more ways. `redis.md`, `recipes/fair-shares.md` and `redis-internals.md` state them:
 //!
 //! - A changed limit holds from a key's last charge, and elsewhere from the reload. `edits.rs` models both exactly.
 //! - A client's count under a fair rule outlasts a change of the limit that starts it fresh in a table: see `shares.rs`.

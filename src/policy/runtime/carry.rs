@@ -17,6 +17,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::entry::{Charged, Entry, Op, Role};
+use super::judge::rule_fits;
 use super::retired::Retired;
 use super::table::Table;
 use crate::algorithm::{KeyLimit, Usage};
@@ -231,9 +232,11 @@ impl Family {
     }
 
     /// Step 2, for the other relatives, and for those that decide unless they have been charged `together`.
-    pub(crate) fn mirror(&self, entry: &Entry<'_>, together: bool) {
+    pub(crate) fn mirror(families: &[Self], entries: &[Entry<'_>], together: bool) {
         let is_due = |mirror| mirror == Mirror::IfItFits || mirror == Mirror::Decides && !together;
-        self.mirrors(entry, is_due).for_each(|claim| _ = claim.check());
+        for (place, family) in families.iter().enumerate().filter(|(place, _)| rule_fits(entries, *place)) {
+            family.mirrors(&entries[place], is_due).for_each(|claim| _ = claim.check());
+        }
     }
 
     /// Applies a charge, a refund or a reset to the key and its relatives.

@@ -60,7 +60,7 @@ impl Fair {
             Some(_) => self.name_in_shared_store(bucket, key, seed),
             // A table holds a count as the time that it takes to fade, which another half-life would misread.
             _ => {
-                let scope = bucket.hash ^ bucket.plan.table.id ^ self.curve(bucket).half_life.rotate_left(32);
+                let scope = bucket.hash ^ bucket.plan.table.id ^ self.curve::<true>(bucket).half_life.rotate_left(32);
                 self.client(key, seed) ^ scope.wrapping_mul(MIX)
             }
         };

@@ -73,6 +73,11 @@ pub(crate) fn is_refused(entries: &[Entry<'_>]) -> bool {
     entries.iter().any(|entry| entry.denied().is_some() && !entry.rule().shadow)
 }
 
+/// Whether nothing of the rule whose `Count` is at `place` is denied. In an admitted request, only a shadow's can be.
+pub(crate) fn rule_fits(entries: &[Entry<'_>], place: usize) -> bool {
+    entries[place..].chunk_by(Entry::same_rule).take(1).flatten().all(|entry| entry.denied().is_none())
+}
+
 impl<const N: usize> Entries<'_, N> {
     /// The ruling on a check or a peek. If it is known that all entries `fit`, none is searched for a denial.
     ///

@@ -222,7 +222,7 @@ fn charge_with_relatives(entries: &mut [Entry<'_>], max_delay: u64) -> bool {
         return false;
     }
     let fit = charge_with_shadows(shadows, max_delay);
-    families.iter().zip(&*entries).for_each(|(family, entry)| family.mirror(entry, true));
+    Family::mirror(&families, entries, true);
     fit
 }
 

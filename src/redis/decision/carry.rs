@@ -11,6 +11,7 @@ use super::shapes::has_other_shape;
 use crate::algorithm::Usage;
 use crate::policy::runtime::carry::merged;
 use crate::policy::runtime::entry::{Charged, Entry, Op, Role};
+use crate::policy::runtime::judge::rule_fits;
 use crate::policy::runtime::rules::Rules;
 use crate::policy::{OnOutage, Request};
 use crate::redis::script::key::{Identity, SharedKey};
@@ -181,7 +182,8 @@ async fn read_states(runner: &Runner, family: &mut [Member<'_>]) -> Result<(), F
 /// Mirrors what an admitted check has charged to the keys that have another limit.
 pub(in crate::redis) async fn mirror(runner: &Runner, mirrors: Mirrors<'_>, entries: &[Entry<'_>]) {
     let take = |(place, key): &(usize, SharedKey<'_>)| {
-        let entry = Some(&entries[*place]).filter(|entry| entry.allowed().is_some() && !entry.outage)?;
+        let entry = Some(&entries[*place])
+            .filter(|entry| entry.allowed().is_some() && !entry.outage && rule_fits(entries, *place))?;
         let ask = Ask { cost: entry.claim.asked(), shadow: true, max_delay: u64::MAX };
         Some(runner.step_for(key, ScriptOp::Take { ask, extra: 0 }).awaited_by(None))
     };

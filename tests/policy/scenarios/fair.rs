@@ -151,3 +151,15 @@ pub async fn a_share_outlasts_a_reload_but_not_a_reset<S: Subject>() {
     rig.reload(&["name = 'all', by = [], limit = '100/min'"]);
     assert_eq!(rig.admitted(&user("a"), 100).await, 100 - most);
 }
+
+pub async fn what_a_shadow_cuts_takes_no_place_after_an_edit<S: Subject>() {
+    let (rule, mut left) = ("name = 'all', by = [], concurrent = 10, fair_by = ['user'], shadow = true", Vec::new());
+    for edit in ["", ", adjustable = true"] {
+        let rig = Rig::<S>::new(&[rule]).await;
+        let _still_in_use = rig.policy.local().snapshot();
+        rig.reload(&[&format!("{rule}{edit}")]);
+        rig.admitted(&user("a"), 20).await;
+        left.extend(rig.remaining(&user("b")).await);
+    }
+    assert!(left[0] > 0 && left[1] == left[0], "{left:?}");
+}

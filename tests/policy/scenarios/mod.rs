@@ -97,6 +97,7 @@ macro_rules! test_scenarios {
             fair::places_are_shared_and_come_back_once
             fair::what_is_settled_counts_towards_the_share
             fair::a_shadow_rule_cuts_in_name_only
+            fair::what_a_shadow_cuts_takes_no_place_after_an_edit
             fair::a_denial_by_another_rule_is_no_part_of_a_share
             fair::a_share_outlasts_a_reload_but_not_a_reset
             lookups::a_peek_shows_every_rule_and_changes_nothing

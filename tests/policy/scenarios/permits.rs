@@ -137,12 +137,14 @@ pub async fn a_permit_of_the_last_release_settles_beside_its_request<S: Subject>
 }
 
 pub async fn a_permit_settles_once_across_a_rollback<S: Subject>() {
-    let rig = Rig::<S>::new(&[TOKENS]).await;
-    let permit = rig.admit(&export(&[("tokens", 5)])).await;
-    rig.used(&permit, 100).await;
-    for rules in ["name = 'other', by = [], limit = '1/s'", TOKENS] {
-        rig.reload(&[rules]);
+    for tokens in [TOKENS, &format!("{TOKENS}, local = true")] {
+        let rig = Rig::<S>::new(&[tokens]).await;
+        let permit = rig.admit(&export(&[("tokens", 5)])).await;
+        rig.used(&permit, 100).await;
+        for rules in ["name = 'other', by = [], limit = '1/s'", tokens] {
+            rig.reload(&[rules]);
+        }
+        rig.used(&permit, 100).await;
+        assert_eq!(rig.remaining(&user("al")).await, [9_900]);
     }
-    rig.used(&permit, 100).await;
-    assert_eq!(rig.remaining(&user("al")).await, [9_900]);
 }
