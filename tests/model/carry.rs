@@ -55,7 +55,12 @@ impl History {
     }
 
     pub fn has_refilled(&self, now: u64) -> bool {
-        self.play(true).values().all(|ledger| ledger.at(now).is_empty())
+        self.play(true).values().all(|ledger| ledger.at(self.slowed(now, ledger.meter)).is_empty())
+    }
+
+    /// A move rounds a bucket's debt up by some nanoseconds, so the most refills a millionth more slowly.
+    fn slowed(&self, time: u64, meter: Meter) -> u64 {
+        time - if meter.is_bucket() { (time - self.events[self.first].time) / 1_000_000 } else { 0 }
     }
 
     fn play(&self, is_most: bool) -> BTreeMap<Option<Name>, Ledger> {
@@ -79,7 +84,7 @@ impl History {
         }
 
         let (mut ledgers, mut marks) = (BTreeMap::<_, Ledger>::new(), BTreeMap::<usize, Mark>::new());
-        let (longest, mut table) = (limits().map(|limit| limit.span()).max(), None);
+        let (longest, mut table, mut is_base_lost) = (limits().map(|limit| limit.span()).max(), None, false);
         for (place, &Event { time, plan, limit, has_plans, change }) in (self.first..).zip(events) {
             // A request that is denied may not have reached the store.
             if !is_most && change == Change::Look && place + 1 < self.events.len() {
@@ -90,12 +95,14 @@ impl History {
             if !is_most && is_elsewhere && Some(limit.span()) < longest {
                 ledgers.clear();
             }
-            // A move rounds a bucket's debt up by some nanoseconds, so the most refills a millionth more slowly.
-            let time = time - if is_most && meter.is_bucket() { (time - START) / 1_000_000 } else { 0 };
+            let time = if is_most { self.slowed(time, meter) } else { time };
             ledgers.values_mut().for_each(|ledger| *ledger = ledger.at(time));
             let base = ledgers.entry(None).or_insert(Ledger::new(meter).at(time)).clone();
             let is_new = !ledgers.contains_key(&plan);
             let mut own = ledgers.remove(&plan).unwrap_or(base.clone());
+            if is_base_lost && (is_new || plan.is_none()) {
+                own.clear();
+            }
             // The time that the key owed becomes units here, which a later limit can price otherwise.
             if is_new && self.events[place..].iter().any(|later| later.limit != limit) {
                 let [fast, slow] = [fastest, slowest].map(|limit| limit.slowness());
@@ -126,9 +133,8 @@ impl History {
                 Change::Clear => own.clear(),
             }
             // What one plan gives back, those that have not come since may lose too.
-            if !is_most && plan.is_some() && matches!(change, Change::Refund(..) | Change::Clear) {
-                ledgers.get_mut(&None).expect("it was added").clear();
-            }
+            let gives_back = matches!(change, Change::Refund(..) | Change::Clear);
+            is_base_lost = !is_most && plan.is_some() && (is_base_lost || gives_back);
             ledgers.insert(plan, own);
         }
         ledgers

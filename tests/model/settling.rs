@@ -137,7 +137,7 @@ impl Model {
             let is_same = |it: &&Rule| it.needs_settling() && (it.by, it.unit) == (charged.rule.by, charged.rule.unit);
             let Some(rule) = self.policy.rule(charged.rule.name).filter(is_same).cloned() else { continue };
             let key = &charged.id.owner.key;
-            let plan = charged.id.plan.unwrap_or(request.plan);
+            let plan = charged.id.plan.unwrap_or(named(&charged.rule.plans, request.plan).map_or("", |_| request.plan));
             // It brings the plan, and the limit that the request or an override gave.
             let own = named(&request.limits, rule.name).or(named(&charged.rule.overrides, request.user));
             let own = own.filter(|_| rule.algorithm() == charged.id.kind).map(|_| (rule.name, charged.meter.limit));
