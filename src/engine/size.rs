@@ -50,14 +50,14 @@ const WHEN_FULL: [Option<WhenFull>; 3] = [None, Some(WhenFull::Evict), Some(When
 struct Log {
     /// What the lines call the table.
     name: std::sync::OnceLock<String>,
-    cannot_grow: Line,
-    is_full: Line,
+    cannot_grow: Throttle,
+    is_full: Throttle,
 }
 
-/// The time before which a line is not written again.
+/// The time before which a warning is not logged again.
 #[cfg(feature = "tracing")]
 #[derive(Debug, Default)]
-struct Line(AtomicU64);
+struct Throttle(AtomicU64);
 
 impl Sizing {
     pub(super) fn new(grows: bool, when_full: Option<WhenFull>) -> Self {
@@ -181,8 +181,8 @@ impl Log {
 }
 
 #[cfg(feature = "tracing")]
-impl Line {
-    /// Elects one thread in each interval to write it.
+impl Throttle {
+    /// Elects one thread in each interval to log the warning.
     #[inline(always)]
     fn is_due(&self, now: u64) -> bool {
         let later = |next| (now >= next).then(|| now.saturating_add(LOG_INTERVAL));

@@ -44,7 +44,8 @@ impl WantedTable {
     pub(crate) fn builder(&self) -> Builder<u64> {
         match self.contents {
             Contents::Lockouts | Contents::Permits => {
-                self.settings.max_keys.into_iter().fold(Limiter::lockout(self.quota.period()), Builder::max_keys)
+                let builder = Limiter::lockout(self.quota.period());
+                if let Some(max_keys) = self.settings.max_keys { builder.max_keys(max_keys) } else { builder }
             }
             _ => self.settings.builder(self.quota),
         }

@@ -284,7 +284,7 @@ fn count_unrecorded(entries: &[Entry<'_>]) {
 }
 
 impl<'a> Ruling<'a> {
-    /// The denial of a check.
+    /// A ruling that denies a check. An admission or a peek overrides the fields that differ.
     #[inline(always)]
     fn new(rules: &'a Rules, entries: &'a [Entry<'a>], notes: Notes, deciding: Option<&'a Entry<'a>>) -> Self {
         Self { rules, entries, deciding, is_peek: false, is_allowed: false, delay: 0, has_permit: false, notes }

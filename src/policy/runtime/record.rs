@@ -22,8 +22,8 @@ use crate::{Claim, Denied};
 /// How much longer its ticket is kept, in nanoseconds, which covers clocks that differ a little.
 pub(crate) const SLACK: u64 = 60_000_000_000;
 
-/// A key that lasts while a repeat could come. An empty record is dropped with the last rule that needs it, and after
-/// a rollback another would know nothing of the permits that have settled.
+/// A key that keeps the record from being empty for as long as a settlement could be repeated. An empty record is
+/// dropped with the last rule that needs it. A rollback would then start a new one, which would let a repeat through.
 const KEEPER: u64 = 0;
 
 /// What a store finds when a settlement hands its ticket in.
@@ -117,8 +117,11 @@ impl Rules {
             if answer.map(|_| removed.before)? == 0 && removed.time < ticket.until {
                 return Ok(Redeemed::Before);
             }
-            let is_ending = |keeper: &Claim<'_>| look(keeper).1 < count.rule().guard();
-            self.in_record(KEEPER).filter(is_ending).inspect(|keeper| renew(keeper, count.rule()));
+            if let Some(keeper) = self.in_record(KEEPER)
+                && look(&keeper).1 < count.rule().guard()
+            {
+                renew(&keeper, count.rule());
+            }
         }
         match self.mark_of(count, count.key.plan).map_or(0, |mark| look(&mark).0) {
             mark if mark == 0 || mark == ticket.mark => Ok(Redeemed::Now),

@@ -186,7 +186,8 @@ fn activate(
     let past = old.map_or_else(Shortages::default, |old| {
         let left = old.all_tables().filter(|table| tables.values().all(|new| new.id != table.id));
         let came = tables.values().filter(|table| old.all_tables().all(|old| old.id != table.id));
-        left.fold(old.past, Shortages::plus).join(came.fold(Shortages::default(), Shortages::plus), u64::wrapping_sub)
+        let counted_twice = came.fold(Shortages::default(), Shortages::plus);
+        left.fold(old.past, Shortages::plus).zip_with(counted_twice, u64::wrapping_sub)
     });
     let by = rule.by.iter().map(By::to_string).collect::<Vec<_>>().join(" ");
     ActiveRule {

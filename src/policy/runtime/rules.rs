@@ -96,7 +96,7 @@ pub(crate) struct ActiveRule {
     pub(crate) is_plain: bool,
     /// The bits of the methods for which it is only a count in a local table, and perhaps its client's share.
     pub(crate) simple_methods: u8,
-    /// Those for which it is one plain count besides, under its table's own limit.
+    /// The same bits if the rule is also plain, and neither fair nor adjustable. Otherwise none.
     pub(crate) fixed_methods: u8,
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     pub(crate) lease: bool,
@@ -133,7 +133,7 @@ pub(crate) struct Limit {
     pub(crate) quota: Quota,
     /// What this process enforces: `quota`, or its share of that in an outage.
     pub(crate) local_quota: Quota,
-    /// The same as an adjustable table takes it.
+    /// `local_quota` in the form that an adjustable table takes.
     pub(crate) local: KeyLimit,
 }
 

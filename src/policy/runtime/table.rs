@@ -216,12 +216,12 @@ pub(crate) struct Shortages {
 }
 
 impl Shortages {
-    pub(crate) fn join(self, other: Self, join: fn(u64, u64) -> u64) -> Self {
+    pub(crate) fn zip_with(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
         Self {
-            evictions: join(self.evictions, other.evictions),
-            table_full: join(self.table_full, other.table_full),
-            log_merges: join(self.log_merges, other.log_merges),
-            lockouts_dropped: join(self.lockouts_dropped, other.lockouts_dropped),
+            evictions: combine(self.evictions, other.evictions),
+            table_full: combine(self.table_full, other.table_full),
+            log_merges: combine(self.log_merges, other.log_merges),
+            lockouts_dropped: combine(self.lockouts_dropped, other.lockouts_dropped),
         }
     }
 
@@ -232,6 +232,6 @@ impl Shortages {
             Contents::Lockouts => Self { lockouts_dropped: table_full, ..none },
             Contents::Failures(_) | Contents::Permits => none,
         };
-        self.join(more, u64::wrapping_add)
+        self.zip_with(more, u64::wrapping_add)
     }
 }

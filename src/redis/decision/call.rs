@@ -95,7 +95,9 @@ async fn land(router: &Router, group: Group, pending: Pending) -> Replies {
     let reply = |(Owner { part, of_ticket, renewal, unclaimed, .. }, finding)| {
         let granted =
             if let (true, Finding::Fits { units, before }) = (charged, finding) { Some((units, before)) } else { None };
-        renewal.zip(granted).into_iter().for_each(|(renewal, (units, before))| renewal.keep(units, before));
+        if let (Some(renewal), Some((units, before))) = (renewal, granted) {
+            renewal.keep(units, before);
+        }
         let unclaimed = unclaimed.zip(granted).map(|(it, (units, before))| it.granted(units, before));
         Some(PartReply { part: part?, finding, of_ticket, charged, unclaimed })
     };

@@ -40,7 +40,8 @@ pub(in crate::redis) struct Part<'a> {
     pub guard: u64,
     /// Whether a reset is noted even with no ticket in the record, since a correction may follow a settlement.
     pub marks_always: bool,
-    /// Whether the table for outages follows a peek too. Only a check could show it that the key has been reset.
+    /// Whether a peek updates the table for outages, as a check does. Most must not: only a check can tell that table
+    /// later that the key has been reset.
     pub follows_peek: bool,
     /// The ticket's age in nanoseconds, if it had been handed in before.
     pub repeat: Option<u64>,
@@ -131,7 +132,8 @@ impl<'a> Part<'a> {
 
     /// The step that does `op` to `key`, which is this part's.
     pub(super) fn step(&self, runner: &Runner, key: &SharedKey<'_>, op: ScriptOp) -> Step {
-        self.curve.as_deref().into_iter().fold(runner.step_for(key, op), Step::on_curve)
+        let step = runner.step_for(key, op);
+        if let Some(curve) = &self.curve { step.on_curve(curve) } else { step }
     }
 
     pub(super) fn is_denied(&self) -> bool {

@@ -12,8 +12,8 @@ const LONGEST_SLEEP: u64 = 1_000_000_000;
 /// How often a waiter looks at a manual clock, which can move at any moment.
 const MANUAL_POLL: Duration = Duration::from_millis(1);
 
-/// A line for each key. Its first waiter holds the units that the last admission left, for which those behind need
-/// not go one by one.
+/// A line for each key. Its lock guards the number of units that the last admission left. A waiter that those
+/// cover gives up the lock before it asks Redis, so that the next need not wait for its round trip.
 pub(super) type Waiters = Lines<u64, u64>;
 
 /// Calls `take` with a cost and the longest delay in a leaky bucket, until all of `cost` is
